@@ -1,0 +1,1 @@
+"""Ready training and DeepSpeed configurations."""

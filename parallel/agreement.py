@@ -1,0 +1,77 @@
+"""Turn disagreement between ranks into an error on every rank, where it would be a hang or a wrong result."""
+
+import time
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .collectives import Group
+from .mesh import Mesh
+
+ROLL_CALL_SECONDS = 30.0
+
+
+def fingerprint(x: Tensor) -> str:
+    """Shape, dtype and a checksum: of every value, and of the order of up to 2**17 of them."""
+    description = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+    if x.is_meta or not x.numel():
+        return description
+    words = x.detach().reshape(-1).contiguous().view(torch.uint8 if x.itemsize == 1 else torch.int16)
+    total = sum(piece.sum() for piece in words.split(1 << 24))  # integers: exact in any order
+    sample = words[:: (words.numel() >> 19) | 1].cpu().numpy().tobytes()
+    return f"{description} with checksum {zlib.crc32(sample, int(total) % 2**32):08x}"
+
+
+def agree(host_group: Group, occasion: str, facts: Mapping[str, Any]) -> None:
+    """Raise on every rank unless all have the same `facts`. Tensors are compared by fingerprint."""
+    if host_group.is_silent:
+        return
+    own = {name: fingerprint(fact) if isinstance(fact, Tensor) else repr(fact) for name, fact in facts.items()}
+    first, *others = host_group.gather_objects({"the call": occasion} | own)
+    for rank, other in zip(host_group.ranks[1:], others, strict=True):
+        for name in first | other:
+            if first.get(name) != other.get(name):
+                raise ValueError(
+                    f"ranks disagree on {name} in {occasion}: rank {host_group.ranks[0]} has {first.get(name)}, "
+                    f"rank {rank} has {other.get(name)}"
+                )
+
+
+def roll_call(mesh: Mesh, host_group: Group, call: str) -> None:
+    """Wait briefly for all ranks to enter `call`, which people tend to put under `if rank == 0`."""
+    if mesh.store is None or host_group.is_silent:
+        return
+    # Counters in the store, unlike an unanswered collective, leave the group usable.
+    keys = {rank: f"{call} {host_group.ranks} {rank}" for rank in host_group.ranks}
+    turn = mesh.store.add(keys[mesh.rank], 1)
+    limit = min(ROLL_CALL_SECONDS, mesh.timeout)
+    deadline = time.monotonic() + limit
+    while absent := [rank for rank, key in keys.items() if mesh.store.add(key, 0) < turn]:
+        if time.monotonic() > deadline:
+            mesh.store.add(keys[mesh.rank], -1)
+            raise RuntimeError(
+                f"every rank must call {call}, since each holds a part; ranks {absent} did not within {limit:g} s. "
+                "Do not put it under `if rank == 0`"
+            )
+        time.sleep(0.005)
+
+
+@contextmanager
+def together(host_group: Group) -> Iterator[None]:
+    """Run file work, without collectives, that can fail on some ranks only; raise the first failure on all."""
+    failure = None
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        failure = error
+    report = failure and (isinstance(failure, OSError), str(failure))
+    reports = host_group.gather_objects(report)
+    if failure:
+        raise failure
+    for rank, report in zip(host_group.ranks, reports, strict=True):
+        if report:
+            raise (OSError if report[0] else ValueError)(f"{report[1]} (on rank {rank})")

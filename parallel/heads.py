@@ -1,0 +1,40 @@
+"""Which heads, columns and rows each rank holds. Pure arithmetic."""
+
+from typing import NamedTuple
+
+
+class RankHeads(NamedTuple):
+    """The query and KV heads of one rank."""
+
+    q: range
+    kv: range
+
+
+def split_evenly(total: int, parts: int, start: int = 0) -> tuple[range, ...]:
+    """Cut `total` items into adjacent ranges whose lengths differ by at most one, the longer ones first."""
+    size, extra = divmod(total, parts)
+    edges = [start + part * size + min(part, extra) for part in range(parts + 1)]
+    return tuple(range(edges[part], edges[part + 1]) for part in range(parts))
+
+
+def plan_heads(num_heads: int, num_kv_heads: int, tp_size: int) -> tuple[RankHeads, ...]:
+    """Give each rank whole GQA groups or, where ranks outnumber KV heads, part of exactly one."""
+    if min(num_heads, num_kv_heads, tp_size) < 1:
+        raise ValueError(f"heads and ranks must be positive, got {num_heads}/{num_kv_heads} heads on {tp_size} ranks")
+    if num_heads % num_kv_heads:
+        raise ValueError(f"{num_heads} query heads are no multiple of {num_kv_heads} KV heads")
+    if tp_size > num_heads:
+        raise ValueError(
+            f"{tp_size} ranks exceed the {num_heads} query heads; use 1 to {num_heads} for tensor parallelism "
+            "and the rest for data parallelism"
+        )
+    group = num_heads // num_kv_heads
+    if tp_size <= num_kv_heads:
+        return tuple(
+            RankHeads(range(kv.start * group, kv.stop * group), kv) for kv in split_evenly(num_kv_heads, tp_size)
+        )
+    return tuple(
+        RankHeads(q, range(head, head + 1))
+        for head, ranks in enumerate(split_evenly(tp_size, num_kv_heads))
+        for q in split_evenly(group, len(ranks), start=head * group)
+    )

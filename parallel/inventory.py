@@ -1,0 +1,119 @@
+"""List a model's tensors with their shard descriptions, through whatever wraps the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from .mesh import Mesh
+from .shards import Shard, Sharded
+
+_WRAPPER_PATHS = ("_orig_mod.", "_checkpoint_wrapped_module.")  # torch.compile and checkpoint_wrapper
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    tensor: Tensor
+    shard: Shard | None  # None: replicated
+    stored_name: str  # differs where a checkpoint fuses several entries along dimension 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the whole."""
+        return self.shard.shape if self.shard else tuple(getattr(self.tensor, "ds_shape", self.tensor.shape))
+
+    def is_owned(self, mesh: Mesh) -> bool:
+        """Whether this rank is the one of its TP group that counts and saves these elements."""
+        return self.shard.is_owner if self.shard else mesh.tp_rank == 0
+
+
+class Access:
+    """Reads and writes a TP rank's share of a tensor, which data parallelism may have cut again.
+
+    This one knows FSDP2. An engine that keeps parameters elsewhere sets its own as the model's `tensor_access`.
+    """
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        return None if parameter.grad is None else self.read(parameter.grad)
+
+    def write(self, tensor: Tensor, value: Tensor) -> None:
+        if isinstance(tensor, DTensor):
+            value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        tensor.detach().copy_(value)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """What this process stores of a tensor that FSDP2 may have cut."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def unwrap(model: nn.Module) -> Any:
+    """The model inside DDP, a DeepSpeed engine or `torch.compile`."""
+    while True:
+        kinds = {cls.__name__ for cls in type(model).__mro__}
+        if kinds & {"DistributedDataParallel", "DeepSpeedEngine"}:
+            model = model.get_submodule("module")
+        elif "OptimizedModule" in kinds:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def mesh_of(model: nn.Module) -> Mesh:
+    """The mesh that `model` is sharded or replicated over, or else one of a single rank."""
+    meshes = (module.__dict__.get("mesh") for module in model.modules())
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and mesh is not Sharded.mesh), Sharded.mesh)
+
+
+def access_to(model: nn.Module) -> Access:
+    return next((m.__dict__["tensor_access"] for m in model.modules() if "tensor_access" in m.__dict__), Access())
+
+
+def entries(model: nn.Module, *, buffers: bool = True, ties: bool = True) -> list[Entry]:
+    """What `state_dict()` holds, in its order; without `ties`, each tensor under its first name only."""
+    model = unwrap(model)
+    found: list[Entry] = []
+    first: dict[int, Entry] = {}
+    fusions: dict[str, str] = {}
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # after a forward with no backward, gathered stand-ins are still in place
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        for wrapper in _WRAPPER_PATHS:
+            prefix = prefix.replace(wrapper, "")
+        for part, fused in module.__dict__.get("stored_as", {}).items():
+            fusions[f"{prefix}{part}."] = f"{prefix}{fused}."
+        tensors: dict[str, Any] = dict(module._parameters.items())
+        if buffers:
+            tensors |= {k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set}
+        for name, tensor in tensors.items():
+            if tensor is None:
+                continue
+            shard = module.shards.get(name) if isinstance(module, Sharded) else None
+            entry = Entry(prefix + name, tensor, shard, fusions.get(prefix, prefix) + name)
+            twin = first.setdefault(id(tensor), entry)
+            if twin.shard != shard:
+                raise ValueError(f"{twin.name} and {entry.name} are tied but not sharded alike; use parallel layers")
+            if ties or twin is entry:
+                found.append(entry)
+    return found
+
+
+def by_stored_name(found: list[Entry]) -> dict[str, list[Entry]]:
+    """Entries under the names that an unsharded model gives them: several where it fuses them."""
+    grouped: dict[str, list[Entry]] = {}
+    for entry in found:
+        grouped.setdefault(entry.stored_name, []).append(entry)
+    return grouped
+
+
+def stored_shape(parts: list[Entry]) -> tuple[int, ...]:
+    return parts[0].shape if len(parts) == 1 else (sum(part.shape[0] for part in parts), *parts[0].shape[1:])

@@ -1,0 +1,130 @@
+"""Column-, row- and vocabulary-parallel layers. Sizes need not divide, and keep their whole values as attributes.
+
+Each is drawn whole and then cut, so one seed gives the same weights at every TP size.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .collectives import gather_slices, sum_gradient, sum_partials
+from .mesh import Mesh
+from .sequence import enter, leave, linear
+from .shards import Sharded
+
+
+class _ParallelLinear(Sharded, nn.Linear):
+    in_block: bool = False  # then the block owns the collectives, and this layer does local maths only
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        mesh: Mesh | None = None,
+        sequence_parallel: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.sequence_parallel = sequence_parallel
+        if mesh is not None:
+            self.shard(mesh)
+
+    def full_shape(self, name: str) -> tuple[int, ...]:
+        return (self.out_features, self.in_features) if name == "weight" else (self.out_features,)
+
+    def reset_parameters(self) -> None:
+        if not self.shards:
+            return super().reset_parameters()
+        like = self.weight
+        self.copy_share(nn.Linear(self.in_features, self.out_features, self.bias is not None, like.device, like.dtype))
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """(..., in) -> this rank's share of (..., out), or all of it with `gather_output`. Every rank must call it."""
+
+    gather_output: bool = False
+
+    def __init__(self, *args: Any, gather_output: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.gather_output = gather_output
+
+    def shard(self, mesh: Mesh, slices: tuple[range, ...] | None = None) -> None:
+        self.cut(mesh, {"weight": 0, "bias": 0}, slices)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.in_block:
+            x = enter(x, self.mesh.tp, self.sequence_parallel)
+        # Ranks that share a KV head each see only their own queries' part of its gradient.
+        bias = None if self.bias is None else sum_gradient(self.bias, self.holders)
+        y = linear(x, sum_gradient(self.weight, self.holders), bias)
+        if self.gather_output and self.shards:
+            return gather_slices(y, self.mesh.tp, -1, self.shards["weight"].slices)
+        return y
+
+
+class RowParallelLinear(_ParallelLinear):
+    """This rank's share of (..., in) -> (..., out), summed over ranks. Every rank must call it."""
+
+    def shard(self, mesh: Mesh, slices: tuple[range, ...] | None = None) -> None:
+        self.cut(mesh, {"weight": 1}, slices)
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = self.bias
+        if bias is not None and self.mesh.tp_rank:
+            bias = bias - bias.detach()  # one rank adds it, and every copy gets the whole gradient
+        y = F.linear(x, self.weight, bias)
+        return y if self.in_block else leave(y, self.mesh.tp, self.sequence_parallel)
+
+
+class VocabParallelEmbedding(Sharded, nn.Embedding):
+    """Token ids -> whole embeddings, from a table split by rows. Every rank must call it."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        mesh: Mesh | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)
+        if mesh is not None:
+            self.shard(mesh)
+
+    def shard(self, mesh: Mesh) -> None:
+        self.cut(mesh, {"weight": 0})
+
+    def full_shape(self, name: str) -> tuple[int, ...]:
+        return (self.num_embeddings, self.embedding_dim)
+
+    def reset_parameters(self) -> None:
+        if not self.shards:
+            return super().reset_parameters()
+        like = self.weight
+        self.copy_share(
+            nn.Embedding(self.num_embeddings, self.embedding_dim, self.padding_idx, device=like.device, dtype=like.dtype)
+        )
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.mesh.tp_size == 1:
+            return super().forward(ids)
+        rows = self.shards["weight"].own
+        local, foreign = local_ids(ids, rows, self.num_embeddings)
+        padding = self.padding_idx - rows.start if self.padding_idx is not None and self.padding_idx in rows else None
+        return sum_partials(F.embedding(local, self.weight, padding).masked_fill(foreign[..., None], 0), self.mesh.tp)
+
+
+def local_ids(ids: Tensor, rows: range, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """Ids as indices into `rows` (0 for other ranks' ids), and which ids are other ranks'.
+
+    An id outside the vocabulary stays out of range, so the lookup fails on every rank instead of giving zeros.
+    """
+    foreign = ((ids >= 0) & (ids < rows.start)) | ((ids >= rows.stop) & (ids < vocabulary))
+    return (ids - rows.start).masked_fill(foreign, 0), foreign
