@@ -1,0 +1,1 @@
+"""The `tp-attention` command."""

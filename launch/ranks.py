@@ -1,0 +1,182 @@
+"""Start ranks on this host or join a launcher's, and end them all quickly when one fails.
+
+The command starts its own processes rather than going through torchrun, whose store listens on every interface.
+"""
+
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from ..parallel.collectives import CollectiveError
+from ..parallel.heads import split_evenly
+from ..parallel.mesh import Mesh, init
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class Layout:
+    tp: int
+    dp: int
+    device: str
+    timeout: float
+
+    @property
+    def size(self) -> int:
+        return self.tp * self.dp
+
+
+def is_launched() -> bool:
+    return "WORLD_SIZE" in os.environ
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def choose_layout(tp: int | None, dp: int | None, device: str | None, timeout: float) -> Layout:
+    """Fill in and check the layout, before any rank starts."""
+    if is_launched():
+        size = int(os.environ["WORLD_SIZE"])
+        tp = tp or max(1, size // (dp or 1))
+        if size % tp or (dp and tp * dp != size):
+            raise ValueError(f"tp={tp}{f' × dp={dp}' if dp else ''} does not fit the {size} ranks that were started")
+        dp, here = size // tp, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    else:
+        tp, dp = tp or 1, dp or 1
+        here = tp * dp
+    device = device or ("cuda" if torch.cuda.device_count() else "cpu")
+    if device == "cuda" and here > torch.cuda.device_count():
+        raise ValueError(
+            f"{here} ranks need a GPU each, and this host has {torch.cuda.device_count()}; use fewer, or --device cpu"
+        )
+    return Layout(tp, dp, device, timeout)
+
+
+def run_on_ranks(layout: Layout, work: Callable[..., int | None], *args: Any) -> int:
+    """Call `work(mesh, *args)` on every rank; returns the exit status."""
+    if is_launched() or layout.size == 1:
+        return _be_a_rank(layout, work, args)
+    store, environment = host_store(layout.size)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    children: list[subprocess.Popen] = []
+    signal.signal(signal.SIGTERM, lambda *_: [child.terminate() for child in children])
+    try:
+        for rank, share in enumerate(split_evenly(min(cores, torch.get_num_threads()), layout.size)):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            threads = {"OMP_NUM_THREADS": str(max(1, len(share)))}
+            children.append(
+                subprocess.Popen(
+                    [sys.executable, "-c", f"from {__name__} import child; child()"],
+                    stdin=subprocess.PIPE,
+                    env=threads | dict(os.environ) | environment | own,
+                    process_group=0,  # Ctrl-C reaches only this process, which then ends the ranks
+                )
+            )
+        for process in children:
+            assert process.stdin is not None
+            with process.stdin:
+                pickle.dump((layout, work, args), process.stdin)
+        return _watch(children)
+    finally:
+        for process in children:
+            process.kill()
+        for process in children:
+            process.wait()
+        del store
+
+
+def host_store(size: int) -> tuple[dist.Store, dict[str, str]]:
+    """A store on a free loopback port, and the environment with which `size` ranks of this host join it."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return store, {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(size),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+
+
+def child() -> NoReturn:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # no orphans, even if the command is killed
+    sys.exit(_be_a_rank(*pickle.load(sys.stdin.buffer)))
+
+
+def _watch(children: list[subprocess.Popen]) -> int:
+    while True:
+        statuses = [process.poll() for process in children]
+        for rank, status in enumerate(statuses):
+            if status is not None and status < 0:
+                hint = " (out of memory?)" if status == -signal.SIGKILL else ""
+                print(f"rank {rank}: killed by {signal.Signals(-status).name}{hint}", file=sys.stderr)
+                return 128 - status
+        if 1 in statuses:  # that rank has said why
+            return 1
+        if None not in statuses:
+            return max(status or 0 for status in statuses)
+        time.sleep(0.05)
+
+
+def _be_a_rank(layout: Layout, work: Callable[..., int | None], args: tuple) -> int:
+    quieten_libraries()
+    mesh = None
+    try:
+        mesh = init(layout.tp, layout.timeout, device=layout.device)
+        return work(mesh, *args) or 0
+    except KeyboardInterrupt:
+        os._exit(130)
+    except Exception as error:
+        _fail(error, mesh, layout)
+
+
+def _fail(error: Exception, mesh: Mesh | None, layout: Layout) -> NoReturn:
+    """Say why and leave at once: an orderly exit would wait for ranks that may be waiting for us."""
+    rank = int(os.environ.get("RANK", 0))
+    shared = mesh and mesh.world_host.shared
+    gone = shared.dead_ranks() if shared else []
+    expected = isinstance(error, ValueError | OSError | CollectiveError | MemoryError | torch.OutOfMemoryError)
+    cause = describe(error) if expected else f"{type(error).__name__}: {describe(error)}"
+    if gone:
+        cause = f"rank {gone[0]} was killed or has failed, so this rank stops too ({cause})"
+    if gone or isinstance(error, CollectiveError):
+        time.sleep(1)  # the rank at fault, or the launcher, speaks first
+    elif expected and rank:
+        time.sleep(0.5)  # bad input is the same on all ranks, and once is enough
+    sys.stdout.flush()
+    lines = [f"rank {rank}: {cause}\n" if layout.size > 1 else f"tp-attention: {cause}\n"]
+    if not (expected or gone):
+        lines += traceback.format_exception(error)
+    start = "\r\x1b[K" if sys.stderr.isatty() else ""  # over a progress bar
+    print(start + "".join(lines), end="", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def describe(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def quieten_libraries() -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    if not (sys.stderr.isatty() and is_first_rank()):
+        transformers.logging.disable_progress_bar()

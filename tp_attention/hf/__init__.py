@@ -1,0 +1,1 @@
+"""Adapters for transformers, PEFT and Trainer."""

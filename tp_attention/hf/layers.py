@@ -1,0 +1,138 @@
+"""What replaces the attention, MLP, embedding and norms inside transformers' own decoder layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..grouped_query import GroupedQueryAttention
+from ..parallel.block import Block
+from ..parallel.collectives import sum_gradient, sum_statistic
+from ..parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from ..parallel.mesh import Mesh
+from ..parallel.replicas import sum_gradients
+from ..parallel.shards import Sharded, convert
+from ..step import Step
+from .compat import CACHE
+from .families import Family
+
+
+class DecoderAttention(GroupedQueryAttention):
+    """`self_attn` for every family: `GroupedQueryAttention` with the original's weights, scale, window and norms."""
+
+    q_norm: nn.Module
+    k_norm: nn.Module
+
+    def __init__(self, original: Any, config: Any, family: Family, rope: nn.Module, mesh: Mesh) -> None:
+        with torch.device("meta"):
+            super().__init__(config)
+        self.rope = rope
+        self.layer_idx, self.scaling, self.qk_norm = original.layer_idx, original.scaling, family.qk_norm
+        self.window = getattr(config, family.window) if family.window else getattr(original, "sliding_window", None)
+        self.softcap = getattr(config, family.softcap) if family.softcap else None
+        adopt_projections(self, original, "qkv_proj" if family.fused else None)
+        self.shard(mesh)
+        for name, projection in (("q_norm", self.q_proj), ("k_norm", self.k_proj)):
+            if family.qk_norm == "head":  # each rank applies it to its own heads
+                setattr(self, name, sum_gradients(getattr(original, name), mesh))
+            elif family.qk_norm == "full":
+                norm = convert(getattr(original, name), FullWidthNorm)
+                norm.cut(mesh, {"weight": 0}, projection.shards["weight"].slices)
+                setattr(self, name, norm)
+        self.train(original.training)
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, *, tpa_step: Step, attention_mask: Tensor, **kwargs: Any
+    ) -> tuple[Tensor, None]:
+        mask = attention_mask if attention_mask.numel() else None
+        return self.run(hidden_states, tpa_step, kwargs.get(CACHE), self.layer_idx, mask), None
+
+    def build_rope(self, config: Any) -> nn.Module:
+        return nn.Identity()  # the layers of a model share theirs, so that its tables are made once a step
+
+    def normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if self.qk_norm == "head":
+            heads = (-1, self.head_dim)
+            return self.q_norm(q.unflatten(2, heads)).flatten(2), self.k_norm(k.unflatten(2, heads)).flatten(2)
+        if self.qk_norm == "full":
+            wide = torch.promote_types(q.dtype, torch.float32)
+            q_squares, k_squares = (x.to(wide).square().sum(-1, keepdim=True) / self.head_dim for x in (q, k))
+            k_squares = k_squares / self.kv_holders.size  # a shared head counts once
+            means = torch.stack([q_squares / self.num_heads, k_squares / self.num_kv_heads])
+            q_mean, k_mean = sum_statistic(means, self.mesh.tp)
+            return self.q_norm(q, q_mean), self.k_norm(k, k_mean)
+        return q, k
+
+
+class FullWidthNorm(Sharded):
+    """This rank's share of an RMS norm across all heads."""
+
+    weight: Tensor
+    variance_epsilon: float
+
+    def forward(self, x: Tensor, mean_square: Tensor) -> Tensor:
+        normed = x * torch.rsqrt(mean_square + self.variance_epsilon)
+        return (sum_gradient(self.weight, self.holders) * normed).to(x.dtype)
+
+
+class GatedMLP(Block):
+    input_names = ("gate_proj", "up_proj")
+    output_name = "down_proj"
+
+    def __init__(self, original: Any, family: Family, mesh: Mesh) -> None:
+        super().__init__()
+        adopt_projections(self, original, "gate_up_proj" if family.fused else None)
+        self.act_fn = original.activation_fn if family.fused else original.act_fn
+        self.shard_projections(mesh, [None, None, None])
+        self.train(original.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.project(x, self.input_names)
+        return self.join(self.act_fn(gate) * up)
+
+
+class ScaledEmbedding(VocabParallelEmbedding):
+    """Gemma's embedding, whose factor is rounded to the weights' dtype."""
+
+    scalar_embed_scale: float
+
+    def forward(self, ids: Tensor) -> Tensor:
+        embedded = super().forward(ids)
+        return embedded * torch.tensor(self.scalar_embed_scale, dtype=embedded.dtype, device="cpu")
+
+
+class NoRotary(nn.Module):
+    """Stands in for the model's `rotary_emb`, whose tables nothing would read."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+
+def quick_norm(norm: Any, offset: float, original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """An RMS norm as one call in inference, where transformers' takes eight."""
+    weight = norm.weight
+    if norm.training or torch.is_grad_enabled() or weight.dtype != x.dtype:
+        return original(x)
+    if offset:  # in float32, where adding the offset loses nothing
+        return F.rms_norm(x.float(), weight.shape, offset + weight.float(), norm.eps).to(x.dtype)
+    return F.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
+
+
+def adopt_projections(block: Block, original: nn.Module, fused: str | None) -> None:
+    """Move the original's linear layers into `block`, a `fused` one as separate parameters."""
+    if fused is None:
+        layers = [convert(getattr(original, name), ColumnParallelLinear) for name in block.input_names]
+    else:
+        whole = getattr(original, fused)
+        widths = [getattr(block, name).out_features for name in block.input_names if hasattr(block, name)]
+        widths = widths or [whole.out_features // 2] * 2
+        layers = [ColumnParallelLinear(whole.in_features, n, whole.bias is not None, device="meta") for n in widths]
+        for kind, parameter in whole.named_parameters():
+            for layer, rows in zip(layers, parameter.detach().split(widths), strict=True):
+                setattr(layer, kind, nn.Parameter(rows, parameter.requires_grad))
+        block.stored_as = dict.fromkeys(block.input_names, fused)  # type: ignore[assignment]
+    for name, layer in zip(block.input_names, layers, strict=True):
+        setattr(block, name, layer)
+    setattr(block, block.output_name, convert(getattr(original, block.output_name), RowParallelLinear))

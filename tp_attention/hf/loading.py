@@ -1,0 +1,168 @@
+"""Build a sharded transformers model without ever holding the whole of it."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from torch import nn
+
+from ..parallel.agreement import agree, together
+from ..parallel.block import Block
+from ..parallel.files import open_safetensors
+from ..parallel.inventory import entries
+from ..parallel.mesh import Mesh
+from ..parallel.shards import Sharded
+from ..parallel.state import load_shares, some
+from .compat import initialize
+from .families import family_of
+from .model import shard_model
+
+TEXT_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike,
+    mesh: Mesh,
+    dtype: torch.dtype | str | None = None,
+    sequence_parallel: bool = False,
+    *,
+    model_class: Any = None,
+    revision: str | None = None,
+    **config_changes: Any,
+) -> Any:
+    """Load this rank's slices of a safetensors checkpoint onto `mesh.device`, in eval mode. Every rank must call it.
+
+    `dtype` defaults to the checkpoint's. `model_class`, such as `AutoModelForSequenceClassification`, defaults to
+    the class that was saved. Other keywords change the config.
+    """
+    with together(mesh.tp_host):
+        config = read_config(fetch(name_or_folder, TEXT_FILES, revision), **config_changes)
+        folder = fetch(name_or_folder, [*TEXT_FILES, "model*.safetensors"], revision)
+        stored = stored_tensors(folder)
+    config.name_or_path = str(name_or_folder)
+    first_rows = {name: tensor[:1] for name, tensor in stored.items() if tensor.get_shape()}
+    agree(mesh.tp_host, "from_pretrained", first_rows)
+    head, embedding = first_rows.get("lm_head.weight"), first_rows.get("model.embed_tokens.weight")
+    if head is not None and embedding is not None and not torch.equal(head, embedding):
+        config.tie_word_embeddings = False  # as transformers does, trust the weights over the config
+    if dtype in (None, "auto"):
+        dtype = config.dtype or next(row.dtype for row in first_rows.values() if row.is_floating_point())
+    model = skeleton(config, mesh, dtype, sequence_parallel, model_class)
+    _allocate(model, mesh.device)
+
+    # A base model and a model with a head differ by a prefix, and either loads from the other's checkpoint.
+    prefix = f"{model.base_model_prefix}."
+    stored = {name.removeprefix("model.").removeprefix(prefix): tensor for name, tensor in stored.items()}
+    found = entries(model)
+    source = {e.stored_name: stored[key] for e in found if (key := e.stored_name.removeprefix(prefix)) in stored}
+    new = [e.name for e in found if e.name.startswith(("score.", "qa_outputs.")) and e.name not in source]
+    if new:
+        warnings.warn(f"the checkpoint has no {some(new)}, which starts untrained", stacklevel=2)
+        head_module = model.get_submodule(new[0].split(".")[0])
+        initialize(model, head_module)
+        for parameter in head_module.parameters():
+            mesh.tp.broadcast(parameter.detach())
+    shapes = {name: tuple(tensor.get_shape()) for name, tensor in source.items()}
+    load_shares(model, [entry for entry in found if entry.name not in new], source, shapes)
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model.eval()
+
+
+def from_config(config: Any, mesh: Mesh, dtype: torch.dtype, sequence_parallel: bool = False) -> Any:
+    """An untrained causal LM. Weights are drawn whole, one at a time, so a seed gives the same at every TP size."""
+    model = skeleton(config, mesh, dtype, sequence_parallel, transformers.AutoModelForCausalLM)
+    _allocate(model, mesh.device)
+    drawn = set()
+    for module in model.modules():
+        weight = module._parameters.get("weight")
+        if weight is None or id(weight) in drawn:
+            continue
+        drawn.add(id(weight))
+        if not isinstance(module, Sharded):
+            initialize(model, module)
+            continue
+        for name, parameter in module.named_parameters():
+            whole = parameter.new_full(module.shards[name].shape if name in module.shards else parameter.shape, name == "weight")
+            if whole.ndim == 2:
+                whole.normal_(std=config.initializer_range)
+            if getattr(module, "padding_idx", None) is not None:
+                whole[module.padding_idx] = 0
+            parameter.data.copy_(whole[module.shards[name].index] if name in module.shards else whole)
+    return model.eval()
+
+
+def skeleton(config: Any, mesh: Mesh, dtype: Any, sequence_parallel: bool = False, model_class: Any = None) -> Any:
+    """The sharded model on the meta device: all shapes and no memory."""
+    if model_class is None:
+        saved = (config.architectures or [""])[0]
+        model_class = getattr(transformers, saved, transformers.AutoModelForCausalLM)
+    build = getattr(model_class, "from_config", None) or model_class._from_config
+    with torch.device("meta"):
+        model = build(config, dtype=dtype)
+    shard_model(model, mesh, sequence_parallel)
+    return model
+
+
+def fetch(name_or_folder: str | os.PathLike, patterns: list[str], revision: str | None = None) -> Path:
+    """A local folder as it is, or a hub repository's matching files. The hub's locks make that one download a host."""
+    if (folder := Path(name_or_folder).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(snapshot_download(str(name_or_folder), revision=revision, allow_patterns=patterns))
+    except (HfHubHTTPError, HFValidationError, OSError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise FileNotFoundError(f"{name_or_folder} is no folder, and the hub did not provide it: {reason}") from None
+
+
+def read_config(folder: Path, **changes: Any) -> Any:
+    """The config of a model that we can shard. No code from the folder runs."""
+    path = folder / "config.json"
+    try:
+        settings = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    family_of(transformers.PretrainedConfig(model_type=settings.get("model_type")))
+    config, unused = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(
+        settings, return_unused_kwargs=True, **changes
+    )
+    if unused:
+        raise TypeError(f"{', '.join(unused)}: neither an argument of from_pretrained nor a setting of this config")
+    family_of(config)
+    return config
+
+
+def stored_tensors(folder: Path) -> dict[str, Any]:
+    """Every tensor of a checkpoint as a lazy slice, by name."""
+    if (folder / WEIGHTS).exists():
+        names = [WEIGHTS]
+    elif (folder / WEIGHTS_INDEX).exists():
+        names = sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+    else:
+        raise FileNotFoundError(f"{folder} has no {WEIGHTS} and no {WEIGHTS_INDEX}; only safetensors are read")
+    files = [open_safetensors(folder / name) for name in names]
+    return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
+
+
+def _allocate(model: nn.Module, device: torch.device) -> None:
+    if buffers := [name for name, _ in model.named_buffers()]:
+        raise ValueError(f"this model has buffers ({some(buffers)}); load it whole and call tpa.parallelize")
+    for module in model.modules():
+        if isinstance(module, Block):  # block by block, so that packing never doubles more than one
+            _fill(module, device)
+            module.pack()
+    _fill(model, device)
+
+
+def _fill(module: nn.Module, device: torch.device) -> None:
+    for parameter in module.parameters():
+        if parameter.is_meta:  # swapping in place keeps ties
+            real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, real)

@@ -1,0 +1,1 @@
+"""Triton kernels for the decode step. Their plain twin is `cache.attention.decode`."""
