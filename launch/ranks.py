@@ -24,6 +24,8 @@ from ..parallel.heads import split_evenly
 from ..parallel.mesh import Mesh, init
 
 _PR_SET_PDEATHSIG = 1
+# Errors whose message says it all. Any other is our fault, and gets its traceback.
+EXPLAINED = (ValueError, OSError, ImportError, CollectiveError, MemoryError, torch.OutOfMemoryError)
 
 
 @dataclass
@@ -79,7 +81,11 @@ def run_on_ranks(layout: Layout, work: Callable[..., int | None], *args: Any) ->
             threads = {"OMP_NUM_THREADS": str(max(1, len(share)))}
             children.append(
                 subprocess.Popen(
-                    [sys.executable, "-c", f"from {__name__} import child; child()"],
+                    [
+                        sys.executable,
+                        "-c",
+                        f"import sys; sys.path[:] = {sys.path}; from {__name__} import child; child()",
+                    ],
                     stdin=subprocess.PIPE,
                     env=threads | dict(os.environ) | environment | own,
                     process_group=0,  # Ctrl-C reaches only this process, which then ends the ranks
@@ -153,12 +159,14 @@ def _fail(error: Exception, mesh: Mesh | None, layout: Layout) -> NoReturn:
     rank = int(os.environ.get("RANK", 0))
     shared = mesh and mesh.world_host.shared
     gone = shared.dead_ranks() if shared else []
-    expected = isinstance(error, ValueError | OSError | CollectiveError | MemoryError | torch.OutOfMemoryError)
+    expected = isinstance(error, EXPLAINED)
     cause = describe(error) if expected else f"{type(error).__name__}: {describe(error)}"
     if gone:
         cause = f"rank {gone[0]} was killed or has failed, so this rank stops too ({cause})"
-    if gone or isinstance(error, CollectiveError):
-        time.sleep(1)  # the rank at fault, or the launcher, speaks first
+    if gone:
+        time.sleep(0 if dist.is_torchelastic_launched() else 1)  # our own launcher knows how it ended
+    elif isinstance(error, CollectiveError):
+        time.sleep(1)  # the rank at fault speaks first
     elif expected and rank:
         time.sleep(0.5)  # bad input is the same on all ranks, and once is enough
     sys.stdout.flush()

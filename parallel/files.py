@@ -1,6 +1,7 @@
 """Files that are whole or absent."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,22 @@ def replacing(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def drafting(folder: str | os.PathLike) -> Iterator[Path]:
+    """Yield an empty folder. What `folder` holds stays until all files in that one are on disk, and they move in."""
+    draft = Path(folder, ".draft")
+    shutil.rmtree(draft, ignore_errors=True)  # a killed save's
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in draft.iterdir():
+            sync(path)
+        for path in sorted(draft.iterdir()):
+            path.replace(draft.parent / path.name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def sync(path: Path) -> None:

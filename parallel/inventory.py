@@ -47,6 +47,9 @@ class Access:
             value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
         tensor.detach().copy_(value)
 
+    def finish_writing(self) -> None:
+        """Called once after a series of writes."""
+
 
 def local_part(tensor: Tensor) -> Tensor:
     """What this process stores of a tensor that FSDP2 may have cut."""
@@ -89,8 +92,9 @@ def entries(model: nn.Module, *, buffers: bool = True, ties: bool = True) -> lis
         prefix = f"{path}." if path else ""
         for wrapper in _WRAPPER_PATHS:
             prefix = prefix.replace(wrapper, "")
-        for part, fused in module.__dict__.get("stored_as", {}).items():
-            fusions[f"{prefix}{part}."] = f"{prefix}{fused}."
+        if "stored_as" in module.__dict__:  # holds for all below each part, an adapter's layers too
+            fusions = {f"{prefix}{part}.": f"{prefix}{fused}." for part, fused in module.__dict__["stored_as"].items()}
+        stored_prefix = next((fusions[p] + prefix[len(p) :] for p in fusions if prefix.startswith(p)), prefix)
         tensors: dict[str, Any] = dict(module._parameters.items())
         if buffers:
             tensors |= {k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set}
@@ -98,7 +102,7 @@ def entries(model: nn.Module, *, buffers: bool = True, ties: bool = True) -> lis
             if tensor is None:
                 continue
             shard = module.shards.get(name) if isinstance(module, Sharded) else None
-            entry = Entry(prefix + name, tensor, shard, fusions.get(prefix, prefix) + name)
+            entry = Entry(prefix + name, tensor, shard, stored_prefix + name)
             twin = first.setdefault(id(tensor), entry)
             if twin.shard != shard:
                 raise ValueError(f"{twin.name} and {entry.name} are tied but not sharded alike; use parallel layers")
@@ -111,7 +115,9 @@ def by_stored_name(found: list[Entry]) -> dict[str, list[Entry]]:
     """Entries under the names that an unsharded model gives them: several where it fuses them."""
     grouped: dict[str, list[Entry]] = {}
     for entry in found:
-        grouped.setdefault(entry.stored_name, []).append(entry)
+        parts = grouped.setdefault(entry.stored_name, [])
+        if not any(part.tensor is entry.tensor for part in parts):
+            parts.append(entry)
     return grouped
 
 

@@ -109,7 +109,9 @@ class VocabParallelEmbedding(Sharded, nn.Embedding):
             return super().reset_parameters()
         like = self.weight
         self.copy_share(
-            nn.Embedding(self.num_embeddings, self.embedding_dim, self.padding_idx, device=like.device, dtype=like.dtype)
+            nn.Embedding(
+                self.num_embeddings, self.embedding_dim, self.padding_idx, device=like.device, dtype=like.dtype
+            )
         )
 
     def forward(self, ids: Tensor) -> Tensor:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .collectives import Group
 
@@ -41,3 +42,15 @@ def rank_rng(group: Group, like: Tensor) -> Iterator[None]:
     finally:
         for generator, state in states:
             generator.set_state(state)
+
+
+def drop_by_rank(dropout: nn.Dropout, group: Group) -> None:
+    """For a dropout that sees other tokens or features on each rank, and so must not repeat one mask."""
+    dropout.forward = partial(_drop, dropout, group)  # type: ignore[method-assign]
+
+
+def _drop(dropout: nn.Dropout, group: Group, x: Tensor) -> Tensor:
+    if not (dropout.training and dropout.p):
+        return x
+    with rank_rng(group, x):
+        return torch.dropout(x, dropout.p, True)

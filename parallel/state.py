@@ -75,6 +75,7 @@ def load_shares(
                 index[0] = slice(start + index[0].start, start + index[0].stop)
                 start += part.shape[0]
             access.write(part.tensor, source[name][tuple(index)])
+    access.finish_writing()
 
 
 def some(names: list[str]) -> str:

@@ -54,7 +54,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sight: Sight, scoring: Scoring) -> T
     outs = []
     for queries, rows in zip(_blocks(everything, BLOCK), q.split(BLOCK, 2), strict=True):
         arguments = (rows, k, v, queries)
-        outs.append(checkpoint(block, *arguments, use_reentrant=False) if torch.is_grad_enabled() else block(*arguments))
+        outs.append(
+            checkpoint(block, *arguments, use_reentrant=False) if torch.is_grad_enabled() else block(*arguments)
+        )
     return torch.cat(outs, 2)
 
 

@@ -47,7 +47,9 @@ def _needs_equal_heads(q: Tensor, mask: Tensor | None) -> bool:
     """On CUDA only the flash kernel takes groups. Where it does not apply, SDPA would fall to quadratic maths."""
     if not q.is_cuda:
         return False
-    return mask is not None or q.itemsize > 2 or q.shape[3] > 256 or torch.cuda.get_device_properties(q.device).major < 8
+    return (
+        mask is not None or q.itemsize > 2 or q.shape[3] > 256 or torch.cuda.get_device_properties(q.device).major < 8
+    )
 
 
 def arrange(

@@ -26,6 +26,11 @@ def decode(states: Tensor, exponents: Tensor | None, dtype: torch.dtype) -> Tens
     return states.to(dtype) if exponents is None else (states.float() * exponents.float().exp2()[..., None]).to(dtype)
 
 
+def slots_needed(max_tokens: int, window: int | None, holders: int) -> int:
+    """How many tokens each of the `holders` of a KV head has room for."""
+    return window if window and window < max_tokens else -(-max_tokens // holders)
+
+
 class ShardedLayer(CacheLayerMixin):
     """Where n ranks share a KV head, token t lives on the (t % n)-th of them, in slot t // n.
 
@@ -48,7 +53,8 @@ class ShardedLayer(CacheLayerMixin):
         self.dealers_heads = [rank.q for rank in attention.plan if rank.kv == self.kv_heads]
         self.length = 0  # tokens seen
         self.oldest = 0  # the first token that has not been overwritten
-        shape = (2, batch_size, len(self.kv_heads), self.window or -(-max_tokens // self.stride), attention.head_dim)
+        slots = slots_needed(max_tokens, window, self.dealers.size)
+        shape = (2, batch_size, len(self.kv_heads), slots, attention.head_dim)
         with torch.inference_mode(False):
             self.states = torch.empty(shape, dtype=dtype, device=device)
             self.exponents = torch.empty(shape[:-1], dtype=torch.int8, device=device) if dtype == FP8 else None

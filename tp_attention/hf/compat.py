@@ -42,6 +42,12 @@ def adapt_generation_internals(model: Any, wrap_stopping_criteria: Callable[[Any
     model.create_masks_for_generate = lambda attention_mask, **_: attention_mask
 
 
+def enable_recomputation(model: Any) -> None:
+    """Activation checkpointing, whose switch 5.27 renames."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
 def initialize(model: Any, module: Any) -> None:
     """Give one unsharded module of `model` the weights of an untrained model."""
     model._init_weights(module)

@@ -55,6 +55,8 @@ def run_decoder(decoder: Any, forward: Callable[..., Any], kwargs: Arguments) ->
 def run_language_model(model: Any, forward: Callable[..., Any], kwargs: Arguments) -> Any:
     """The causal LM: take the loss from split logits, and send a `ShardedCache` down the tuned path."""
     as_dict = kwargs.pop("return_dict", None)
+    if model.mesh.tp_size > 1 and set(vars(model).get("peft_config", ())) - vars(model).get("sharded_adapters", set()):
+        raise ValueError("PEFT's own functions do not shard an adapter; use tpa.get_peft_model or tpa.load_adapter")
     if "tpa_step" not in kwargs:
         _check_ranks(model.base_model, kwargs)
     if kwargs.get("labels") is not None and isinstance(model.loss_function, VocabParallelLoss):
@@ -106,7 +108,12 @@ def _make_step(kwargs: Arguments, batch: int, length: int, device: torch.device)
     check_positions(positions, batch, length)
     padding = None
     if mask is not None and mask.ndim != 4:
-        if mask.ndim != 2 or len(mask) != batch or mask.shape[1] < past + length or (mask.shape[1] > length and cache is None):
+        if (
+            mask.ndim != 2
+            or len(mask) != batch
+            or mask.shape[1] < past + length
+            or (mask.shape[1] > length and cache is None)
+        ):
             raise ValueError(f"attention_mask has shape {tuple(mask.shape)}; expected {(batch, past + length)} or 4-D")
         padding = None if mask.all() else mask.to(device, torch.bool)
     return Step(positions, padding, find_documents)
@@ -119,6 +126,11 @@ def _check_ranks(decoder: Any, kwargs: Arguments) -> None:
     if (first_step or mesh.check) and not torch.compiler.is_compiling():
         agree(mesh.tp_host, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS})
         if first_step:
+            learned = (
+                getattr(layer.keys, "requires_grad", False) for layer in getattr(kwargs.get(CACHE), "layers", ())
+            )
+            if mesh.tp_size > 1 and any(learned):
+                raise ValueError("a learned cache, as in prefix tuning, would get only a part of its gradient")
             share_rng(mesh.tp_host, mesh.device)
             decoder.inputs_checked = True
 

@@ -28,7 +28,9 @@ def install(model: Any) -> None:
 
 def _generate(model: Any, generate: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     mesh, cache, mask = model.mesh, kwargs.get(CACHE), kwargs.get("attention_mask")
-    prompt = next((kwargs[key] for key in ("inputs_embeds", "inputs", "input_ids") if kwargs.get(key) is not None), None)
+    prompt = next(
+        (kwargs[key] for key in ("inputs_embeds", "inputs", "input_ids") if kwargs.get(key) is not None), None
+    )
     settings = model.generation_config.to_diff_dict()
     if kwargs.get("generation_config") is not None:
         settings |= kwargs["generation_config"].to_diff_dict()

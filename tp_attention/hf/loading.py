@@ -24,6 +24,7 @@ from .families import family_of
 from .model import shard_model
 
 TEXT_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+WEIGHT_FILES = [*TEXT_FILES, "model*.safetensors"]
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -44,7 +45,7 @@ def from_pretrained(
     """
     with together(mesh.tp_host):
         config = read_config(fetch(name_or_folder, TEXT_FILES, revision), **config_changes)
-        folder = fetch(name_or_folder, [*TEXT_FILES, "model*.safetensors"], revision)
+        folder = fetch(name_or_folder, WEIGHT_FILES, revision)
         stored = stored_tensors(folder)
     config.name_or_path = str(name_or_folder)
     first_rows = {name: tensor[:1] for name, tensor in stored.items() if tensor.get_shape()}
@@ -90,7 +91,9 @@ def from_config(config: Any, mesh: Mesh, dtype: torch.dtype, sequence_parallel: 
             initialize(model, module)
             continue
         for name, parameter in module.named_parameters():
-            whole = parameter.new_full(module.shards[name].shape if name in module.shards else parameter.shape, name == "weight")
+            whole = parameter.new_full(
+                module.shards[name].shape if name in module.shards else parameter.shape, name == "weight"
+            )
             if whole.ndim == 2:
                 whole.normal_(std=config.initializer_range)
             if getattr(module, "padding_idx", None) is not None:
@@ -112,8 +115,8 @@ def skeleton(config: Any, mesh: Mesh, dtype: Any, sequence_parallel: bool = Fals
 
 
 def fetch(name_or_folder: str | os.PathLike, patterns: list[str], revision: str | None = None) -> Path:
-    """A local folder as it is, or a hub repository's matching files. The hub's locks make that one download a host."""
-    if (folder := Path(name_or_folder).expanduser()).is_dir():
+    """A local folder or config as it is, or a hub repository's matching files. The hub's locks make that one download a host."""
+    if (folder := Path(name_or_folder).expanduser()).is_dir() or (folder.is_file() and folder.suffix == ".json"):
         return folder
     try:
         return Path(snapshot_download(str(name_or_folder), revision=revision, allow_patterns=patterns))
@@ -123,8 +126,8 @@ def fetch(name_or_folder: str | os.PathLike, patterns: list[str], revision: str 
 
 
 def read_config(folder: Path, **changes: Any) -> Any:
-    """The config of a model that we can shard. No code from the folder runs."""
-    path = folder / "config.json"
+    """The config, from a folder or a JSON file, of a model that we can shard. No code from the folder runs."""
+    path = folder / "config.json" if folder.is_dir() else folder
     try:
         settings = json.loads(path.read_bytes())
     except json.JSONDecodeError as error:

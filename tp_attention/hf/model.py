@@ -9,6 +9,7 @@ from ..parallel.agreement import agree
 from ..parallel.heads import plan_heads
 from ..parallel.layers import ColumnParallelLinear, VocabParallelEmbedding
 from ..parallel.mesh import Mesh
+from ..parallel.randomness import drop_by_rank
 from ..parallel.replicas import sum_gradients
 from ..parallel.shards import convert
 from ..rope import RotaryEmbedding
@@ -39,6 +40,10 @@ def shard_model(model: Any, mesh: Mesh, sequence_parallel: bool) -> None:
         if sequence_parallel:
             sum_gradients(norm, mesh)
 
+    for layer in decoder.layers if sequence_parallel else ():
+        for dropout in (module for module in layer.children() if isinstance(module, nn.Dropout)):
+            drop_by_rank(dropout, mesh.tp)
+
     scaled = decoder.embed_tokens._buffers.pop("embed_scale", None) is not None
     convert(decoder.embed_tokens, ScaledEmbedding if scaled else VocabParallelEmbedding).shard(mesh)
     model.mesh = decoder.mesh = mesh
@@ -61,7 +66,9 @@ def _check_layout(model: Any, family: Family) -> None:
     """Refuse a model with parts that its family does not account for: they would be dropped or left whole."""
     if "mesh" in vars(model.base_model):
         raise ValueError(f"this {type(model).__name__} is sharded already")
-    inputs = (["qkv_proj"], ["gate_up_proj"]) if family.fused else (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"])
+    inputs = (
+        (["qkv_proj"], ["gate_up_proj"]) if family.fused else (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"])
+    )
     expected = {"self_attn": {*inputs[0], "o_proj"}, "mlp": {*inputs[1], "down_proj"}}
     if family.qk_norm:
         expected["self_attn"] |= {"q_norm", "k_norm"}
@@ -73,7 +80,9 @@ def _check_layout(model: Any, family: Family) -> None:
             block = getattr(layer, name, nn.Module())
             found = {path.split(".")[0] for path, _ in block.named_parameters()}
             if found != parts:
-                raise ValueError(f"{type(model).__name__}'s {name} has {sorted(found)}; its family needs {sorted(parts)}")
+                raise ValueError(
+                    f"{type(model).__name__}'s {name} has {sorted(found)}; its family needs {sorted(parts)}"
+                )
             for part in parts - {"q_norm", "k_norm"}:
                 if (kind := type(getattr(block, part))) is not nn.Linear:
                     raise ValueError(

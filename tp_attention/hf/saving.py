@@ -2,15 +2,16 @@
 
 import copy
 import json
-import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 
 from ..parallel.agreement import roll_call, together
-from ..parallel.files import sync, write_safetensors
+from ..parallel.files import drafting, write_safetensors
 from ..parallel.inventory import access_to, by_stored_name, entries, stored_shape
 from ..parallel.state import whole_tensors
 
@@ -26,25 +27,28 @@ def save_pretrained(model: Any, _: Callable[..., Any], kwargs: dict[str, Any]) -
     roll_call(mesh, mesh.world_host, "save_pretrained")
     found = entries(model, ties=False)
     grouped = by_stored_name(found)
-    outline = {name: parts[0].tensor.new_empty(0).to("meta").new_empty(stored_shape(parts)) for name, parts in grouped.items()}
+    outline = {
+        name: torch.empty(stored_shape(parts), dtype=parts[0].tensor.dtype, device="meta")
+        for name, parts in grouped.items()
+    }
     split = split_torch_state_dict_into_shards(outline, max_shard_size=kwargs.get("max_shard_size", "5GB"))
 
-    writes, draft = mesh.rank == 0, folder / ".draft"  # what the folder holds stays until the new files are whole
-    try:
+    writes = mesh.rank == 0
+    with ExitStack() as stack:
+        with together(mesh.world_host):
+            draft = stack.enter_context(drafting(folder)) if writes else folder
         for filename, names in split.filename_to_tensors.items():
             gathered = whole_tensors([part for name in names for part in grouped[name]], mesh, access_to(model).read)
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if writes}
             with together(mesh.world_host):
                 if writes:
-                    draft.mkdir(parents=True, exist_ok=True)
                     write_safetensors(tensors, draft / filename, {"format": "pt"})
         with together(mesh.world_host):
             if writes:
                 _describe(model, draft, split)
-                _publish(draft, folder)
-    finally:
-        if writes:
-            shutil.rmtree(draft, ignore_errors=True)
+                new = {path.name for path in draft.iterdir()}
+                stack.close()
+                _remove_other_weights(folder, new)
 
 
 def _describe(model: Any, draft: Path, split: Any) -> None:
@@ -59,13 +63,9 @@ def _describe(model: Any, draft: Path, split: Any) -> None:
         model.generation_config.save_pretrained(draft)
 
 
-def _publish(draft: Path, folder: Path) -> None:
-    new = sorted(draft.iterdir())
-    for path in new:
-        sync(path)
-    for path in new:
-        path.replace(folder / path.name)
+def _remove_other_weights(folder: Path, new: set[str]) -> None:
+    """An earlier save that was split differently would shadow this one."""
     for pattern in ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"):
-        for stale in folder.glob(pattern):
-            if draft / stale.name not in new:
-                stale.unlink()
+        for path in folder.glob(pattern):
+            if path.name not in new:
+                path.unlink()

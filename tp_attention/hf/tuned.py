@@ -16,7 +16,9 @@ def run_tuned(model: Any, forward: Callable[..., Any], kwargs: dict[str, Any]) -
     cache, mask, positions = kwargs[CACHE], kwargs.get("attention_mask"), kwargs.get("position_ids")
     key = "input_ids" if kwargs.get("input_ids") is not None else "inputs_embeds"
     tokens, past, keep = kwargs.get(key), cache.get_seq_length(), kwargs.get("logits_to_keep")
-    wants_more = kwargs.get("output_hidden_states") or kwargs.get("output_attentions") or kwargs.get("labels") is not None
+    wants_more = (
+        kwargs.get("output_hidden_states") or kwargs.get("output_attentions") or kwargs.get("labels") is not None
+    )
     if tokens is None or wants_more or (mask is not None and mask.ndim != 2):
         return forward(**kwargs, return_dict=True)
     batch, length = tokens.shape[:2]

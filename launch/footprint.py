@@ -1,0 +1,62 @@
+"""The bytes that each rank holds and sends, from the shard description of a model without weights."""
+
+import math
+from bisect import bisect_right
+from typing import Any
+
+import torch
+
+from ..cache.layer import FP8, slots_needed
+from ..hf.loading import skeleton
+from ..parallel.inventory import entries
+from ..parallel.mesh import Mesh
+
+
+class Footprint:
+    def __init__(self, config: Any, tp: int, dtype: torch.dtype, kv_dtype: torch.dtype, batch: int = 1) -> None:
+        model = skeleton(config, Mesh(tp), dtype)
+        self.config, self.tp, self.dtype, self.kv_dtype, self.batch = config, tp, dtype, kv_dtype, batch
+        self.attentions = [layer.self_attn for layer in model.base_model.layers]
+        self.plan = self.attentions[0].plan
+        self.weights = [0] * tp
+        for entry in entries(model, ties=False):
+            size = math.prod(entry.shape) * entry.tensor.itemsize
+            for rank in range(tp):
+                shard = entry.shard
+                self.weights[rank] += size * len(shard.slices[rank]) // entry.shape[shard.dim] if shard else size
+
+    def holders(self, rank: int) -> list[range]:
+        """The query heads of each rank that has this one's KV heads."""
+        return [other.q for other in self.plan if other.kv == self.plan[rank].kv]
+
+    def cache(self, rank: int, tokens: int) -> int:
+        vector = self.attentions[0].head_dim * self.kv_dtype.itemsize + (self.kv_dtype == FP8)
+        slots = sum(slots_needed(tokens, each.window, len(self.holders(rank))) for each in self.attentions)
+        return 2 * self.batch * len(self.plan[rank].kv) * slots * vector
+
+    def sent(self, rank: int, tokens: int) -> int:
+        """What this rank hands to collectives in one decode step."""
+        if self.tp == 1:
+            return 0
+        config, size, holders = self.config, self.dtype.itemsize, self.holders(rank)
+        total = (config.hidden_size + -(-config.vocab_size // self.tp)) * size  # the embedding and the logits
+        for each in self.attentions:
+            total += 2 * config.hidden_size * size + (2 * 4 if each.qk_norm == "full" else 0)
+            if len(holders) > 1 and not (each.window and each.window < tokens):  # queries out, float32 results back
+                total += max(map(len, holders)) * (each.head_dim * size + len(holders) * (each.head_dim + 1) * 4)
+        return total * self.batch
+
+    def longest_context(self, memory: int) -> int | None:
+        """The most tokens a row that fit beside the weights on every rank; None if windows leave no limit."""
+
+        def fullest(tokens: int) -> int:
+            return max(self.weights[rank] + self.cache(rank, tokens) for rank in range(self.tp))
+
+        lengths = range(1, 2**40)
+        longest = bisect_right(lengths, memory, key=fullest)
+        return None if longest == len(lengths) else longest
+
+
+def readable(size: float) -> str:
+    power = min(4, max(0, int(size).bit_length() - 1) // 10)
+    return f"{size / 1024**power:.{2 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

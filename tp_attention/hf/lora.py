@@ -1,0 +1,175 @@
+"""PEFT's LoRA on a sharded model. PEFT builds whole factors, and we cut the one that meets the sharded side."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from ..parallel.agreement import roll_call, together
+from ..parallel.files import drafting, open_safetensors
+from ..parallel.inventory import Entry, access_to, entries, mesh_of
+from ..parallel.layers import ColumnParallelLinear, RowParallelLinear
+from ..parallel.mesh import Mesh
+from ..parallel.randomness import drop_by_rank
+from ..parallel.replicas import sum_gradients
+from ..parallel.shards import Sharded, convert
+from ..parallel.state import load_shares, some, whole_tensors
+from .compat import override
+from .loading import fetch
+
+try:
+    import peft
+    from peft.tuners.tuners_utils import check_target_module_exists
+except ModuleNotFoundError as error:
+    raise ImportError(f"{error}; install tp-attention's peft extra: pip install '.[peft]'") from None
+
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+# Any other option must keep its default, so that one which PEFT adds later is refused rather than run wrongly.
+_OPTIONS = """
+    r lora_alpha lora_dropout use_rslora bias target_modules exclude_modules modules_to_save layers_to_transform
+    layers_pattern rank_pattern alpha_pattern init_lora_weights task_type inference_mode base_model_name_or_path
+    revision auto_mapping peft_version runtime_config megatron_core qalora_group_size
+"""
+
+
+def get_peft_model(model: nn.Module, lora_config: Any) -> Any:
+    """`peft.get_peft_model` for a sharded model. Every rank must call it, and the result's `save_pretrained`."""
+    check_options(lora_config)
+    _check_targets(model, lora_config)
+    mesh = mesh_of(model)
+    with _as_stored(model):
+        wrapped = peft.get_peft_model(model, lora_config)
+        for layer in model.modules():
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                for factor in (*layer.lora_A.parameters(), *layer.lora_B.parameters()):
+                    mesh.tp.broadcast(factor.detach())
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer) and isinstance(layer.base_layer, Sharded):
+            _shard_factors(layer, mesh)
+    model.sharded_adapters = set(wrapped.peft_config)  # type: ignore[assignment]
+    override(wrapped, "save_pretrained", _save_pretrained)
+    return wrapped.train(model.training)
+
+
+def load_adapter(model: nn.Module, name_or_folder: str | os.PathLike, is_trainable: bool = False) -> Any:
+    """`PeftModel.from_pretrained` for a sharded model. Every rank must call it."""
+    with together(mesh_of(model).tp_host):
+        config, file = read_adapter(name_or_folder)
+    config.inference_mode = not is_trainable
+    wrapped = get_peft_model(model, config)
+    stored = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    found = _adapter_entries(wrapped)
+    names = {e.stored_name: e.stored_name.replace(".modules_to_save", "").replace(".default", "") for e in found}
+    if unexpected := sorted(stored.keys() - set(names.values())):
+        raise ValueError(f"{name_or_folder} is an adapter for another model: this one has no {some(unexpected)}")
+    source = {name: stored[key] for name, key in names.items() if key in stored}
+    found = [entry for entry in found if entry.stored_name in source or not entry.name.endswith("bias")]
+    load_shares(wrapped, found, source, {name: tuple(tensor.get_shape()) for name, tensor in source.items()})
+    return wrapped
+
+
+def read_adapter(name_or_folder: str | os.PathLike) -> tuple[Any, Any]:
+    """The config and the open weights of an adapter that we can shard."""
+    folder = fetch(name_or_folder, ADAPTER_FILES)
+    if missing := [name for name in ADAPTER_FILES if not (folder / name).exists()]:
+        raise FileNotFoundError(f"{name_or_folder} is no adapter in safetensors: it has no {missing[0]}")
+    config = peft.PeftConfig.from_pretrained(str(folder))
+    check_options(config)
+    return config, open_safetensors(folder / ADAPTER_FILES[1])
+
+
+def check_options(config: Any) -> None:
+    if type(config) is not peft.LoraConfig:
+        raise ValueError(f"only LoraConfig can be sharded, not {type(config).__name__}")
+    plain = peft.LoraConfig()
+    for field in dataclasses.fields(config):
+        if field.name not in _OPTIONS.split() and (getattr(config, field.name) or None) != (
+            getattr(plain, field.name) or None
+        ):
+            raise ValueError(f"LoRA's option {field.name} cannot be sharded; leave it at its default")
+    if config.init_lora_weights not in (True, False, "gaussian"):
+        raise ValueError(f"init_lora_weights={config.init_lora_weights!r} cannot be sharded; use True or 'gaussian'")
+
+
+def _check_targets(model: nn.Module, config: Any) -> None:
+    if getattr(model, "peft_config", None):
+        raise ValueError("this model has an adapter already; call merge_and_unload or unload first")
+    for name, module in model.named_modules():
+        is_sharded = any(isinstance(part, Sharded) for part in module.modules())
+        if is_sharded and name.endswith(tuple(config.modules_to_save or ())):
+            raise ValueError(f"modules_to_save names {name}, which is sharded; only replicated modules can be copied")
+        by_vocabulary = is_sharded and (isinstance(module, nn.Embedding) or name.endswith("lm_head"))
+        if by_vocabulary and config.target_modules and check_target_module_exists(config, name):
+            raise ValueError(f"target_modules names {name}; LoRA can be sharded on attention and MLP projections only")
+
+
+@contextmanager
+def _as_stored(model: nn.Module) -> Iterator[None]:
+    """Show PEFT the fused projections of a checkpoint, so that the adapter fits the unsharded model too.
+
+    The parts of a fused projection then share its A and split its B.
+    """
+    swaps = []
+    for block in [module for module in model.modules() if "stored_as" in vars(module)]:
+        (fused,) = set(block.stored_as.values())
+        parts = {name: block._modules.pop(name) for name in block.stored_as}
+        first = next(iter(parts.values()))
+        stand_in = nn.Linear(first.in_features, sum(p.out_features for p in parts.values()), False, device="meta")
+        stand_in.weight = nn.Parameter(first.weight.new_empty(0))
+        block._modules[fused] = stand_in
+        swaps.append((block, fused, parts))
+    try:
+        yield
+        for _, _, parts in swaps:
+            for part in parts.values():
+                part.requires_grad_(False)
+    finally:
+        for block, fused, parts in swaps:
+            whole = block._modules.pop(fused)
+            adapted = parts if type(whole) is nn.Linear else _split_adapter(whole, parts)
+            block._modules = adapted | block._modules
+
+
+def _split_adapter(whole: Any, parts: dict[str, Any]) -> dict[str, nn.Module]:
+    layers, weight = {}, whole.lora_B["default"].weight
+    for (name, base), rows in zip(parts.items(), weight.split([p.out_features for p in parts.values()]), strict=True):
+        layer = layers[name] = copy.deepcopy(whole)
+        layer.base_layer, layer.lora_A = base, whole.lora_A
+        layer.out_features = layer.lora_B["default"].out_features = base.out_features
+        layer.lora_B["default"].weight = nn.Parameter(rows.detach().clone(), weight.requires_grad)
+    return layers
+
+
+def _shard_factors(layer: Any, mesh: Mesh) -> None:
+    base, a, b = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
+    is_row = isinstance(base, RowParallelLinear)
+    cut, replicated = (convert(a, RowParallelLinear), b) if is_row else (convert(b, ColumnParallelLinear), a)
+    cut.shard(mesh, base.shards["weight"].slices)
+    cut.in_block, cut.sequence_parallel = base.in_block, base.sequence_parallel
+    cut.gather_output = getattr(base, "gather_output", False)
+    if base.in_block or base.sequence_parallel:  # it sees this rank's share of the sum, or of the tokens
+        sum_gradients(replicated, mesh)
+    dropout = layer.lora_dropout["default"]
+    if isinstance(dropout, nn.Dropout) and (is_row or base.sequence_parallel):
+        drop_by_rank(dropout, mesh.tp)
+
+
+def _adapter_entries(wrapped: nn.Module) -> list[Entry]:
+    found = entries(wrapped, ties=False)
+    return [e for e in found if ".lora_" in e.name or ".modules_to_save." in e.name or e.name.endswith("bias")]
+
+
+def _save_pretrained(wrapped: Any, save: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    mesh = mesh_of(wrapped)
+    roll_call(mesh, mesh.world_host, "save_pretrained")
+    gathered = whole_tensors(_adapter_entries(wrapped), mesh, access_to(wrapped).read)
+    state = {name: tensor.to("cpu", copy=True) for name, tensor in gathered}
+    with together(mesh.world_host):
+        if mesh.rank == 0:
+            with drafting(kwargs["save_directory"]) as draft:
+                ours = {"state_dict": state, "is_main_process": True, "save_embedding_layers": False}
+                save(**kwargs | ours | {"save_directory": str(draft)})

@@ -1,0 +1,143 @@
+"""transformers' `Trainer` for a sharded model."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.trainer_utils import seed_worker
+
+from ..parallel.agreement import together
+from ..parallel.checkpoint import load_checkpoint, save_checkpoint
+from ..parallel.files import write_safetensors
+from ..parallel.inventory import mesh_of
+from ..parallel.mesh import Mesh
+from ..parallel.shards import convert
+from ..parallel.state import full_state_dict
+from ..parallel.training import clip_grad_norm_, data_parallel
+
+try:
+    from accelerate import Accelerator
+    from accelerate.utils import recursively_apply
+except ModuleNotFoundError as error:
+    raise ImportError(f"{error}; install tp-attention's trainer extra: pip install '.[trainer]'") from None
+
+
+class _ByReplica(Accelerator):
+    """Takes each TP group for one process. Batches, token counts and metrics all follow from that."""
+
+    mesh: Mesh
+    sharded_model: nn.Module
+
+    @property
+    def num_processes(self) -> int:
+        return self.mesh.dp_size
+
+    @property
+    def process_index(self) -> int:
+        return self.mesh.dp_rank
+
+    def gather(self, tensor: Any) -> Any:
+        if self.mesh.tp_size == 1:
+            return super().gather(tensor)
+        layout = (self.mesh.dp_size, self.mesh.tp_size, -1)
+        return recursively_apply(lambda x: x.unflatten(0, layout)[:, 0].flatten(0, 1), super().gather(tensor))
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(data_loader.worker_init_fn, "func", None) is seed_worker:  # random collators must agree
+            data_loader.worker_init_fn = partial(data_loader.worker_init_fn, rank=self.mesh.dp_rank)
+        return super().prepare_data_loader(data_loader, *args, **kwargs)
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+        model = super().prepare_model(model, False, evaluation_mode=True)  # autocast, and no DDP over all ranks
+        return model if evaluation_mode or self.mesh.dp_size == 1 else data_parallel(model, self.mesh)
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
+        if self.scaler is not None:  # spreads one rank's overflow to all, so that all skip the step
+            clip_grad_norm_(self.sharded_model, torch.inf)
+        self.unscale_gradients()
+        return clip_grad_norm_(self.sharded_model, max_norm)
+
+
+class Trainer(transformers.Trainer):
+    """Takes transformers' arguments, with a sharded `model`. Every rank must call its methods, `save_model` too."""
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _refuse_options(self.args)
+        super().create_accelerator_and_postprocess()
+        convert(self.accelerator, _ByReplica).dataloader_config.dispatch_batches = False
+        if hasattr(self, "model"):  # built anew, in the middle of a run
+            self._adopt_mesh()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("model_init"):
+            raise ValueError("tpa.Trainer does not take model_init; pass a sharded model")
+        super().__init__(*args, **kwargs)
+        self._adopt_mesh()
+
+    def _adopt_mesh(self) -> None:
+        self.mesh = mesh = mesh_of(self.model)
+        if mesh.tp_size * mesh.dp_size != self.args.world_size or self.args.n_gpu > 1:
+            raise ValueError(
+                f"the model is on {mesh.tp_size * mesh.dp_size} ranks and TrainingArguments sees "
+                f"{max(self.args.world_size, self.args.n_gpu)}; start one rank a GPU with torchrun, shard with "
+                "tpa.init's mesh, and on CPU set use_cpu=True"
+            )
+        self.accelerator.mesh, self.accelerator.sharded_model = mesh, self.model
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self.mesh.tp_size
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        state = None if hasattr(self.model, "save_pretrained") else full_state_dict(self.model, rank0_only=True)
+        if state is None:
+            self.model.save_pretrained(folder)
+        with together(self.mesh.world_host):
+            if self.mesh.rank == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                if state is not None:
+                    write_safetensors(state, folder / "model.safetensors", {"format": "pt"})
+                if self.processing_class is not None:
+                    self.processing_class.save_pretrained(folder)
+        if _internal_call and self.args.save_only_model:
+            self._save_ours(folder, None)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self._save_ours(output_dir, self.optimizer)
+        with together(self.mesh.world_host):
+            if self.mesh.rank == 0:
+                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
+
+    def _save_ours(self, folder: str | os.PathLike, optimizer: Any) -> None:
+        save_checkpoint(folder, self.model, optimizer, frozen=not hasattr(self.model, "peft_config"))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self.mesh.world_host.gather_objects(None)  # the first rank may still be writing Trainer's own files
+        load_checkpoint(resume_from_checkpoint, self.model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and Path(checkpoint, "scheduler.pt").exists():
+            load_checkpoint(checkpoint, self.model, self.optimizer)
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+
+def _refuse_options(args: Any) -> None:
+    names = "deepspeed fsdp parallelism_config push_to_hub use_liger_kernel eval_use_gather_object auto_find_batch_size"
+    given = {name: getattr(args, name, None) for name in [*names.split(), "save_on_each_node"]}
+    given["accelerator_config.dispatch_batches"] = args.accelerator_config.dispatch_batches
+    given["train_sampling_strategy='batch_rebalance'"] = args.train_sampling_strategy == "batch_rebalance"
+    for name, value in given.items():
+        if value:
+            raise ValueError(
+                f"tpa.Trainer does not support {name}; for ZeRO or FSDP2 use `tp-attention train`, "
+                "tpa.initialize_deepspeed or tpa.data_parallel"
+            )
+    if args.optim.value not in ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop"):
+        raise ValueError(f"optim={args.optim.value!r} is not known to be element-wise, as shards need; use adamw_torch")
