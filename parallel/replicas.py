@@ -17,15 +17,15 @@ def call_with_summed_gradients(
     """Call `function` while each parameter of `module` reads as one whose gradient is summed over `group`."""
     if group.size == 1 or not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    places = [(owner._parameters, name, p) for owner in module.modules() for name, p in owner._parameters.items()]
+    # An entry in a module's `__dict__` shadows the parameter, and leaves `parameters()` as wrappers expect it.
+    places = [(vars(owner), *named) for owner in module.modules() for named in owner.named_parameters(recurse=False)]
     try:
-        for table, name, parameter in places:
-            if parameter is not None:
-                table[name] = sum_gradient(parameter, group)  # type: ignore[assignment]
+        for attributes, name, parameter in places:
+            attributes[name] = sum_gradient(parameter, group)
         return function(*args, **kwargs)
     finally:
-        for table, name, parameter in places:
-            table[name] = parameter
+        for attributes, name, _ in places:
+            attributes.pop(name, None)
 
 
 def sum_gradients(module: nn.Module, mesh: Mesh) -> nn.Module:

@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .hooks import injection_point
 from .multi_head import MultiHeadAttention
 from .parallel.agreement import roll_call, together
 from .parallel.files import replacing
 from .parallel.inventory import Access, entries, mesh_of
 from .parallel.mesh import Mesh
 from .parallel.randomness import generators
+from .parallel.replicas import sums_gradients
 
 LAYOUT_FILE, VERSION = "tp_attention.json", 1
 # Each of these shards the model again, or forms groups of adjacent ranks, which here hold different slices.
@@ -70,11 +70,12 @@ def mark_for_deepspeed(model: nn.Module) -> None:
         parameter.tensor_model_parallel = entry.shard is not None and entry.shard.is_owner
         if parameter.tensor_model_parallel and parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(_mark_gradient)
+    # These may read their children's parameters before or without calling them: have ZeRO-3 gather those too.
+    encodings = [module.pe for module in model.modules() if isinstance(module, MultiHeadAttention)]
     for module in model.modules():
-        pe = module.pe if isinstance(module, MultiHeadAttention) else None
-        if isinstance(pe, nn.Module) and injection_point(pe) != "embedding":
-            # Its hook may read its children's parameters without calling them: have ZeRO-3 gather all at once.
-            deepspeed.utils.set_z3_leaf_module(pe, True)
+        if sums_gradients(module) or module in encodings:
+            for parameter in (each for child in module.children() for each in child.parameters()):
+                deepspeed.zero.register_external_parameter(module, parameter)
     model.tensor_access = _ZeroAccess()  # type: ignore[assignment]
 
 
@@ -107,6 +108,8 @@ def initialize_deepspeed(
     )
     engine = results[0]
     _check_optimizer(type(engine.basic_optimizer).__name__)
+    if type(engine.optimizer).__name__ in ("FP16_Optimizer", "FP16_UnfusedOptimizer"):
+        _undo_warm_up_step(engine)
     model.tensor_access.optimizer = engine.optimizer
     engine.clip_fp32_gradients = partial(_clip_and_record, engine)
     engine.save_checkpoint = partial(_save, engine, mesh)
@@ -170,6 +173,20 @@ def _mark_gradient(parameter: Any) -> None:
     # ZeRO-0's 16-bit wrapper of a torch optimizer looks for the mark on the gradient.
     if parameter.grad is not None:
         parameter.grad.tensor_model_parallel = True
+
+
+def _undo_warm_up_step(engine: Any) -> None:
+    """ZeRO-0's 16-bit wrappers allocate the state by a step on zero gradients, which decays the weights and puts
+    Adam's bias correction one step ahead.
+    """
+    for state in engine.basic_optimizer.state.values():
+        for key, value in state.items():
+            if isinstance(value, Tensor | int | float):
+                state[key] = value.zero_() if isinstance(value, Tensor) else 0
+    for group in engine.basic_optimizer.param_groups:
+        if "step" in group:
+            group["step"] = 0
+    engine.optimizer.refresh_fp32_params()
 
 
 def _clip_and_record(engine: Any) -> None:

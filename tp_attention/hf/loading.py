@@ -115,7 +115,7 @@ def skeleton(config: Any, mesh: Mesh, dtype: Any, sequence_parallel: bool = Fals
 
 
 def fetch(name_or_folder: str | os.PathLike, patterns: list[str], revision: str | None = None) -> Path:
-    """A local folder or config as it is, or a hub repository's matching files. The hub's locks make that one download a host."""
+    """A local folder or config as it is, or a hub repository's matching files, downloaded once a host."""
     if (folder := Path(name_or_folder).expanduser()).is_dir() or (folder.is_file() and folder.suffix == ".json"):
         return folder
     try:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from ..parallel.agreement import roll_call, together
-from ..parallel.files import drafting, open_safetensors
+from ..parallel.files import drafting, open_safetensors, write_safetensors
 from ..parallel.inventory import Entry, access_to, entries, mesh_of
 from ..parallel.layers import ColumnParallelLinear, RowParallelLinear
 from ..parallel.mesh import Mesh
@@ -63,12 +64,9 @@ def load_adapter(model: nn.Module, name_or_folder: str | os.PathLike, is_trainab
     wrapped = get_peft_model(model, config)
     stored = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
     found = _adapter_entries(wrapped)
-    names = {e.stored_name: e.stored_name.replace(".modules_to_save", "").replace(".default", "") for e in found}
-    if unexpected := sorted(stored.keys() - set(names.values())):
+    if unexpected := sorted(stored.keys() - {entry.stored_name for entry in found}):
         raise ValueError(f"{name_or_folder} is an adapter for another model: this one has no {some(unexpected)}")
-    source = {name: stored[key] for name, key in names.items() if key in stored}
-    found = [entry for entry in found if entry.stored_name in source or not entry.name.endswith("bias")]
-    load_shares(wrapped, found, source, {name: tuple(tensor.get_shape()) for name, tensor in source.items()})
+    load_shares(wrapped, found, stored, {name: tuple(tensor.get_shape()) for name, tensor in stored.items()})
     return wrapped
 
 
@@ -158,18 +156,25 @@ def _shard_factors(layer: Any, mesh: Mesh) -> None:
         drop_by_rank(dropout, mesh.tp)
 
 
-def _adapter_entries(wrapped: nn.Module) -> list[Entry]:
-    found = entries(wrapped, ties=False)
-    return [e for e in found if ".lora_" in e.name or ".modules_to_save." in e.name or e.name.endswith("bias")]
+def _adapter_entries(wrapped: Any) -> list[Entry]:
+    """What an adapter's file holds, under the names that it has there."""
+    biases = {"all": ("bias",), "lora_only": ("base_layer.bias",)}.get(wrapped.peft_config["default"].bias, ())
+    return [
+        dataclasses.replace(entry, stored_name=re.sub(r"(\.modules_to_save)?\.default\.", ".", entry.stored_name))
+        for entry in entries(wrapped, ties=False)
+        if re.search(r"\.(lora_[AB]|modules_to_save)\.", entry.name) or entry.name.endswith(biases)
+    ]
 
 
-def _save_pretrained(wrapped: Any, save: Callable[..., Any], kwargs: dict[str, Any]) -> None:
-    mesh = mesh_of(wrapped)
+def _save_pretrained(wrapped: Any, _: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    """PEFT's own would write one rank's shards, and would drop the factors of fused projections."""
+    mesh, config = mesh_of(wrapped), copy.deepcopy(wrapped.peft_config["default"])
     roll_call(mesh, mesh.world_host, "save_pretrained")
     gathered = whole_tensors(_adapter_entries(wrapped), mesh, access_to(wrapped).read)
     state = {name: tensor.to("cpu", copy=True) for name, tensor in gathered}
+    config.inference_mode = True
     with together(mesh.world_host):
         if mesh.rank == 0:
             with drafting(kwargs["save_directory"]) as draft:
-                ours = {"state_dict": state, "is_main_process": True, "save_embedding_layers": False}
-                save(**kwargs | ours | {"save_directory": str(draft)})
+                write_safetensors(state, draft / ADAPTER_FILES[1], {"format": "pt"})
+                config.save_pretrained(str(draft))

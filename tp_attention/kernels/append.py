@@ -46,6 +46,10 @@ def _store(
     if FP8:  # as in `to_fp8`
         power = tl.maximum((tl.max(tl.abs(value), 0).to(tl.int32, bitcast=True) >> 23) - 134, -126)
         value = value * ((127 - power) << 23).to(tl.float32, bitcast=True)
+        # Round to fp8's grid here, so that the cast is exact: Triton's interpreter loses the carry when it rounds.
+        grid = tl.maximum((tl.abs(value).to(tl.int32, bitcast=True) >> 23), 121)
+        shift = (((grid + 20) << 23) | (1 << 22)).to(tl.float32, bitcast=True)
+        value = (value + shift) - shift
         tl.store(exponent, power.to(tl.int8))
     tl.store(target + d, value.to(target.dtype.element_ty), d < D)
 

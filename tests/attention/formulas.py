@@ -1,0 +1,39 @@
+"""Attention written out in float64, sharing nothing with the library."""
+
+import torch
+
+
+def rotate(x, positions, base=10000.0, width=None):
+    """Channel i and channel i + width/2 as one complex number, turned by position × frequency."""
+    half = (width or x.shape[-1]) // 2
+    angles = positions.double()[..., None, :, None] * base ** (-torch.arange(half).double() / half)
+    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
+
+
+def weigh(scores, mask, v):
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
+    weights = (scores - scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)).exp()
+    return weights / weights.sum(-1, keepdim=True).clamp(min=1e-100) @ v
+
+
+def attention(q, k, v, mask, scale, softcap=None):
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * scale
+    return weigh(softcap * (scores / softcap).tanh() if softcap else scores, mask, v)
+
+
+def causal(length, window=None):
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    return (distance >= 0) & (distance < (window or length))
+
+
+def grouped_query(weights, x, positions, mask, head_dim):
+    q, k, v = ((x @ weights[f"{n}_proj.weight"].T).unflatten(2, (-1, head_dim)).transpose(1, 2) for n in "qkv")
+    out = attention(rotate(q, positions), rotate(k, positions), v, mask, head_dim**-0.5)
+    return out.transpose(1, 2).flatten(2) @ weights["o_proj.weight"].T
+
+
+def leaves(state):
+    return {name: value.detach().clone().requires_grad_() for name, value in state.items()}

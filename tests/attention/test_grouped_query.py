@@ -1,0 +1,244 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache, DynamicCache, PretrainedConfig, StaticCache
+
+import tp_attention as tpa
+from tests.attention import formulas
+from tests.models import close, tiny_config
+from tests.ranks import assert_no_deadlock, run_ranks, traced
+
+SHAPES = [(8, 2), (8, 1), (14, 2), (9, 3), (12, 3), (40, 10), (28, 4), (8, 8)]
+POSITIONS = torch.arange(9)[None]
+
+
+def build(mesh=None, heads=(6, 2), **changes):
+    config = tiny_config(heads=heads, **changes)
+    config.hidden_size = 32
+    attention = tpa.GroupedQueryAttention(config, mesh=mesh).double()
+    return attention, formulas.leaves(tpa.full_state_dict(attention)), torch.randn(2, 9, 32).double().requires_grad_()
+
+
+def assert_matches(attention, weights, x, positions, given, meant):
+    out, expected = attention(x, positions, causal_mask=given), formulas.grouped_query(weights, x, positions, meant, 8)
+    close(out, expected)
+    attention.zero_grad()
+    x.grad = None
+    out.sin().sum().backward()
+    x_gradient, *others = torch.autograd.grad(expected.sin().sum(), [x, *weights.values()])
+    close(x.grad, x_gradient)
+    close(tpa.full_gradients(attention), dict(zip(weights, others, strict=True)))
+
+
+def every_shape(mesh):
+    with traced() as calls:
+        for heads in SHAPES:
+            attention, weights, x = build(mesh, heads)
+            share = tpa.plan_heads(*heads, mesh.tp_size)[mesh.rank]
+            assert (len(attention.q_proj.weight), len(attention.k_proj.weight)) == (8 * len(share.q), 8 * len(share.kv))
+            assert_matches(attention, weights, x, POSITIONS + torch.tensor([[0], [300]]), None, formulas.causal(9))
+    return calls
+
+
+@pytest.mark.parametrize("ranks", range(1, 9))
+def test_outputs_and_gradients_match_the_formula_for_every_head_shape(ranks):
+    assert_no_deadlock(run_ranks(ranks, every_shape, shared_memory=ranks % 2 == 0))
+
+
+def masks_and_documents(mesh):
+    attention, weights, x = build(mesh)
+    for shape in [(1, 1, 9, 9), (2, 1, 9, 9), (2, 6, 9, 9), (9, 9)]:
+        mask = torch.rand(shape) > 0.5
+        mask[..., 3, :] = False
+        for given in (mask, torch.randn(shape).double().masked_fill(~mask, -torch.inf)):
+            assert_matches(attention, weights, x, POSITIONS, given, given)
+    assert_matches(attention, weights, x, POSITIONS, mask.long(), mask)
+    positions = torch.tensor([[0, 1, 2, 0, 0, 1, 2, 3, 4], [5, 6, 7, 8, 9, 10, 11, 0, 1]])
+    for positions in (positions, positions[:1]):  # noqa: B020
+        document = (positions == 0).cumsum(1)
+        within = (document[:, None, :, None] == document[:, None, None]) & formulas.causal(9)
+        assert_matches(attention, weights, x, positions, None, within)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_mask_alone_governs_and_packed_documents_stay_apart(ranks):
+    run_ranks(ranks, masks_and_documents)
+
+
+def learned_mask(mesh):
+    attention, weights, x = build(mesh)
+    for shape in [(1, 6, 9, 9), (1, 1, 9, 9)]:
+        bias = torch.randn(shape).double().requires_grad_()
+        outs = attention(x, POSITIONS, causal_mask=bias), formulas.grouped_query(weights, x, POSITIONS, bias, 8)
+        close(*(torch.autograd.grad(out.sin().sum(), bias)[0] for out in outs))
+
+
+def test_a_learned_additive_mask_gets_its_whole_gradient():
+    run_ranks(3, learned_mask)
+
+
+class Evicting(Cache):
+    """Keeps the first token and the last three, and has nothing but `update`."""
+
+    def __init__(self):
+        self.kept = []
+
+    def update(self, k, v, layer_idx):
+        k, v = (torch.cat([*old, new], 2) for *old, new in zip(*self.kept, (k, v), strict=True))
+        self.kept = [[torch.cat([x[:, :, :1], x[:, :, -3:]], 2) for x in (k, v)]]
+        return k, v
+
+
+@torch.no_grad()
+def caches(mesh):
+    attention, weights, x = build(mesh)
+    full, sliding = tiny_config(), tiny_config("mistral", sliding_window=4)
+    evicted = formulas.causal(9)
+    evicted[5:, 1] = evicted[8, 1:5] = False
+    stack = nn.ModuleList([copy.deepcopy(attention), attention])
+    for cache, meant in [
+        (DynamicCache(), formulas.causal(9)),
+        (StaticCache(full, 12), formulas.causal(9)),
+        (DynamicCache(config=sliding), formulas.causal(9, 4)),
+        (StaticCache(sliding, 12), formulas.causal(9, 4)),
+        (Evicting(), evicted),
+        (tpa.ShardedCache(stack, 9, 2), formulas.causal(9)),
+    ]:
+        parts = zip(x.split([5, 3, 1], 1), POSITIONS.split([5, 3, 1], 1), strict=True)
+        out = torch.cat([attention(part, positions, cache, 1) for part, positions in parts], 1)
+        close(out, formulas.grouped_query(weights, x, POSITIONS, meant, 8))
+        if not isinstance(cache, Evicting):
+            assert cache.layers[1].keys.shape[1] == len(tpa.plan_heads(6, 2, mesh.tp_size)[mesh.rank].kv)
+    mask = torch.rand(2, 6, 9, 9).gt(0.4) & formulas.causal(9)
+    for cache in (DynamicCache(), StaticCache(full, 12), tpa.ShardedCache(attention, 9, 2)):
+        spans = [slice(0, 5), slice(5, 8), slice(8, 9)]
+        out = [attention(x[:, span], POSITIONS[:, span], cache, 0, mask[:, :, span, : span.stop]) for span in spans]
+        close(torch.cat(out, 1), formulas.grouped_query(weights, x, POSITIONS, mask, 8))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 5])
+def test_five_three_and_one_tokens_equal_one_pass_with_any_cache(ranks):
+    run_ranks(ranks, caches)
+
+
+def count_collectives(mesh, heads):
+    attention, _, x = build(mesh, heads)
+    with traced() as forward:
+        out = attention(x, POSITIONS)
+    with traced() as backward:
+        out.sum().backward()
+    return forward, backward, x.nbytes
+
+
+@pytest.mark.parametrize(("heads", "for_shared_weights"), [((8, 4), 0), ((8, 2), 2)])
+def test_attention_costs_one_all_reduce_each_way(heads, for_shared_weights):
+    forward, backward, size = run_ranks(4, count_collectives, heads)[0]
+    assert forward == [("all_reduce", (0, 1, 2, 3), size)]
+    assert backward == [("all_reduce", (0, 1), 8 * 32 * 8)] * for_shared_weights + forward
+
+
+def dropout(mesh):
+    attention, _, x = build(mesh, (3, 1), attention_dropout=0.5)
+    attention.q_proj.weight.data.zero_()  # all heads are now alike but for their dropout
+    seen = []
+    attention.o_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0][..., :8].detach()))
+    results = []
+    for call in (attention, lambda *args: checkpoint(attention, *args, use_reentrant=False)):
+        torch.manual_seed(5)
+        results.append(torch.autograd.grad(call(x, POSITIONS).sum(), x)[0])
+    close(*results)
+    assert not torch.equal(attention(x, POSITIONS), attention(x, POSITIONS))
+    assert torch.equal(attention.eval()(x, POSITIONS), attention(x, POSITIONS))
+    return seen[0], seen[-1], torch.rand(4)
+
+
+def test_dropout_differs_between_ranks_repeats_in_recomputation_and_keeps_the_shared_stream_in_step():
+    first, second = run_ranks(2, dropout)
+    assert not torch.allclose(first[0], second[0])
+    close(first[1], second[1])
+    assert torch.equal(first[2], second[2])
+
+
+def compiled(mesh, split):
+    attention, weights, x = build(mesh)
+    attention.sequence_parallel = split
+    traced_whole = torch.compile(attention, fullgraph=True, backend="aot_eager")
+
+    def call(x, positions, causal_mask):
+        if not split:
+            return traced_whole(x, positions, causal_mask=causal_mask)
+        return tpa.parallel.gather_sequence(traced_whole(tpa.parallel.split_sequence(x, mesh), positions), mesh, 9)
+
+    model = nn.Sequential()
+    model.forward, model._modules = call, attention._modules
+    assert_matches(model, weights, x, POSITIONS, None, formulas.causal(9))
+    with pytest.raises(RuntimeError, match="packed documents"):
+        call(x, POSITIONS % 4, None)
+
+
+@pytest.mark.parametrize(("ranks", "split"), [(3, False), (2, True)])
+def test_compile_traces_forward_and_backward_as_one_graph(ranks, split):
+    run_ranks(ranks, compiled, split)
+
+
+def test_inference_uses_one_gemm_for_qkv_unless_a_projection_is_hooked_or_rebound():
+    attention, weights, x = build()
+
+    def gemms():
+        with torch.no_grad(), torch.profiler.profile() as profile:
+            out = attention(x, POSITIONS)
+        close(out, formulas.grouped_query(weights, x, POSITIONS, formulas.causal(9), 8))
+        return sum(event.name == "aten::linear" for event in profile.events())
+
+    assert gemms() == 2
+    with attention.k_proj.register_forward_hook(lambda *_: None):
+        assert gemms() == 4
+    weights["k_proj.weight"] = attention.k_proj.weight.data = torch.randn(16, 32).double()
+    assert gemms() == 4
+
+
+def test_a_rope_of_the_users_own_is_called_with_and_without_a_sharded_cache():
+    class Doubled(nn.Module):
+        def forward(self, q, k, positions):
+            return formulas.rotate(q, 2 * positions) / 3, formulas.rotate(k, 2 * positions), 3.0
+
+    attention, weights, x = build()
+    attention.rope = Doubled()
+    for cache in (None, tpa.ShardedCache(attention, 9, 2)):
+        close(attention(x, POSITIONS, cache), formulas.grouped_query(weights, x, 2 * POSITIONS, formulas.causal(9), 8))
+
+
+def test_a_bare_config_gives_the_documented_attributes_and_state():
+    attention = tpa.GroupedQueryAttention(PretrainedConfig(hidden_size=64, num_attention_heads=4))
+    assert (attention.num_heads, attention.num_kv_heads, attention.head_dim, attention.num_groups) == (4, 4, 16, 1)
+    assert list(attention.state_dict()) == [f"{name}_proj.weight" for name in "qkvo"]
+    with pytest.raises(ValueError, match="no multiple"):
+        tpa.GroupedQueryAttention(PretrainedConfig(hidden_size=64, num_attention_heads=4, num_key_value_heads=3))
+
+
+def test_wrong_shapes_are_refused_with_the_expected_one():
+    attention, _, x = build()
+    with pytest.raises(ValueError, match=r"position_ids has shape \(1, 8\).*\(2, 9\)"):
+        attention(x, POSITIONS[:, 1:])
+    with pytest.raises(ValueError, match=r"causal_mask has shape \(1, 2, 9, 9\).*\(2, 6, 9, 9\)"):
+        attention(x, POSITIONS, causal_mask=torch.ones(1, 2, 9, 9))
+    with pytest.raises(ValueError, match=r"expected \(batch, length, 32\)"):
+        attention(x[0], POSITIONS)
+
+
+def differing_inputs(mesh):
+    attention, _, x = build(mesh)
+    with pytest.raises(ValueError, match="ranks disagree on x"):
+        attention(x + mesh.rank, POSITIONS)
+    attention(x, POSITIONS)
+    attention(x + mesh.rank, POSITIONS)  # steady steps are not checked
+    mesh.check = True
+    with pytest.raises(ValueError, match="ranks disagree on position_ids"):
+        attention.eval()(x, POSITIONS + mesh.rank)
+
+
+def test_ranks_compare_their_first_training_inputs_or_all_on_request():
+    run_ranks(2, differing_inputs)

@@ -1,0 +1,300 @@
+import copy
+import itertools
+import math
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.models.t5.modeling_t5 import T5Attention
+
+import tp_attention as tpa
+from tests.attention import formulas
+from tests.models import close
+from tests.ranks import assert_no_deadlock, run_ranks, traced
+from tp_attention import core
+
+D = 4
+SLOPES = [2.0**-power for power in (2, 4, 6, 8, 1, 3, 5)]  # for 5 to 7 heads, from the ALiBi paper's rule
+
+
+class Mixing(nn.Module):
+    """A user's own: learned, across heads, and across queries through `query`."""
+
+    injection_point = "scores"
+
+    def __init__(self, heads):
+        super().__init__()
+        self.mix = nn.Linear(heads, heads)
+
+    def apply_to_scores(self, scores, q_len, k_len, q_offset=0, query=None):
+        assert scores.shape[2:] == (q_len, k_len)
+        scores += query.sum(1, keepdim=True)[..., :1] * torch.arange(k_len) / 9
+        return torch.einsum("gh,bhqk->bgqk", self.mix.weight, scores) + self.mix.bias[:, None, None]
+
+
+class PerHead:
+    """A user's own that is no module at all."""
+
+    injection_point = "qk"
+
+    def apply_to_qk(self, q, k, q_offset=0, k_offset=0):
+        gains = torch.arange(q.shape[1])[:, None, None] / 3
+        return q * gains + torch.arange(q_offset, q_offset + q.shape[2])[:, None] / 9, k.flip(1)
+
+
+class Local(tpa.PositionalEncoding):
+    injection_point = "scores"
+
+    def __init__(self, heads):
+        super().__init__()
+        self.gain = nn.Parameter(torch.randn(heads, 1, 1))
+
+    @tpa.on_local_heads
+    def apply_to_scores(self, scores, q_len, k_len, q_offset=0, query=None, heads=None):
+        return scores * self.gain[heads.start : heads.stop]
+
+
+class Halved(tpa.ALiBiPE):
+    def apply_to_scores(self, scores, *args, **kwargs):
+        return super().apply_to_scores(scores, *args, **kwargs) / 2
+
+
+ENCODINGS = {
+    "none": lambda heads: None,
+    "sinusoidal": lambda heads: tpa.SinusoidalPE(heads * D),
+    "rotary": lambda heads: tpa.RotaryPE(2, base=50),
+    "alibi": tpa.ALiBiPE,
+    "shaw": lambda heads: tpa.RelativePE(D, 4),
+    "t5": lambda heads: tpa.T5RelativeBias(heads, 8, 7),
+    "t5 causal": lambda heads: tpa.T5RelativeBias(heads, 4, 7, bidirectional=False),
+    "mixing": Mixing,
+    "per head": lambda heads: PerHead(),
+    "local": Local,
+    "subclass": Halved,
+}
+
+
+def formula(name, w, query, key, value, mask, offset=0):
+    inputs = zip("qkv", (query, key, value), strict=True)
+    q, k, v = (
+        (x @ w[f"{n}_proj.weight"].T + w[f"{n}_proj.bias"]).unflatten(2, (-1, D)).transpose(1, 2) for n, x in inputs
+    )
+    heads, rows, columns = q.shape[1], torch.arange(q.shape[2]) + offset, torch.arange(k.shape[2])
+    distance = columns - rows[:, None]
+    if name == "rotary":
+        q, k = formulas.rotate(q, rows, 50, 2), formulas.rotate(k, columns, 50, 2)
+    if name == "per head":
+        q, k = PerHead().apply_to_qk(q, k, offset)
+    scores = q @ k.mT / math.sqrt(D)
+    if name in ("alibi", "subclass"):
+        scores = (scores - torch.tensor(SLOPES[:heads])[:, None, None] * distance.abs()) / (1 + (name == "subclass"))
+    if name == "shaw":
+        scores = scores + torch.einsum("bhqd,qkd->bhqk", q, w["pe.embedding.weight"][distance.clamp(-3, 3) + 3]) / 2
+    if name.startswith("t5"):
+        buckets = T5Attention._relative_position_bucket(distance, name == "t5", 8 if name == "t5" else 4, 7)
+        scores = scores + w["pe.embedding.weight"][buckets].permute(2, 0, 1)
+    if name == "mixing":
+        scores = scores + q.sum(1, keepdim=True)[..., :1] * columns / 9
+        scores = (scores.movedim(1, 3) @ w["pe.mix.weight"].T + w["pe.mix.bias"]).movedim(3, 1)
+    if name == "local":
+        scores = scores * w["pe.gain"]
+    mask = None if mask is None else (mask[:, None] if mask.ndim == 3 else mask) != 0
+    return formulas.weigh(scores, mask, v).transpose(1, 2).flatten(2) @ w["out_proj.weight"].T + w["out_proj.bias"]
+
+
+def build(mesh, name, heads, dropout=0.0):
+    attention = tpa.MultiHeadAttention(heads * D, heads, dropout, pe=ENCODINGS[name](heads), mesh=mesh).double()
+    return attention, formulas.leaves(tpa.full_state_dict(attention))
+
+
+def assert_same(attention, weights, inputs, out, expected):
+    close(out, expected)
+    wanted = torch.autograd.grad(expected.sin().sum(), [*inputs, *weights.values()])
+    attention.zero_grad()
+    for x in inputs:
+        x.grad = None
+    out.sin().sum().backward()
+    close(tpa.full_gradients(attention), dict(zip(weights, wanted[len(inputs) :], strict=True)))
+    for x, gradient in zip(inputs, wanted, strict=False):
+        close(x.grad, gradient)
+
+
+def every_combination(mesh, heads):
+    core.BLOCK = 4  # so that biases are built in tiles
+    with traced() as calls:
+        for name, cross in itertools.product(ENCODINGS, (False, True)):
+            attention, weights = build(mesh, name, heads)
+            assert len(attention.k_proj.weight) == D * len(tpa.plan_heads(heads, heads, mesh.tp_size)[mesh.rank].q)
+            x, y, z = (torch.randn(2, length, heads * D).double().requires_grad_() for length in (6, 9, 9))
+            inputs, keys = ((x, y, z), 9) if cross else ((x, x, x), 6)
+            blind = (torch.rand(2, 6, keys) > 0.3).index_fill(1, torch.tensor(2), False)
+            per_head = (torch.rand(2, heads, 6, keys) > 0.3).double()
+            for mask in (None, blind, blind[:, :1].long(), per_head, per_head[0, 0]):
+                out, expected = attention(*inputs, mask, None, 2), formula(name, weights, *inputs, mask, 2)
+                assert_same(attention, weights, inputs, out, expected)
+
+                # In steps: against a memory projected once, or causally against a growing cache.
+                whole = torch.ones(2, heads, 6, keys) * (
+                    1 if mask is None else mask[:, None] if mask.ndim == 3 else mask
+                )
+                whole = whole if cross else whole * formulas.causal(6)
+                memory, cache, outs = attention.project_memory(y, z), {}, []
+                for start, stop in ((0, 3), (3, 5), (5, 6)):
+                    part, seen = x[:, start:stop], whole[:, :, start:stop, : keys if cross else stop]
+                    outs.append(
+                        attention(part, *(memory if cross else (part, part)), seen, None if cross else cache, start)
+                    )
+                assert_same(attention, weights, inputs, torch.cat(outs, 1), formula(name, weights, *inputs, whole))
+    return calls
+
+
+@pytest.mark.parametrize("heads", [6, 7])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_every_encoding_mask_and_cache_matches_the_formula(ranks, heads):
+    assert_no_deadlock(run_ranks(ranks, every_combination, heads))
+
+
+def split_by_tokens(mesh):
+    for name in ("t5", "mixing"):
+        attention, weights = build(None, name, 7)
+        tpa.parallelize(attention, mesh, sequence_parallel=True)
+        x, y = (torch.randn(2, length, 7 * D).double().requires_grad_() for length in (5, 7))
+        query, memory = (tpa.parallel.split_sequence(each, mesh) for each in (x, y))
+        out = tpa.parallel.gather_sequence(attention(query, memory, memory, lengths=(5, 7)), mesh, 5)
+        assert_same(attention, weights, (x, y), out, formula(name, weights, x, y, y, None))
+    with pytest.raises(ValueError, match="lengths="):
+        attention(query, query, query)
+
+
+def test_sequence_parallelism_works_at_any_lengths():
+    run_ranks(3, split_by_tokens)
+
+
+def count_collectives(mesh):
+    counts = {}
+    for name in ("none", "rotary", "alibi", "shaw", "t5", "local"):
+        x = torch.randn(2, 5, 6 * D).double().requires_grad_()
+        attention = build(mesh, name, 6)[0]
+        with traced() as calls:
+            attention(x, x, x).sum().backward()
+        counts[name] = [call[0] for call in calls]
+    return counts
+
+
+def test_self_attention_costs_one_all_reduce_each_way_and_one_for_a_learned_table():
+    for name, calls in run_ranks(2, count_collectives)[0].items():
+        assert calls == ["all_reduce"] * (2 if name in ("none", "rotary", "alibi") else 3)
+
+
+def against_torch(mesh):
+    theirs = nn.MultiheadAttention(28, 7, batch_first=True).double()
+    nn.init.normal_(theirs.in_proj_bias)
+    state = {f"out_proj.{kind}": value for kind, value in theirs.out_proj.named_parameters()}
+    for kind in ("weight", "bias"):
+        state |= {
+            f"{n}_proj.{kind}": x for n, x in zip("qkv", getattr(theirs, f"in_proj_{kind}").chunk(3), strict=True)
+        }
+    ours = tpa.MultiHeadAttention(28, 7, mesh=mesh).double().eval()
+    tpa.load_full_state_dict(ours, state)
+    x, y, real = (
+        torch.randn(2, 5, 28).double(),
+        torch.randn(2, 8, 28).double(),
+        torch.arange(8) < torch.tensor([[8], [3]]),
+    )
+    close(ours(x, y, y, real[:, None]), theirs(x, y, y, key_padding_mask=~real)[0])
+
+
+def test_it_matches_torchs_module_on_the_same_weights():
+    run_ranks(3, against_torch)
+
+
+@torch.no_grad()
+def real_layers(mesh):
+    layer = transformers.WhisperModel.from_pretrained(
+        "openai/whisper-tiny", attn_implementation="eager"
+    ).decoder.layers[0]
+    x, memory = torch.randn(2, 9, 384), torch.randn(2, 30, 384)
+    for theirs, source in ((layer.self_attn, x), (layer.encoder_attn, memory)):
+        ours = tpa.MultiHeadAttention(384, 6, mesh=mesh).eval()
+        tpa.load_full_state_dict(ours, theirs.state_dict() | {"k_proj.bias": torch.zeros(384)})
+        close(ours(x, source, source), theirs(x, None if source is x else source)[0])
+
+    theirs = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small").encoder.block[0].layer[0].SelfAttention
+    ours = tpa.MultiHeadAttention(512, 8, bias=False, pe=tpa.T5RelativeBias(8, 32, 128, True), mesh=mesh).eval()
+    ours.scale = 1.0
+    names = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "o": "out_proj", "relative_attention_bias": "pe.embedding"}
+    tpa.load_full_state_dict(ours, {f"{new}.weight": getattr(theirs, old).weight for old, new in names.items()})
+    x = torch.randn(1, 200, 512) / 10
+    close(ours(x, x, x), theirs(x)[0])
+
+
+def test_it_reproduces_layers_of_whisper_and_t5():
+    run_ranks(4, real_layers)
+
+
+@torch.no_grad()
+def test_the_cache_grows_in_place_and_survives_reordering_trimming_and_forking():
+    attention, weights = build(None, "rotary", 6)
+    x, cache, buffers = torch.randn(2, 300, 6 * D).double(), {}, []
+
+    def step(cache, x, position):
+        token = x[:, position : position + 1]
+        out = attention(token, token, token, kv_cache=cache, position_offset=position)
+        close(out, formula("rotary", weights, token, x[:, : position + 1], x[:, : position + 1], None, position))
+
+    for position in range(200):
+        step(cache, x, position)
+        buffers.append(cache["k"])
+    assert len({k.data_ptr() for k in buffers}) < 8 and cache.keys() == {"k", "v"}
+    fork, other = dict(cache), torch.cat([x[:, :200], -x[:, 200:]], 1)
+    step(cache, x, 200), step(fork, other, 200), step(cache, x, 201), step(copy.deepcopy(fork), other, 201)
+    trimmed = {name: states[:, :, :50] for name, states in cache.items()}
+    step(trimmed, torch.cat([x[:, :50], -x[:, 50:]], 1), 50), step(cache, x, 202)
+    step({name: states[[1, 0]] for name, states in cache.items()}, x[[1, 0]], 203)
+
+
+def dropped(mesh, name):
+    attention, x = build(mesh, name, 6, dropout=0.5)[0], torch.randn(1, 40, 6 * D).double()
+    attention.v_proj.weight.data.zero_(), attention.v_proj.bias.data.fill_(1)
+    attention.q_proj.weight.data.zero_(), attention.q_proj.bias.data.zero_()
+    sums = []
+    attention.out_proj.register_forward_pre_hook(lambda _, args: sums.append(args[0].detach()))
+    attention(x, x, x)
+    attention.dropout.p = 0.0
+    attention(x, x, x)
+    return sums
+
+
+@pytest.mark.parametrize("name", ["none", "local"])
+def test_dropout_is_on_the_probabilities_differs_by_rank_and_is_read_at_each_call(name):
+    (first, without), (second, _) = run_ranks(2, dropped, name)
+    close(first * 20, (first * 20).round())  # each of 40 equal weights is dropped or doubled
+    close(without, torch.ones_like(without))
+    assert abs(first.mean() - 1) < 0.1 and not torch.equal(first, second)
+
+
+def test_embedding_encodings_honour_their_offset():
+    x = torch.zeros(1, 5, 7).double()
+    angles = torch.arange(5.0).double()[:, None] / 10000 ** (torch.arange(7).double() // 2 * 2 / 7)
+    close(
+        tpa.SinusoidalPE(7).apply_to_embedding(x)[0], torch.where(torch.arange(7) % 2 == 0, angles.sin(), angles.cos())
+    )
+    for pe in (tpa.SinusoidalPE(7), tpa.LearnedPE(7, 5).double()):
+        close(pe(x[:, 3:], 3), pe(x)[:, 3:])
+    with pytest.raises(ValueError, match="max_seq_len=5"):
+        pe(x, 1)
+
+
+def test_mistakes_are_named_and_leave_the_cache_alone():
+    attention, x, cache = tpa.MultiHeadAttention(8, 2), torch.randn(2, 3, 8), {}
+    for call, message in [
+        (lambda: tpa.MultiHeadAttention(8, 3), "does not divide"),
+        (lambda: tpa.MultiHeadAttention(8, 2, pe=object()), "injection_point"),
+        (lambda: tpa.MultiHeadAttention(8, 2, pe=tpa.ALiBiPE(4))(x, x, x), "built for 4 heads"),
+        (lambda: attention(x, x, x, torch.ones(2, 3, 4), cache), r"mask has shape \(2, 3, 4\).*\(2, 2, 3, 3\)"),
+        (lambda: attention(x, x, x[:, 1:], None, cache), "one key length"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert not cache

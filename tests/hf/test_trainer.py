@@ -1,0 +1,96 @@
+import inspect
+from importlib.util import find_spec
+
+import pytest
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+import tp_attention as tpa
+from tests.models import close, tiny_model, tokens
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
+ROWS = [{"input_ids": tokens(1, 5 + seed % 4, seed)[0]} for seed in range(24)]
+
+
+def collate(rows):
+    ids = pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def accuracy(outputs):
+    real = outputs.label_ids[:, 1:] != -100
+    chosen = torch.from_numpy(outputs.predictions[:, :-1][real]).log_softmax(-1)
+    return {
+        "rows": len(real),
+        "nll": -chosen.gather(1, torch.from_numpy(outputs.label_ids[:, 1:][real])[:, None]).mean().item(),
+    }
+
+
+def run(mesh, folder, resume=None, **changes):
+    is_ours, model = mesh.store is not None and mesh.tp_size > 1, tiny_model("qwen3", (6, 1), use_cache=False)
+    options = {
+        "per_device_train_batch_size": 2 // mesh.dp_size,
+        "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": 3,
+        "max_steps": 6,
+        "learning_rate": 1e-2,
+        "adam_epsilon": 1e-3,
+        "max_grad_norm": 0.05,
+        "logging_steps": 1,
+        "save_steps": 3,
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "include_num_input_tokens_seen": "non_padding",
+    }
+    trainer = (tpa.Trainer if is_ours else transformers.Trainer)(
+        tpa.parallelize(model, mesh) if is_ours else model,
+        transformers.TrainingArguments(str(folder), **options | changes),
+        collate,
+        ROWS,
+        ROWS[:7],
+        compute_metrics=accuracy,
+    )
+    trainer.train(resume and str(resume))
+    history = [[row["loss"], row["grad_norm"]] for row in trainer.state.log_history if "grad_norm" in row]
+    metrics = trainer.evaluate()
+    trainer.save_model(str(folder / "final"))
+    counts = metrics["eval_rows"], trainer.state.num_input_tokens_seen
+    return torch.tensor(history), torch.tensor(metrics["eval_nll"]), counts, tpa.full_state_dict(trainer.model)
+
+
+def test_training_evaluation_saving_and_resuming_match_one_process(tmp_path):
+    expected = run_ranks(1, run, tmp_path / "one")[0]
+    checkpoint = tmp_path / "four" / "checkpoint-3"
+    for size, tp, folder, resume in [(4, 2, "four", None), (4, 2, "again", checkpoint), (3, 3, "three", checkpoint)]:
+        history, loss, counts, state = run_ranks(size, run, tmp_path / folder, resume, tp=tp)[-1]
+        close(history, expected[0])
+        close(loss, expected[1])
+        close(state, expected[3])
+        assert counts == expected[2]
+        close(dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder / "final").state_dict()), state)
+
+
+def best_in_bf16(mesh, folder):
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 3, "greater_is_better": True}
+    state = run(mesh, folder, bf16=True, save_only_model=True, **best)[3]
+    close(dict(transformers.AutoModelForCausalLM.from_pretrained(folder / "checkpoint-3").state_dict()), state)
+    for change, message in [({"optim": "adafactor"}, "adafactor"), ({"auto_find_batch_size": True}, "auto_find")]:
+        with pytest.raises(ValueError, match=message):
+            run(mesh, folder, **change)
+
+
+def test_the_best_model_is_loaded_at_the_end_and_unsound_options_are_refused(tmp_path):
+    run_ranks(2, best_in_bf16, tmp_path)
+
+
+def test_the_private_methods_that_we_replace_are_still_called():
+    source = inspect.getsource(transformers.Trainer)
+    for name in (
+        "_save_optimizer_and_scheduler",
+        "_load_optimizer_and_scheduler",
+        "_load_from_checkpoint",
+        "_load_best_model",
+    ):
+        assert f"self.{name}(" in source

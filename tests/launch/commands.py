@@ -1,0 +1,97 @@
+"""Run the command in real processes: from the forkserver, or under a real launcher."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from tests.ranks import CONTEXT
+from tp_attention.launch import cli
+from tp_attention.launch.ranks import host_store
+
+ROOT = Path(__file__).parents[2]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+def _main(argv, environment, streams, before):
+    os.environ.update(environment)
+    for descriptor, mode in enumerate((os.O_RDONLY, os.O_WRONLY | os.O_APPEND, os.O_WRONLY | os.O_APPEND)):
+        os.dup2(os.open(streams / str(descriptor), mode), descriptor)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    if before:
+        before()
+    cli.main(argv)
+
+
+def command(*argv, ranks=None, stdin=b"", before=None, meanwhile=None):
+    """As one process, or as `ranks` that a launcher started. `before` runs in each, and `meanwhile(pids)` here."""
+    _store, shared = host_store(ranks or 1)
+    environments = [shared | {"RANK": str(r), "LOCAL_RANK": str(r)} for r in range(ranks)] if ranks else [{}]
+    with tempfile.TemporaryDirectory() as folder:
+        streams = Path(folder)
+        for descriptor, content in enumerate((stdin, b"", b"")):
+            (streams / str(descriptor)).write_bytes(content)
+        argv = [str(arg) for arg in argv] + ["--device", "cpu"] * (argv[0] != "plan")
+        processes = [CONTEXT.Process(target=_main, args=(argv, each, streams, before)) for each in environments]
+        try:
+            for process in processes:
+                process.start()
+            if meanwhile:
+                meanwhile([process.pid for process in processes])
+            for process in processes:
+                process.join(600)
+            statuses = [process.exitcode for process in processes]
+            assert None not in statuses and (all(statuses) or not any(statuses)), statuses
+            return Outcome(statuses[0], (streams / "1").read_text(), (streams / "2").read_text())
+        finally:
+            for process in processes:
+                process.kill()
+
+
+def start(*argv, cwd=ROOT, **environment):
+    argv, pipe = [str(arg) for arg in argv], subprocess.PIPE
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment
+    return subprocess.Popen(
+        argv, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True
+    )
+
+
+def finish(process):
+    out, err = process.communicate(timeout=900)
+    return Outcome(process.returncode, out, err)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def metrics(output):
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]

@@ -1,0 +1,66 @@
+"""Make rank 1 fail at a chosen point of the real command. As a module, this is the command with such a fault."""
+
+import os
+import signal
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from tp_attention.launch import cli, generate, ranks, train
+
+PLACES = {  # a function, and the call of it that fails
+    "loading": ("tp_attention.hf.loading", "load_shares", 1),
+    "prefill": ("tp_attention.cache.attention", "prefill", 2),
+    "decode": ("tp_attention.cache.attention", "decode", 4),
+    "backward": ("tp_attention.parallel.loss", "_CrossEntropy.backward", 7),
+    "save": ("tp_attention.parallel.pieces", "_Saver.create_local_plan", 2),
+}
+
+
+def _raise():
+    raise KeyError("planted")
+
+
+FAULTS = {
+    "raises": _raise,
+    "is killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "runs out of memory": lambda: torch.empty(2**50),
+    "stalls": lambda: time.sleep(600),
+    "is terminated": lambda: os.kill(os.getpid(), signal.SIGTERM),
+}
+
+
+def plant(place, fault, marker):
+    """`marker` is made at the moment of the fault, and a restarted rank that finds it works."""
+    if os.environ.get("RANK") != "1" or marker.exists():
+        return
+    module, path, count = PLACES[place]
+    *parents, name = path.split(".")
+    owner = getattr(import_module(module), *parents) if parents else import_module(module)
+    original, calls = getattr(owner, name), []
+
+    def failing(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == count:
+            marker.touch()
+            FAULTS[fault]()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, failing)
+
+
+def _planted(mesh, fault, work, *args):
+    plant(*fault)
+    return work(mesh, *args)
+
+
+def plant_in_children(*fault):
+    generate.run_on_ranks = train.run_on_ranks = lambda layout, *job: ranks.run_on_ranks(layout, _planted, fault, *job)
+
+
+if __name__ == "__main__":
+    plant(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+    cli.main(sys.argv[4:])

@@ -1,0 +1,144 @@
+import json
+import math
+from functools import partial
+from importlib.util import find_spec
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests.launch.commands import command, metrics
+from tests.launch.faults import plant
+from tests.models import SMOL, close
+from tp_attention.launch import cli
+from tp_attention.launch.corpus import Corpus
+from tp_attention.launch.settings import SHIPPED, read_settings
+
+needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+
+
+def history(output):
+    rows = metrics(output)
+    return torch.tensor([[row["loss"], row["grad_norm"]] for row in rows] + [[rows[-1]["eval_loss"], len(rows)]])
+
+
+def weights(output):
+    return load_file(next((output / "final").glob("*model.safetensors")))
+
+
+def test_the_first_loss_is_transformers_on_the_replies_alone_and_the_folder_is_whole(training, folder, tmp_path):
+    result = command(*training, "--json", "tensorboard=" + str(bool(find_spec("tensorboard"))), "schedule=linear").json
+    rows, model = metrics(tmp_path / "out"), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    close(torch.tensor([row["learning_rate"] for row in rows]), torch.tensor([2, 4, 4, 3, 2, 1]) / 400)
+    corpus = Corpus(max((tmp_path / "out" / "data").glob("*.bin"), key=lambda path: path.stat().st_size), 96)
+    batch, losses = corpus.batch(corpus.shuffled(0, 2, 0)), []
+    for ids, positions, labels in zip(*batch.values(), strict=True):
+        for document in (positions == 0).cumsum(0).unique():
+            own = (positions == 0).cumsum(0) == document
+            each = torch.nn.functional.cross_entropy(
+                model(ids[own][None]).logits[0, :-1], labels[own][1:], reduction="none"
+            )
+            losses.append(each[labels[own][1:] != -100])
+    close(torch.tensor(rows[0]["loss"]), torch.cat(losses).mean())
+    assert transformers.pipeline("text-generation", result["folder"])("Hi", max_new_tokens=1)
+    assert any((tmp_path / "out").glob("tensorboard/events*")) == bool(find_spec("tensorboard"))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "tp=2 sequence_parallel=true activation_checkpointing=true",
+        "tp=2 fsdp=true",
+        pytest.param("tp=2 deepspeed=zero3.json", marks=needs_deepspeed),
+        pytest.param("tp=4 deepspeed=zero2.json", marks=needs_deepspeed),
+    ],
+)
+def test_every_layout_gives_the_numbers_of_one_process(layout, training, tmp_path):
+    training += ["steps=3", "--json"]
+    assert command(*training, f"output={tmp_path / 'one'}").json["step"] == 3
+    assert command(*training, *layout.split(), ranks=4).json["step"] == 3
+    close(history(tmp_path / "out"), history(tmp_path / "one"))
+    close(weights(tmp_path / "out"), weights(tmp_path / "one"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "extra"),
+    [
+        ("is killed", "precision=bfloat16"),
+        pytest.param("is terminated", "lora.r=2", marks=pytest.mark.skipif(not find_spec("peft"), reason="needs PEFT")),
+        pytest.param("is terminated", "deepspeed=zero1.json", marks=needs_deepspeed),
+    ],
+)
+def test_an_interrupted_run_resumes_and_equals_the_unbroken_one_bit_for_bit(fault, extra, training, tmp_path):
+    training += ["model_config.attention_dropout=0.2", "steps=5", f"save_every={2 * (fault == 'is killed')}", extra]
+    assert command(*training, f"output={tmp_path / 'unbroken'}", ranks=2).status == 0
+    stopped = command(*training, ranks=2, before=partial(plant, "backward", fault, tmp_path / "fault"))
+    assert stopped.status == 1 if fault == "is killed" else "saved at step 4" in stopped.err
+    resumed = command(*training, ranks=2)
+    assert resumed.status == 0 and " 0/5" not in resumed.err
+    assert torch.equal(history(tmp_path / "out"), history(tmp_path / "unbroken"))
+    assert all(map(torch.equal, weights(tmp_path / "out").values(), weights(tmp_path / "unbroken").values()))
+    assert "seed differs" in command(*training, "seed=1", ranks=2).err
+
+
+def test_a_fresh_model_from_a_config_starts_at_chance(training, folder):
+    result = command(*training, f"model={folder / 'config.json'}", "steps=1", "learning_rate=0", "--json", ranks=2).json
+    assert abs(result["eval_loss"] - math.log(49152)) < 0.1
+
+
+def test_yaml_as_people_save_it_reads_like_a_clean_one_and_text_stays_text(tmp_path):
+    text = "# é\nmodel: no\ndata:\n- sample-eval.jsonl\n\noutput: 1.10\nsteps: 1e3\nlearning_rate: 1e-4\nfsdp: Yes\n"
+    text += "lora:\n  lora_dropout: 5e-2\n  use_rslora: True\n  bias: none\n"
+    (tmp_path / "run.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    settings = read_settings(str(tmp_path / "run.yaml"), ["lora.target_modules=[q_proj, v_proj]", "tp=2"])
+    found = (settings.model, settings.output, settings.steps, settings.learning_rate, settings.fsdp, settings.tp)
+    assert found == ("no", "1.10", 1000, 1e-4, True, 2)
+    assert settings.lora == {
+        "lora_dropout": 0.05,
+        "use_rslora": True,
+        "bias": "none",
+        "target_modules": ["q_proj", "v_proj"],
+    }
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED.glob("*.yaml")))
+def test_the_shipped_configurations_are_valid(name):
+    assert read_settings(name, ["data=sample-train.jsonl"]).output.endswith(name.removesuffix(".yaml"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("learning_rte=1", "unknown key 'learning_rte'; did you mean 'learning_rate'"),
+        ("steps=0", "steps must be at least 1"),
+        ("steps=1.5", "steps must be a whole number"),
+        ("learning_rate=nan", "learning_rate must be a number"),
+        ("schedule=steps", "schedule must be one of cosine"),
+        ("fsdp=maybe", "fsdp must be true or false"),
+        ("data=nothing.txt", "data names nothing.txt"),
+        ("dp=3", "batch_size=2 is no multiple"),
+        ("tp=7", "exceed the 6 query heads"),
+        ("model_config.nonsense=1", "model_config: nonsense"),
+        ("model_config.attention_dropout=high", "attention_dropout"),
+        ("data={tmp}/bad.jsonl", "bad.jsonl, line 3"),
+        pytest.param("lora.rank=2", "lora: ", marks=pytest.mark.skipif(not find_spec("peft"), reason="needs PEFT")),
+        pytest.param("deepspeed={tmp}/ds.json", "sets gradient_clipping to 5", marks=needs_deepspeed),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name_before_ranks_start(change, message, training, tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n\n{"text": "b",}\n')
+    (tmp_path / "ds.json").write_text(json.dumps({"gradient_clipping": 5}), "utf-8-sig")
+    with pytest.raises(SystemExit, match=message):
+        cli.main([*map(str, training), change.format(tmp=tmp_path), "--device", "cpu"])
+
+
+@pytest.mark.slow
+def test_smollm2_fine_tunes_under_zero_2_and_plain_transformers_loads_it(tmp_path):
+    result = command(
+        "train", "smollm2-135m.yaml", f"output={tmp_path}", "deepspeed=zero2.json", "--json", "--tp", 2
+    ).json
+    chat = [{"role": "user", "content": "What is a gradient?"}]
+    for name, learned in ((SMOL, False), (result["folder"], True)):
+        reply = transformers.pipeline("text-generation", name)(chat, max_new_tokens=4, do_sample=False)
+        assert reply[0]["generated_text"][-1]["content"].startswith("In short") == learned

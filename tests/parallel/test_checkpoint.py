@@ -1,0 +1,161 @@
+import json
+import os
+import pickle
+import resource
+import signal
+
+import pytest
+import torch
+
+import tp_attention as tpa
+from tests.models import close, tiny_model
+from tests.ranks import run_ranks
+from tests.training import adam, fit
+from tp_attention.parallel import agreement, checkpoint, pieces
+
+
+def start(mesh, fsdp=False, family="phi3", **changes):
+    model = tpa.parallelize(tiny_model(family, tie_word_embeddings=True, **changes), mesh)
+    model = tpa.data_parallel(model, mesh, shard=fsdp)
+    return model, adam(model)
+
+
+def go_on(mesh, folder, fsdp, saves, dropout=0.0):
+    model, optimizer = start(mesh, fsdp, attention_dropout=dropout, resid_pdrop=dropout)
+    torch.manual_seed(mesh.dp_rank + saves)
+    if saves:
+        fit(model, optimizer, range(3), mesh)
+        tpa.save_checkpoint(folder, model, optimizer, extra={"step": 3})
+    else:
+        optimizer.param_groups[0]["lr"] = 9.0
+        assert tpa.load_checkpoint(folder, model, optimizer) == {"step": 3}
+    return fit(model, optimizer, range(3, 6), mesh), tpa.full_state_dict(model)
+
+
+@pytest.mark.parametrize(("tp", "fsdp"), [(4, False), (2, True)])
+def test_a_checkpoint_of_four_ranks_goes_on_at_any_layout(tp, fsdp, tmp_path):
+    unbroken = run_ranks(4, go_on, tmp_path, fsdp, True, tp=tp)[0]
+    assert len(list(tmp_path.glob("shards-*/*.distcp"))) == 4
+    for size, tp, fsdp in [(3, 3, False), (1, 1, False), (2, 1, True), (6, 3, True)]:
+        history, state = run_ranks(size, go_on, tmp_path, fsdp, False, tp=tp)[0]
+        close(history, unbroken[0])
+        close(state, unbroken[1])
+        assert torch.equal(state["lm_head.weight"], state["model.embed_tokens.weight"])
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_resumed_run_with_dropout_equals_the_unbroken_one_bit_for_bit(fsdp, tmp_path):
+    unbroken, resumed = (run_ranks(4, go_on, tmp_path, fsdp, saves, 0.2, tp=2)[0][1] for saves in (True, False))
+    assert all(torch.equal(unbroken[name], resumed[name]) for name in unbroken)
+
+
+def interrupted(mesh, folder, fault):
+    model, optimizer = start(mesh)
+    tpa.save_checkpoint(folder, model, optimizer, extra="good")
+    model.module.save_pretrained(folder / "export")
+    fit(model, optimizer, range(1), mesh)
+    if fault == "full disk":
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)) if mesh.rank == 0 else None
+        with pytest.raises(OSError, match="cannot write"):
+            model.module.save_pretrained(folder / "export")
+        with pytest.raises(OSError, match=r"cannot write.*too large"):
+            tpa.save_checkpoint(folder, model, optimizer)
+        return
+    if mesh.rank == 0:
+        owner, name = (pieces._Saver, "resolve_data") if fault == "killed writing" else (checkpoint, "sync")
+        setattr(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(RuntimeError):
+        tpa.save_checkpoint(folder, model, optimizer)
+
+
+@pytest.mark.parametrize("fault", ["killed writing", "killed committing", "full disk"])
+def test_a_failed_save_leaves_the_last_good_checkpoint(fault, tmp_path):
+    run_ranks(2, interrupted, tmp_path, fault, may_die=True)
+    model, optimizer = start(tpa.Mesh())
+    fit(model, optimizer, range(1), tpa.Mesh())
+    assert tpa.load_checkpoint(tmp_path, model, optimizer) == "good" and not optimizer.state
+    expected = dict(tiny_model("phi3", tie_word_embeddings=True).state_dict())
+    close(tpa.full_state_dict(model), expected)
+    close(tpa.full_state_dict(tpa.from_pretrained(tmp_path / "export", tpa.Mesh())), expected)
+    tpa.save_checkpoint(tmp_path, model)
+    assert len(list(tmp_path.glob("shards-*"))) == 1
+
+
+class Evil:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def damage(folder, fault):
+    path, (data,) = folder / "checkpoint.json", folder.glob("shards-*")
+    manifest, shard = json.loads(path.read_text()), data / "__0_0.distcp"
+    if fault == "truncated":
+        shard.write_bytes(shard.read_bytes()[:-1])
+    if fault == "overwritten":
+        shard.write_bytes(shard.read_bytes()[:-9000] + bytes(9000))
+    if fault == "missing":
+        shard.unlink()
+    if fault == "pickle":
+        manifest["files"][".metadata"] = (data / ".metadata").write_bytes(pickle.dumps(Evil()))
+    path.write_text(json.dumps(manifest | {"version": 1 + (fault == "newer")}))
+    if fault == "no manifest":
+        path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("fault", "changes", "message"),
+    [
+        ("truncated", {}, r"__0_0\.distcp is truncated"),
+        ("overwritten", {}, "is damaged"),
+        ("missing", {}, r"incomplete: .*__0_0\.distcp"),
+        ("no manifest", {}, "no complete checkpoint"),
+        ("newer", {}, "format 2"),
+        ("pickle", {}, "asks for posix.mkdir"),
+        (None, {"intermediate_size": 51}, r"gate_proj\.weight has shape \(50, 36\)"),
+        (None, {"num_hidden_layers": 3}, r"lacks model\.layers\.2"),
+        (None, {"num_hidden_layers": 1}, r"has no model\.layers\.1"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_by_name_before_any_weight_changes(fault, changes, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, optimizer = start(tpa.Mesh())
+    fit(model, optimizer, range(1), tpa.Mesh())
+    tpa.save_checkpoint(tmp_path, model, optimizer)
+    damage(tmp_path, fault)
+    model, optimizer = start(tpa.Mesh(), **changes)
+    before = tpa.full_state_dict(model)
+    with pytest.raises((ValueError, OSError), match=message):
+        tpa.load_checkpoint(tmp_path, model, optimizer)
+    assert all(torch.equal(value, before[name]) for name, value in tpa.full_state_dict(model).items())
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_optimizer_that_does_not_fit_is_refused(tmp_path):
+    model, optimizer = start(tpa.Mesh())
+    tpa.save_checkpoint(tmp_path, model, optimizer)
+    factored = torch.optim.Adafactor(model.parameters())
+    with pytest.raises(ValueError, match="AdamW, not of Adafactor"):
+        tpa.load_checkpoint(tmp_path, model, factored)
+    with pytest.raises(ValueError, match="other parameters"):
+        tpa.load_checkpoint(tmp_path, model, adam(model.model.layers))
+    fit(model, factored, range(1), tpa.Mesh())
+    with pytest.raises(ValueError, match="not element-wise"):
+        tpa.save_checkpoint(tmp_path, model, factored)
+
+
+def only_on_rank_zero(mesh, folder):
+    agreement.ROLL_CALL_SECONDS = 0.2
+    model = start(mesh)[0].module
+    if mesh.rank == 0:
+        for call in (
+            lambda: tpa.save_checkpoint(folder, model),
+            lambda: model.save_pretrained(folder),
+            lambda: tpa.full_state_dict(model),
+        ):
+            with pytest.raises(RuntimeError, match="every rank must call"):
+                call()
+
+
+def test_saving_on_one_rank_only_is_an_error_and_no_hang(tmp_path):
+    run_ranks(2, only_on_rank_zero, tmp_path)

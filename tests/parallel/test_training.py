@@ -1,0 +1,102 @@
+from functools import cache
+
+import pytest
+import torch
+
+import tp_attention as tpa
+from tests.models import close, gradients, model_pair, tiny_model, tokens
+from tests.ranks import run_ranks, traced
+from tests.training import CLIP, OwnModel, adam, fit
+from tp_attention.hf.compat import enable_recomputation
+
+
+def build(kind):
+    return OwnModel() if kind == "own" else tiny_model(kind, (6, 1), tie_word_embeddings=True)
+
+
+@cache
+def one_process(kind):
+    model = build(kind)
+    return fit(model, adam(model), range(20)), dict(model.state_dict())
+
+
+def sharded(mesh, kind, fsdp, split):
+    model = tpa.parallelize(build(kind), mesh, split)
+    if split:
+        enable_recomputation(model)
+    model = tpa.data_parallel(model, mesh, shard=fsdp)
+    return fit(model, adam(model), range(20), mesh), tpa.full_state_dict(model)
+
+
+@pytest.mark.parametrize(("kind", "split"), [("qwen3", False), ("qwen3", True), ("own", False)])
+@pytest.mark.parametrize(
+    ("tp", "dp", "fsdp"), [(2, 1, False), (3, 1, False), (4, 1, False), (2, 2, False), (2, 2, True)]
+)
+def test_twenty_clipped_steps_match_one_process(tp, dp, fsdp, kind, split):
+    expected_history, expected = one_process(kind)
+    assert expected_history[:, 1].min() > CLIP
+    for history, state in run_ranks(tp * dp, sharded, kind, fsdp, split, tp=tp):
+        close(history, expected_history)
+        close(state, expected)
+
+
+def with_dropout(mesh):
+    model = model_pair(mesh, "phi3", (6, 1), attention_dropout=0.3, resid_pdrop=0.3)[0]
+    torch.manual_seed(mesh.rank)
+    fit(model, adam(model), range(20), mesh)
+    return {name: p.detach() for name, p in model.named_parameters() if "norm" in name or "k_proj" in name}
+
+
+def test_copies_of_a_weight_stay_bit_equal_under_dropout():
+    first, *others = run_ranks(3, with_dropout)
+    assert all(torch.equal(first[name], other[name]) for other in others for name in first)
+
+
+def residual_dropout(mesh):
+    model = model_pair(mesh, "phi3", resid_pdrop=0.5, sequence_parallel=True)[0].train()
+    masks, results = [], []
+    model.model.layers[0].resid_attn_dropout.register_forward_hook(lambda _, args, out: masks.append(out == 0))
+    for _ in range(2):
+        torch.manual_seed(3)
+        model.zero_grad()
+        model(tokens(1, 8), labels=tokens(1, 8)).loss.backward()
+        results.append(tpa.full_gradients(model))
+        enable_recomputation(model)
+    close(*results)
+    return masks[0]
+
+
+def test_under_sequence_parallelism_each_part_drops_its_own_and_recomputation_repeats_it():
+    assert not torch.equal(*run_ranks(2, residual_dropout))
+
+
+def autocast(mesh, split):
+    model, reference = model_pair(mesh, "olmo2", (8, 2), sequence_parallel=split)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = model.train()(tokens(2, 9), labels=tokens(2, 9)).loss
+    theirs = reference(tokens(2, 9), labels=tokens(2, 9)).loss
+    (ours + theirs).backward()
+    found, expected = (
+        torch.cat([g.flatten() for _, g in sorted(d.items())])
+        for d in (tpa.full_gradients(model), gradients(reference))
+    )
+    assert ours.dtype == found.dtype == torch.float32 and abs(ours / theirs - 1) < 0.01
+    assert 1e-4 < (found - expected).norm() / expected.norm() < 0.1
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_bf16_autocast_keeps_float32_gradients_near_the_exact_ones(split):
+    run_ranks(4, autocast, split)
+
+
+def steady(mesh):
+    model, ids = model_pair(mesh, heads=(4, 2))[0].train(), tokens(1, 8)
+    for _ in range(2):
+        with traced() as calls:
+            model(ids, labels=ids).loss.backward()
+    return [(name, size) for name, _, size in calls]
+
+
+def test_a_steady_training_step_makes_the_fewest_collectives():
+    hidden = [("all_reduce", 8 * 32 * 4)]
+    assert run_ranks(2, steady)[0] == [*hidden * 5, ("all_gather", 2 * 8 * 4), *hidden * 5]

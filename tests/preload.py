@@ -1,0 +1,28 @@
+"""What the forkserver imports once, so that no rank has to."""
+
+import gc
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+os.environ["OMP_NUM_THREADS"] = "1"
+sys.modules["triton"] = None  # it picks its interpreter or its compiler on import, and that is each test's choice
+
+import torch
+
+import tp_attention as tpa
+from tests.models import FAMILIES, tiny_model
+
+for name in ("pytest", "torch._dynamo", "torch.testing", "tp_attention.launch.train", "tp_attention.launch.generate"):
+    import_module(name)
+for family in FAMILIES:
+    tiny_model(family)
+for name, needs in (("parallelize", "torch"), ("get_peft_model", "peft"), ("Trainer", "accelerate")):
+    if find_spec(needs):
+        getattr(tpa, name)
+if find_spec("deepspeed") and not torch.cuda.device_count():
+    import_module("deepspeed").ops.__compatible_ops__  # noqa: B018 - probes for compilers on first use
+    import_module("torch._inductor.compile_fx")
+del sys.modules["triton"]
+gc.freeze()

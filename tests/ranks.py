@@ -1,0 +1,100 @@
+"""Run a function on real processes over gloo. A forkserver that has imported everything starts them in 0.1 s."""
+
+import multiprocessing
+import os
+import pickle
+import time
+import traceback
+from contextlib import contextmanager
+from multiprocessing.connection import wait
+
+import torch
+
+import tp_attention as tpa
+from tp_attention.launch.ranks import host_store
+from tp_attention.parallel.collectives import Group
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.preload"])
+
+
+def _rank(pipe, environment, options, work, args):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    try:
+        mesh = tpa.init(**options)
+        torch.manual_seed(0)
+        outcome = (True, work(mesh, *args))
+    except BaseException:
+        outcome = (False, traceback.format_exc())
+    pipe.send_bytes(pickle.dumps(outcome))
+    time.sleep(600)  # until all have finished, since the others may still be talking to this one
+
+
+def run_ranks(size, work, *args, may_die=False, limit=240, env=None, **options):
+    """The results of `work(mesh, *args)` by rank (None for one that died). `options` go to `tpa.init`."""
+    _store, environment = host_store(size)
+    options = {"timeout": 120, "device": "cpu"} | options
+    processes, pipes, results = [], {}, [None] * size
+    try:
+        for rank in range(size):
+            ours, theirs = CONTEXT.Pipe(duplex=False)
+            own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (env(rank) if env else {})
+            process = CONTEXT.Process(target=_rank, args=(theirs, own, options, work, args))
+            process.start()
+            processes.append(process)
+            theirs.close()
+            pipes[ours] = rank
+        while pipes:
+            ready = wait(list(pipes), limit)
+            assert ready, f"ranks {list(pipes.values())} hang"
+            for pipe in ready:
+                rank = pipes.pop(pipe)
+                try:
+                    ok, results[rank] = pickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    ok = may_die
+                assert ok, f"rank {rank}: {results[rank] or 'died'}"
+        return results
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+@contextmanager
+def traced():
+    """Record (name, ranks, bytes) for each collective on tensors that this rank takes part in."""
+    calls, depth = [], [0]
+    originals = {name: getattr(Group, name) for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")}
+
+    def recording(name):
+        def method(group, x, *args, **kwargs):
+            if group.size > 1 and not depth[0]:
+                calls.append((name, group.ranks, x.nbytes))
+            depth[0] += 1
+            try:
+                return originals[name](group, x, *args, **kwargs)
+            finally:
+                depth[0] -= 1
+
+        return method
+
+    for name in originals:
+        setattr(Group, name, recording(name))
+    try:
+        yield calls
+    finally:
+        for name, original in originals.items():
+            setattr(Group, name, original)
+
+
+def assert_no_deadlock(traces):
+    """Play the ranks' traces as if every collective blocked until all its members had reached it."""
+    queues = [list(trace) for trace in traces]
+    while any(queues):
+        heads = [queue[0] for queue in queues if queue]
+        ready = [call for call in heads if all(queues[rank][:1] == [call] for rank in call[1])]
+        assert ready, f"stuck at {heads}"
+        for rank in ready[0][1]:
+            queues[rank].pop(0)

@@ -1,0 +1,212 @@
+import argparse
+import json
+import subprocess
+import sys
+from functools import cache
+from importlib.util import find_spec
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import tp_attention as tpa
+from tests.models import close, gradients, tiny_model
+from tests.ranks import run_ranks
+from tests.training import CLIP, MICRO_BATCHES, OwnModel, adam, fit, micro_batches
+
+pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+BF16 = {"bf16": {"enabled": True}}
+
+
+def build(kind):
+    if kind == "own":
+        return OwnModel()
+    model = tiny_model("qwen3", kind, tie_word_embeddings=True)
+    model.model.layers[0].mlp.up_proj.weight.requires_grad_(False)
+    return model
+
+
+def configured(stage, extra=None, **zero):
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": MICRO_BATCHES,
+        "gradient_clipping": CLIP,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 3000}
+        | zero,
+    } | (extra or {})
+
+
+def start(mesh, model, config):
+    config = config | {"zero_optimization": config["zero_optimization"] | {"allgather_bucket_size": 3000}}
+    return tpa.initialize_deepspeed(model=model.train(), mesh=mesh, config=config, optimizer=adam(model))[0]
+
+
+def fit_engine(engine, steps, mesh, after_backward=lambda: None):
+    history = []
+    for step in steps:
+        total = 0
+        for batch in micro_batches(step, mesh):
+            loss = engine(**batch)["loss"]
+            engine.backward(loss * mesh.dp_size * MICRO_BATCHES)
+            if engine.is_gradient_accumulation_boundary():
+                after_backward()
+            engine.step()
+            total += loss.detach()
+        history.append([mesh.dp.all_reduce(total), float(engine.get_global_grad_norm())])
+    return torch.tensor(history)
+
+
+@cache
+def one_process(kind):
+    model = build(kind)
+    return fit(model, adam(model), range(5)), dict(model.state_dict())
+
+
+def five_steps(mesh, kind, config, split=False):
+    engine = start(mesh, tpa.parallelize(build(kind), mesh, split), config)
+    return fit_engine(engine, range(5), mesh), tpa.full_state_dict(engine)
+
+
+@pytest.mark.parametrize(("kind", "split"), [((6, 1), False), ((9, 3), True), ("own", False)], ids=str)
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_five_clipped_steps_match_one_process(stage, kind, split):
+    for history, state in run_ranks(4, five_steps, kind, configured(stage), split, tp=2):
+        close(history, one_process(kind)[0])
+        close(state, one_process(kind)[1])
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_offloaded_optimizer_matches_one_process(stage):
+    history, state = run_ranks(4, five_steps, (6, 1), configured(stage, offload_optimizer={"device": "cpu"}), tp=2)[0]
+    close(history, one_process((6, 1))[0])
+    close(state, one_process((6, 1))[1])
+
+
+@pytest.mark.parametrize("heads", [(6, 1), (9, 3)], ids=str)
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_bf16_is_within_one_percent(stage, heads):
+    history, state = run_ranks(4, five_steps, heads, configured(stage, BF16), tp=2)[0]
+    expected_history, expected = one_process(heads)
+    assert (history / expected_history - 1).abs().max() < 0.01
+    assert all((state[name] - value).norm() < 0.01 * value.norm() for name, value in expected.items())
+
+
+def overflow(mesh, stage):
+    from deepspeed import get_accelerator
+
+    # Only the processor's speed is in question: torch computes in float16 on any.
+    type(get_accelerator()).is_fp16_supported = lambda _: True
+    model = tpa.parallelize(build((6, 1)), mesh)
+    faults = [torch.inf] * (mesh.rank == 3)
+    model.model.layers[0].mlp.down_proj.weight.register_hook(lambda g: g * faults.pop() if faults else g)
+    engine = start(mesh, model, configured(stage, {"fp16": {"enabled": True, "initial_scale_power": 4}}))
+    before = tpa.full_state_dict(engine)
+    for batch in micro_batches(0, mesh):
+        engine.backward(engine(**batch).loss)
+        engine.step()
+    assert engine.skipped_steps == 1 and all(map(torch.equal, before.values(), tpa.full_state_dict(engine).values()))
+    return fit_engine(engine, range(2), mesh)[:, 0]
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(stage):
+    for losses in run_ranks(4, overflow, stage, tp=2):
+        assert (losses / one_process((6, 1))[0][:2, 0] - 1).abs().max() < 0.01
+
+
+def resume(mesh, folder, stage, saves):
+    model = tpa.parallelize(tiny_model("phi3", attention_dropout=0.2), mesh)
+    engine = start(mesh, model, configured(stage))
+    torch.manual_seed(mesh.dp_rank + saves)
+    if saves:
+        fit_engine(engine, range(2), mesh)
+        engine.save_checkpoint(folder, client_state={"mine": 1})
+    elif mesh.tp_size == 2:
+        assert engine.load_checkpoint(folder)[1]["mine"] == 1
+    else:
+        with pytest.raises(ValueError, match=r"saved at TP 2 x DP 2.*save_pretrained"):
+            engine.load_checkpoint(folder)
+        return None
+    fit_engine(engine, range(2, 4), mesh)
+    engine.save_pretrained(folder / "whole")
+    return tpa.full_state_dict(engine)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_a_checkpoint_resumes_exactly_at_its_layout_only_and_whole_weights_can_be_exported(stage, tmp_path):
+    unbroken, resumed = (run_ranks(4, resume, tmp_path, stage, saves, tp=2)[0] for saves in (True, False))
+    assert all(torch.equal(unbroken[name], resumed[name]) for name in unbroken)
+    close(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "whole").state_dict()), unbroken)
+    run_ranks(2, resume, tmp_path, stage, False, tp=1)
+
+
+def helpers(mesh, folder, stage):
+    model, reference = tpa.parallelize(build((6, 1)), mesh), build((6, 1)).train()
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    engine = start(mesh, model, configured(stage))
+    tpa.load_full_state_dict(engine, reference.state_dict())
+    tpa.save_checkpoint(folder, engine)
+    tpa.load_full_state_dict(engine, {name: 2 * value for name, value in reference.state_dict().items()})
+    tpa.load_checkpoint(folder, engine)
+    sum(reference(**batch).loss for batch in micro_batches(0)).backward()
+    fit_engine(engine, [0], mesh, lambda: close(tpa.full_gradients(engine), gradients(reference)))
+    fit_engine(engine, range(1, 5), mesh)
+    with pytest.raises(ValueError, match="gradient_clipping"):
+        tpa.clip_grad_norm_(engine, 1.0)
+    with pytest.raises(ValueError, match=r"engine\.save_checkpoint"):
+        tpa.save_checkpoint(folder, engine, engine.optimizer)
+    return tpa.full_state_dict(engine)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_helpers_see_through_the_engine(stage, tmp_path):
+    close(run_ranks(4, helpers, tmp_path, stage, tp=2)[0], one_process((6, 1))[1])
+
+
+def by_hand(mesh, path):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    model = tpa.parallelize(build((6, 1)), mesh)
+    tpa.mark_for_deepspeed(model)
+    engine = deepspeed.initialize(model=model, optimizer=adam(model), mpu=tpa.DeepSpeedMPU(mesh), config=str(path))[0]
+    model, args = (
+        tpa.parallelize(build((6, 1)), mesh),
+        argparse.Namespace(deepspeed_config=str(path), local_rank=mesh.rank),
+    )
+    other, _, loader, _ = tpa.initialize_deepspeed(
+        args=args, model=model, optimizer=adam(model), training_data=torch.utils.data.TensorDataset(torch.arange(8))
+    )
+    return fit_engine(engine, range(5), mesh), fit_engine(other, range(5), mesh), [int(row[0]) for row in loader]
+
+
+def test_the_mpu_and_the_marks_work_by_hand_and_deepspeeds_own_arguments_pass_through(tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps(configured(2)))
+    results = run_ranks(4, by_hand, tmp_path / "ds.json", tp=2)
+    close(results[0][0], one_process((6, 1))[0])
+    close(results[0][1], one_process((6, 1))[0])
+    rows = [result[2] for result in results]
+    assert rows[0] == rows[1] and sorted(rows[0] + rows[2]) == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"tensor_parallel": {"autotp_size": 2}}, "autotp_size"),
+        ({"sequence_parallel_size": 2}, "sequence_parallel_size"),
+        ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}, "zero_hpz_partition_size"),
+        ({"optimizer": {"type": "Lamb"}}, "Lamb works on whole tensors"),
+        ({"torch_autocast": {"enabled": True, "dtype": "float16"}}, "torch_autocast.dtype"),
+    ],
+)
+def test_settings_that_would_compute_something_wrong_are_refused_by_name(change, message):
+    with pytest.raises(ValueError, match=message):
+        tpa.initialize_deepspeed(model=OwnModel(), config=configured(0, change))
+
+
+def test_without_deepspeed_the_rest_works_and_the_call_names_the_extra():
+    code = "import sys; sys.modules['deepspeed'] = None; import tp_attention as tpa; "
+    code += "tpa.initialize_deepspeed(model=tpa.MultiHeadAttention(4, 2))"
+    assert "deepspeed extra" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
