@@ -75,7 +75,7 @@ def _measure(
         times = []
         for _ in range(args.repeats):
             cache = filled_cache(model, context, batch, kv_dtype)
-            times += time_decode(model, tokens(context + 1), cache)
+            times += torch.inference_mode()(time_decode)(model, tokens(context + 1), cache)
             read = (body + head) * model.dtype.itemsize + cache.nbytes
             del cache
         yield "decode", context, times, read / bandwidth

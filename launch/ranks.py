@@ -173,7 +173,7 @@ def _fail(error: Exception, mesh: Mesh | None, layout: Layout) -> NoReturn:
     lines = [f"rank {rank}: {cause}\n" if layout.size > 1 else f"tp-attention: {cause}\n"]
     if not (expected or gone):
         lines += traceback.format_exception(error)
-    start = "\r\x1b[K" if sys.stderr.isatty() else ""  # over a progress bar
+    start = "\r\x1b[K" if sys.stderr.isatty() else "\n"  # a progress bar may hold the line
     print(start + "".join(lines), end="", file=sys.stderr, flush=True)
     os._exit(1)
 

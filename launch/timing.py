@@ -65,11 +65,10 @@ class StepClock:
 def time_decode(model: Any, ids: Tensor, cache: Any, **options: Any) -> list[float]:
     """Seconds for each of DECODE_STEPS steps through `generate`."""
     clock, count = StepClock(), DECODE_STEPS + 3
-    with torch.inference_mode():
-        model.generate(
-            ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=count,
-            do_sample=False, eos_token_id=[], pad_token_id=0, streamer=clock, **options,
-        )  # fmt: skip
+    model.generate(
+        ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=count,
+        do_sample=False, eos_token_id=[], pad_token_id=0, streamer=clock, **options,
+    )  # fmt: skip
     return clock.steps
 
 

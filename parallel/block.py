@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .layers import ColumnParallelLinear
+from .matmul import linear
 from .mesh import Mesh
 from .replicas import sums_gradients
 from .sequence import enter, leave
@@ -37,7 +37,7 @@ class Block(Sharded):
         x = enter(x, self.mesh.tp, self.sequence_parallel, length)
         if not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and (packed := _packed(layers)):
             weight, bias, widths = packed
-            return F.linear(x, weight, bias).split_with_sizes(widths, -1)
+            return linear(x, weight, bias).split_with_sizes(widths, -1)
         return [self._checked(layer)(x) for layer in layers]
 
     def join(self, x: Tensor) -> Tensor:

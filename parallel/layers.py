@@ -77,7 +77,7 @@ class RowParallelLinear(_ParallelLinear):
         bias = self.bias
         if bias is not None and self.mesh.tp_rank:
             bias = bias - bias.detach()  # one rank adds it, and every copy gets the whole gradient
-        y = F.linear(x, self.weight, bias)
+        y = linear(x, self.weight, bias)
         return y if self.in_block else leave(y, self.mesh.tp, self.sequence_parallel)
 
 

@@ -125,4 +125,5 @@ def _as_os_error(what: str) -> Iterator[None]:
             yield
     except dcp.CheckpointException as error:  # no `Exception`, and a page of every rank's traceback
         rank, (cause, _) = min(error.failures.items())
-        raise OSError(f"{what}: {cause.__context__ or cause} (on rank {rank})") from None
+        cause = cause.__context__ or cause  # torch.save hides a full disk behind an error of its own
+        raise OSError(f"{what}: {type(cause).__name__}: {cause} (on rank {rank})") from None

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import matmul
 from .collectives import (
     Group,
     gather_for_shares,
@@ -55,7 +56,7 @@ def leave(partial: Tensor, group: Group, sequence_parallel: bool) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, which keeps only this rank's part of an input that `enter` gathered."""
     if not weight.requires_grad or torch.compiler.is_compiling() or not hasattr(x, "gathered_from"):
-        return F.linear(x, weight, bias)
+        return matmul.linear(x, weight, bias)
     return _LinearOnGathered.apply(x, weight, bias, *x.gathered_from)
 
 

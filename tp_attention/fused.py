@@ -4,15 +4,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .parallel.matmul import USES_NUMPY, is_plain_inference
 from .sight import hide
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float) -> Tensor:
     shape = q.shape
     q, k, v, mask = arrange(q, k, v, mask, _needs_equal_heads(q, mask))
+    if (
+        USES_NUMPY
+        and shape[2] == 1
+        and q.shape[2] <= 3
+        and mask is None
+        and not (causal or dropout)
+        and is_plain_inference(q)
+    ):
+        return _by_vectors(q * scale, k, v).reshape(shape)
     grouped = bool(q.shape[1] != k.shape[1])
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped)
     return out.reshape(shape)
+
+
+def _by_vectors(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """For up to three queries a head, one matrix-vector product each is faster than MKL's matrix product."""
+    scores = torch.from_numpy(q.numpy()[:, :, :, None] @ k.numpy()[:, :, None].swapaxes(3, 4))
+    return torch.from_numpy(scores.softmax(-1).numpy() @ v.numpy()[:, :, None])
 
 
 def has_lse_kernel(q: Tensor) -> bool:

@@ -27,7 +27,7 @@ class Rotation(NamedTuple):
         if width < x.shape[-1]:
             return torch.cat([self(x[..., :width]), x[..., width:]], -1)
         # Flipping, unlike `roll`, keeps the projection's memory layout, which saves copies around SDPA.
-        return torch.addcmul(x * self.cos, x.unflatten(-1, (2, -1)).flip(-2).flatten(-2), self.sin)
+        return torch.addcmul(x * self.cos, torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2), self.sin)
 
 
 def angle_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -11,6 +11,7 @@ from ..grouped_query import GroupedQueryAttention
 from ..parallel.block import Block
 from ..parallel.collectives import sum_gradient, sum_statistic
 from ..parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from ..parallel.matmul import is_plain_inference
 from ..parallel.mesh import Mesh
 from ..parallel.replicas import sum_gradients
 from ..parallel.shards import Sharded, convert
@@ -117,6 +118,9 @@ def quick_norm(norm: Any, offset: float, original: Callable[[Tensor], Tensor], x
         return original(x)
     if offset:  # in float32, where adding the offset loses nothing
         return F.rms_norm(x.float(), weight.shape, offset + weight.float(), norm.eps).to(x.dtype)
+    if x.numel() == weight.numel() and is_plain_inference(x):  # one token: on CPU, `rms_norm` is many calls too
+        length = float(torch.linalg.vector_norm(x))
+        return (x * weight).mul_((length**2 / x.numel() + norm.variance_epsilon) ** -0.5)
     return F.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, StrictDataclassError
 from torch import nn
 
 from ..parallel.agreement import agree, together
@@ -133,9 +133,11 @@ def read_config(folder: Path, **changes: Any) -> Any:
     except json.JSONDecodeError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     family_of(transformers.PretrainedConfig(model_type=settings.get("model_type")))
-    config, unused = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(
-        settings, return_unused_kwargs=True, **changes
-    )
+    try:
+        kind = transformers.CONFIG_MAPPING[settings["model_type"]]
+        config, unused = kind.from_dict(settings, return_unused_kwargs=True, **changes)
+    except StrictDataclassError as error:
+        raise ValueError(f"the config of {folder} is not valid: {error}") from None
     if unused:
         raise TypeError(f"{', '.join(unused)}: neither an argument of from_pretrained nor a setting of this config")
     family_of(config)

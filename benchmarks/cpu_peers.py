@@ -1,0 +1,158 @@
+"""Two CPU ranks of one thread each against transformers' tensor parallelism, DeepSpeed AutoTP and one thread.
+
+All load the same weights in the same processes, and take turns in every round.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
+
+import tp_attention as tpa
+from benchmarks.common import check, on_cpu_ranks
+from tp_attention.launch.shapes import SHAPES
+from tp_attention.launch.table import table
+from tp_attention.launch.timing import DECODE_STEPS, time_decode, timed
+
+OURS, ALONE, THEIR_TP, AUTO_TP = "tp-attention", "transformers, 1 thread", "transformers TP", "DeepSpeed AutoTP"
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--contexts", type=int, nargs="*", default=[128, 2048, 4096, 8192])
+    parser.add_argument("--tokens", type=int, default=512, help="for prefill and training")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--chart", help="write decode time against context to this image")
+    args = parser.parse_args(argv)
+    shape = SHAPES["smollm2-135m"] | {"num_attention_heads": 8, "num_key_value_heads": 4}
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape)).save_pretrained(folder)
+        os.environ["LOCAL_SIZE"] = "2"  # AutoTP's shared-memory all-reduce needs it
+        if status := on_cpu_ranks(2, 1, compare, folder, args):
+            return status
+        results = json.loads(Path(folder, "results.json").read_text())
+    rows = [["work", f"{OURS} ms", *(f"{peer} ms" for peer in (ALONE, THEIR_TP, AUTO_TP))]]
+    for work, times in results.items():
+        peers = (f"{times[peer] * 1e3:.1f} ({times[peer] / times[OURS]:.2f}x)" for peer in (ALONE, THEIR_TP, AUTO_TP))
+        rows.append([work, f"{times[OURS] * 1e3:.1f}", *peers])
+    print(table(rows))
+    if args.chart:
+        draw(results, args.contexts, args.chart)
+    return 0
+
+
+def compare(mesh: tpa.Mesh, folder: str, args: argparse.Namespace) -> None:
+    with redirect_stdout(sys.stderr):
+        import deepspeed
+
+        load = partial(AutoModelForCausalLM.from_pretrained, folder, dtype=torch.float32)
+        models = {
+            ALONE: load(),
+            OURS: tpa.from_pretrained(folder, mesh, torch.float32),
+            THEIR_TP: load(distributed_config=transformers.distributed.DistributedConfig(tp_size=2)),
+            AUTO_TP: deepspeed.init_inference(load(), tensor_parallel={"tp_size": 2}, dtype=torch.float32).module,
+        }
+        results = {f"decode at {context}": decode(mesh, models, context, args.rounds) for context in args.contexts}
+        ids = torch.randint(49152, (1, args.tokens))
+        results[f"prefill of {args.tokens}"] = race(mesh, models, partial(prefill, ids), args.rounds)
+        config = {"train_micro_batch_size_per_gpu": 1, "tensor_parallel": {"autotp_size": 2}}
+        models[AUTO_TP] = deepspeed.initialize(model=load(), config=config)[0].module
+        results[f"training on {args.tokens}"] = race(mesh, models, partial(train, ids), args.rounds)
+    if mesh.rank == 0:
+        Path(folder, "results.json").write_text(json.dumps(results))
+
+
+@torch.no_grad()
+def prefill(ids: torch.Tensor, model: Any) -> torch.Tensor:
+    cache = tpa.ShardedCache(model, ids.shape[1]) if hasattr(model, "mesh") else DynamicCache()
+    return model(ids, past_key_values=cache, logits_to_keep=1).logits
+
+
+def train(ids: torch.Tensor, model: Any) -> torch.Tensor:
+    """Forward and backward. Returns a gradient that every contender holds whole."""
+    model.train().zero_grad()
+    model(ids, labels=ids, use_cache=False).loss.backward()
+    gradient = model.model.layers[0].input_layernorm.weight.grad
+    return gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
+
+
+def race(mesh: tpa.Mesh, models: dict[str, Any], work: Callable[[Any], torch.Tensor], rounds: int) -> dict[str, float]:
+    def once(name: str) -> list[float]:
+        return [timed(partial(work, models[name]), tpa.Mesh() if name == ALONE else mesh)]
+
+    expected = work(models[ALONE])
+    for name, model in models.items():
+        check(name, work(model), expected)
+    return in_turns(mesh, {(name, ""): partial(once, name) for name in models}, rounds)
+
+
+def decode(mesh: tpa.Mesh, models: dict[str, Any], context: int, rounds: int) -> dict[str, float]:
+    """Through `generate`, after `context` tokens of the same random K and V. Each peer gets its faster cache."""
+    ids, states = torch.randint(49152, (1, context + 1)), torch.randn(2, 1, 4, context, 72)
+
+    def filled(name: str, kind: str) -> Any:
+        model, capacity = models[name], context + DECODE_STEPS + 3
+        k, v = states if name == ALONE else states.chunk(2, 2)[mesh.rank]
+        if kind == "sharded":
+            cache = tpa.ShardedCache(model, capacity)
+            for layer in cache.layers:
+                layer.write(k, v, 0)
+                layer.advance(context)
+            return cache
+        cache = DynamicCache() if kind == "dynamic" else StaticCache(model.config, capacity)
+        for index in range(model.config.num_hidden_layers):
+            cache.update(k, v, index)
+        return cache
+
+    def once(name: str, kind: str) -> list[float]:
+        with torch.inference_mode(name != THEIR_TP):  # its DTensors do not run in that mode
+            return time_decode(models[name], ids, filled(name, kind))
+
+    entries = [(name, kind) for name in models for kind in (["sharded"] if name == OURS else ["dynamic", "static"])]
+    with torch.no_grad():
+        logits = [models[name](ids[:, -1:], past_key_values=filled(name, kind)).logits for name, kind in entries]
+    for entry, found in zip(entries, logits, strict=True):
+        check(str(entry), found, logits[0])
+    return in_turns(mesh, {entry: partial(once, *entry) for entry in entries}, rounds)
+
+
+def in_turns(mesh: tpa.Mesh, timers: dict[tuple[str, str], Callable[[], list[float]]], rounds: int) -> dict[str, float]:
+    """Each contender's median, at the best of its settings. A setting that trails by half is dropped after a round."""
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    best: dict[str, float] = {}
+    for _ in range(rounds):
+        for (name, setting), timer in timers.items():
+            if name != ALONE or mesh.rank == 0:
+                times[name, setting] += timer()
+            dist.barrier()  # sleeps, so that one thread has the machine to itself
+        medians = mesh.world_host.gather_objects({key: statistics.median(each) for key, each in times.items()})[0]
+        best = {name: min(value for key, value in medians.items() if key[0] == name) for name, _ in medians}
+        timers = {key: timer for key, timer in timers.items() if medians[key] < 1.5 * best[key[0]]}
+    return best
+
+
+def draw(results: dict[str, dict[str, float]], contexts: list[int], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((6.4, 3.6), layout="tight")
+    axes = figure.subplots()
+    for name in (ALONE, THEIR_TP, AUTO_TP, OURS):
+        axes.plot(contexts, [1e3 * results[f"decode at {context}"][name] for context in contexts], "o-", label=name)
+    axes.set(xlabel="tokens of context", ylabel="ms per token", ylim=0, title="Decode on two CPU ranks")
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=120)
