@@ -1,4 +1,4 @@
-"""A small model through a long prompt on two CPU ranks that share its one KV head: memory and decode time."""
+"""Two layers of SmolLM2-135M's width through a long prompt, on two CPU ranks that share their one KV head."""
 
 import argparse
 import statistics
@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
 @torch.inference_mode()
 def measure(mesh: tpa.Mesh, lengths: list[int]) -> None:
     config = LlamaConfig(
-        hidden_size=256, intermediate_size=896, num_hidden_layers=2, vocab_size=8000, head_dim=32,
+        hidden_size=576, intermediate_size=1536, num_hidden_layers=2, vocab_size=8000, head_dim=32,
         num_attention_heads=4, num_key_value_heads=1, max_position_embeddings=max(lengths),
     )  # fmt: skip
     torch.manual_seed(0)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..cache import ShardedCache
+from ..parallel.matmul import linear
 from ..parallel.mesh import Mesh
 
 DECODE_STEPS = 16
@@ -38,11 +39,12 @@ def copy_bandwidth(mesh: Mesh) -> float:
     return 2 * source.nbytes / statistics.median(repeat(lambda: target.copy_(source), mesh, 7))
 
 
+@torch.no_grad()
 def matmul_rate(mesh: Mesh, dtype: torch.dtype) -> float:
     """FLOPs a second on one rank while all multiply."""
     size = 8192 if mesh.device.type == "cuda" else 1536
     x = torch.randn(size, size, dtype=dtype, device=mesh.device)
-    return 2 * size**3 / statistics.median(repeat(lambda: x @ x.T.contiguous(), mesh, 7))
+    return 2 * size**3 / statistics.median(repeat(lambda: linear(x, x, None), mesh, 7))
 
 
 class StepClock:

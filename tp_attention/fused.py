@@ -1,5 +1,8 @@
 """PyTorch's fused attention kernels: the layouts that reach them, and the private ops that return the log-sum-exp."""
 
+from functools import reduce
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,8 +30,11 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, sca
 
 def _by_vectors(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """For up to three queries a head, one matrix-vector product each is faster than MKL's matrix product."""
-    scores = torch.from_numpy(q.numpy()[:, :, :, None] @ k.numpy()[:, :, None].swapaxes(3, 4))
-    return torch.from_numpy(scores.softmax(-1).numpy() @ v.numpy()[:, :, None])
+    queries, keys, values = q.numpy()[:, :, :, None], k.numpy()[:, :, None].swapaxes(3, 4), v.numpy()[:, :, None]
+    spans = [slice(start, start + 1024) for start in range(0, k.shape[2], 1024)]  # the next query finds one in L2
+    scores = np.concatenate([queries @ keys[..., span] for span in spans], -1)
+    weights = torch.from_numpy(scores).softmax(-1).numpy()
+    return torch.from_numpy(reduce(np.add, (weights[..., span] @ values[..., span, :] for span in spans)))
 
 
 def has_lse_kernel(q: Tensor) -> bool:

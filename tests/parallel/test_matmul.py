@@ -26,5 +26,5 @@ def test_the_ways_around_mkl_give_the_same_product(rows, uses_numpy, monkeypatch
 @torch.no_grad()
 def test_decoding_by_vectors_matches_the_formula(heads, monkeypatch):
     monkeypatch.setattr(fused, "USES_NUMPY", True)
-    q, (k, v) = torch.randn(3, heads, 1, 8), torch.randn(2, 3, 2, 20, 8)[:, :, :, :11]
+    q, (k, v) = torch.randn(3, heads, 1, 8), torch.randn(2, 3, 2, 2000, 8)[:, :, :, :1100]
     close(fused.sdpa(q, k, v, None, False, 0.3, 0.0), formulas.attention(q, k, v, None, 0.3))
