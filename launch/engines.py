@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import zero
+from ..config import check_config, read_config, setting
+from ..engine import initialize_deepspeed
 from ..parallel.checkpoint import MANIFEST, load_checkpoint, save_checkpoint
 from ..parallel.mesh import Mesh
 from ..parallel.training import clip_grad_norm_, data_parallel
@@ -66,7 +67,7 @@ class DeepSpeedEngine:
     def __init__(self, model: nn.Module, mesh: Mesh, settings: Settings) -> None:
         self.mesh, config = mesh, deepspeed_config(settings, mesh.dp_size, model.config.hidden_size)  # type: ignore[union-attr,arg-type]
         own = {"model_parameters": _groups(model)} if "optimizer" in config else {"optimizer": _adamw(model, settings)}
-        self.model, self.optimizer, _, self.scheduler = zero.initialize_deepspeed(
+        self.model, self.optimizer, _, self.scheduler = initialize_deepspeed(
             None, model, mesh=mesh, config=config, **own
         )
 
@@ -103,7 +104,7 @@ class DeepSpeedEngine:
 
 def deepspeed_config(settings: Settings, dp_size: int, hidden_size: int) -> dict[str, Any]:
     """The user's file with each "auto" filled in. Where the loop relies on a value, the two must agree."""
-    config = zero.read_config(settings.deepspeed)
+    config = read_config(settings.deepspeed)
     binding = {
         "train_batch_size": settings.batch_size,
         "train_micro_batch_size_per_gpu": settings.micro_batch_size,
@@ -113,7 +114,7 @@ def deepspeed_config(settings: Settings, dp_size: int, hidden_size: int) -> dict
         "fp16.enabled": settings.precision == "float16",
     }
     for path, value in binding.items():
-        if (given := zero.setting(config, path)) not in (None, "auto", value):
+        if (given := setting(config, path)) not in (None, "auto", value):
             raise ValueError(f'{settings.deepspeed} sets {path} to {given}, and this run needs {value}; make it "auto"')
         section, _, key = path.rpartition(".")
         (config.setdefault(section, {}) if section else config)[key] = value
@@ -141,14 +142,14 @@ def deepspeed_config(settings: Settings, dp_size: int, hidden_size: int) -> dict
                 node[key] = automatic[prefix + key]
 
     fill(config, "")
-    zero.check_config(config)
+    check_config(config)
     return {"zero_force_ds_cpu_optimizer": False} | config
 
 
 def _groups(model: nn.Module) -> list[dict[str, Any]]:
     """Norms and biases do not decay."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p.ndim > 1]},
         {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
     ]

@@ -19,13 +19,12 @@ def train(model: Any, mesh: Mesh, settings: Settings, corpus: Corpus, held_out: 
     engine = (DeepSpeedEngine if settings.deepspeed else TorchEngine)(model.train(), mesh, settings)
     torch.manual_seed(settings.seed + 1 + mesh.dp_rank)  # dropout: alike within a TP group, and not between them
     folder = Path(settings.output, "checkpoint")
-    # These decide which tokens a step sees, so the step's number is the position in the data.
-    order = {key: getattr(settings, key) for key in ("seed", "batch_size", "sequence_length")} | {
-        "data": corpus.checksum
-    }
-    progress = engine.load(folder) or {"step": 0, "order": order}
-    for key in order:
-        if progress["order"][key] != order[key]:
+    # A run goes on only as itself. These also decide which tokens a step sees, so a step is a position in the data.
+    run = {key: getattr(settings, key) for key in ("seed", "batch_size", "sequence_length")}
+    run |= {"data": corpus.checksum, "model": Path(settings.model).name}
+    progress = engine.load(folder) or {"step": 0, "run": run}
+    for key in run:
+        if progress["run"][key] != run[key]:
             raise ValueError(f"{key} differs from that of the run in {folder}; restore it, or use another output")
 
     terminated: list[bool] = []
@@ -35,16 +34,16 @@ def train(model: Any, mesh: Mesh, settings: Settings, corpus: Corpus, held_out: 
         start, done = time.perf_counter(), step + 1
         rows = corpus.shuffled(step * settings.batch_size, settings.batch_size, settings.seed)
         batches = micro_batches(corpus, rows, mesh, settings, labelled(corpus, rows))
-        loss = sum(engine.accumulate(batch, is_last=batch is batches[-1]) for batch in batches)
+        own_loss = sum(engine.accumulate(batch, is_last=batch is batches[-1]) for batch in batches)
         norm, rate = engine.step(settings.learning_rate_at(step))
-        loss, stop = add_up(mesh, float(loss), len(terminated))
+        loss, stop = add_up(mesh, float(own_loss), len(terminated))
         speed = settings.batch_size * settings.sequence_length / (time.perf_counter() - start)
         values = {"loss": loss, "grad_norm": norm, "learning_rate": rate, "tokens_per_second": speed}
         if held_out and not stop and is_due(done, settings.eval_every, settings):
             values["eval_loss"] = evaluate(engine, held_out, mesh, settings)
         metrics.log(done, **values)
         if stop or is_due(done, settings.save_every, settings):
-            engine.save(folder, {"step": done, "order": order})
+            engine.save(folder, {"step": done, "run": run})
         if stop:
             break
     metrics.close()

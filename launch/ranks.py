@@ -74,7 +74,12 @@ def run_on_ranks(layout: Layout, work: Callable[..., int | None], *args: Any) ->
     store, environment = host_store(layout.size)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     children: list[subprocess.Popen] = []
-    signal.signal(signal.SIGTERM, lambda *_: [child.terminate() for child in children])
+
+    def pass_on(*_: Any) -> None:
+        for process in children:
+            process.terminate()
+
+    signal.signal(signal.SIGTERM, pass_on)
     try:
         for rank, share in enumerate(split_evenly(min(cores, torch.get_num_threads()), layout.size)):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
@@ -188,3 +193,9 @@ def quieten_libraries() -> None:
     transformers.logging.set_verbosity_error()
     if not (sys.stderr.isatty() and is_first_rank()):
         transformers.logging.disable_progress_bar()
+
+
+def say(message: str) -> None:
+    """To stderr, once for all ranks."""
+    if is_first_rank():
+        print(message, file=sys.stderr)

@@ -5,7 +5,6 @@ import signal
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +13,14 @@ from transformers import AutoModelForCausalLM
 
 from ..hf.compat import enable_recomputation
 from ..hf.loading import from_config, from_pretrained, skeleton
+from ..optional import require
 from ..parallel.agreement import agree, together
 from ..parallel.mesh import Mesh
 from .corpus import Corpus, pack
 from .engines import deepspeed_config
 from .loop import train
 from .models import checked_config, fetch_weights, load_tokenizer
-from .ranks import Layout, choose_layout, run_on_ranks
+from .ranks import Layout, choose_layout, run_on_ranks, say
 from .settings import Settings, read_settings
 
 
@@ -37,8 +37,8 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
             f"batch_size={settings.batch_size} is no multiple of micro_batch_size={settings.micro_batch_size} "
             f"on each of dp={layout.dp} replicas"
         )
-    if settings.tensorboard and not find_spec("tensorboard"):
-        raise ImportError("tensorboard: true needs tp-attention's tensorboard extra: pip install '.[tensorboard]'")
+    if settings.tensorboard:
+        require("tensorboard")
     try:
         config = checked_config(settings.model, layout.tp, **settings.model_config or {})
     except TypeError as error:
@@ -49,8 +49,7 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
         except (TypeError, ValueError) as error:
             raise ValueError(f"lora: {error}") from None
     if settings.deepspeed:
-        with redirect_stdout(sys.stderr):
-            deepspeed_config(settings, layout.dp, config.hidden_size)
+        deepspeed_config(settings, layout.dp, config.hidden_size)
     tokenizer = _tokenizer(settings)
     if len(tokenizer) > config.vocab_size + 1:  # Gemma 3's has one token for images that its text models lack
         raise ValueError(
@@ -74,8 +73,7 @@ def work(mesh: Mesh, settings: Settings, packed: list[Path], as_json: bool = Fal
         model = build_model(settings, mesh)
         result = train(model, mesh, settings, corpus, held_out[0] if held_out else None)
     if result["step"] < settings.steps:
-        if mesh.rank == 0:
-            print(f"saved at step {result['step']} on SIGTERM; the same command goes on from there", file=sys.stderr)
+        say(f"saved at step {result['step']} on SIGTERM; the same command goes on from there")
         return 128 + signal.SIGTERM
     model.save_pretrained(final)
     with together(mesh.world_host):

@@ -74,7 +74,7 @@ class RowParallelLinear(_ParallelLinear):
         self.cut(mesh, {"weight": 1}, slices)
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = self.bias
+        bias: Tensor | None = self.bias
         if bias is not None and self.mesh.tp_rank:
             bias = bias - bias.detach()  # one rank adds it, and every copy gets the whole gradient
         y = linear(x, self.weight, bias)

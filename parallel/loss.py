@@ -48,7 +48,7 @@ class _CrossEntropy(torch.autograd.Function):
         return (normaliser - targets.sum(0))[:, 0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         logits, normaliser, local, foreign = ctx.saved_tensors
         slope = (logits - normaliser).exp_()
         slope.scatter_add_(1, local, foreign.to(slope.dtype) - 1)

@@ -13,8 +13,11 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.tensor import DTensor
 
 from .collectives import Group
+from .inventory import Entry, local_part
+from .mesh import Mesh
 
 
 class Piece(NamedTuple):
@@ -31,6 +34,25 @@ class Piece(NamedTuple):
     @property
     def chunk(self) -> ChunkStorageMetadata:
         return ChunkStorageMetadata(torch.Size(self.offsets), self.tensor.shape)
+
+
+def piece_of(entry: Entry, mesh: Mesh, tensor: Tensor) -> Piece:
+    """Where `tensor`, which is cut like `entry`, lies in the whole."""
+    offsets = [0] * len(entry.shape)
+    if entry.shard:
+        offsets[entry.shard.dim] = entry.shard.own.start
+    if is_cut(entry):
+        offsets[0] += mesh.dp_rank * -(-entry.tensor.shape[0] // mesh.dp_size)
+    return Piece(local_part(tensor), tuple(offsets), entry.shape)
+
+
+def is_cut(entry: Entry) -> bool:
+    """Whether FSDP2 has cut the TP rank's share again, into equal runs of rows."""
+    return isinstance(entry.tensor, DTensor)
+
+
+def share_shape(entry: Entry) -> tuple[int, ...]:
+    return tuple(getattr(entry.tensor, "ds_shape", None) or local_part(entry.tensor).shape)
 
 
 def write_pieces(pieces: dict[str, Piece], folder: Path, host_group: Group) -> None:

@@ -83,7 +83,7 @@ class _LinearOnGathered(torch.autograd.Function):
         return F.linear(x, weight, bias).detach()  # not a view, so that callers may change it in place
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         part, weight = ctx.saved_tensors
         rows, x = gradient.flatten(0, -2), ctx.regather.read(part).flatten(0, -2)
         x_gradient = gradient @ weight.to(gradient.dtype) if ctx.needs_input_grad[0] else None

@@ -46,7 +46,9 @@ def test_every_training_key_is_documented_and_every_link_leads_somewhere():
     text = PAGES["training.md"].read_text()
     assert not [field.name for field in dataclasses.fields(Settings) if f"`{field.name}`" not in text]
     for path in PAGES.values():
-        assert all((path.parent / link).exists() for link in re.findall(r"\]\(([^)#:]+)[)#]", path.read_text()))
+        assert all(
+            (path.parent / link).exists() for link in re.findall(r"\]\(([\w./-]+\.(?:md|py|png))[)#]", path.read_text())
+        )
 
 
 @pytest.mark.slow

@@ -1,11 +1,10 @@
 import ast
+import subprocess
+import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parent.parent
-OPTIONAL = {"deepspeed": "zero.py", "peft": "lora.py", "accelerate": "trainer.py", "triton": "kernels"}
 
 
 def imports(folder):
@@ -30,7 +29,18 @@ def test_only_the_entry_point_imports_the_command():
     }
 
 
-@pytest.mark.parametrize("folder", ["parallel", "tp_attention", "launch"])
-def test_each_optional_dependency_is_imported_in_one_place(folder):
-    for path, name in imports(folder):
-        assert OPTIONAL.get(name.split(".")[0], path.name) in path.parts
+def test_everything_else_works_without_the_extras_and_each_is_named_when_needed():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["deepspeed", "peft", "accelerate", "triton"]))
+import tp_attention as tpa, tp_attention.launch.train, tp_attention.launch.generate
+from tp_attention import *
+model = MultiHeadAttention(4, 2)
+for call in (lambda: initialize_deepspeed(model=model), lambda: tpa.get_peft_model, lambda: tpa.Trainer):
+    try:
+        call()
+    except ImportError as error:
+        print(error)
+"""
+    out = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert all(f"{extra} extra" in out for extra in ("deepspeed", "peft", "trainer"))

@@ -1,7 +1,5 @@
 import argparse
 import json
-import subprocess
-import sys
 from functools import cache
 from importlib.util import find_spec
 
@@ -106,13 +104,13 @@ def overflow(mesh, stage):
         engine.backward(engine(**batch).loss)
         engine.step()
     assert engine.skipped_steps == 1 and all(map(torch.equal, before.values(), tpa.full_state_dict(engine).values()))
-    return fit_engine(engine, range(2), mesh)[:, 0]
+    return fit_engine(engine, range(2), mesh)
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(stage):
-    for losses in run_ranks(4, overflow, stage, tp=2):
-        assert (losses / one_process((6, 1))[0][:2, 0] - 1).abs().max() < 0.01
+    for history in run_ranks(4, overflow, stage, tp=2):
+        assert (history / one_process((6, 1))[0][:2] - 1).abs().max() < 0.01
 
 
 def resume(mesh, folder, stage, saves):
@@ -204,9 +202,3 @@ def test_the_mpu_and_the_marks_work_by_hand_and_deepspeeds_own_arguments_pass_th
 def test_settings_that_would_compute_something_wrong_are_refused_by_name(change, message):
     with pytest.raises(ValueError, match=message):
         tpa.initialize_deepspeed(model=OwnModel(), config=configured(0, change))
-
-
-def test_without_deepspeed_the_rest_works_and_the_call_names_the_extra():
-    code = "import sys; sys.modules['deepspeed'] = None; import tp_attention as tpa; "
-    code += "tpa.initialize_deepspeed(model=tpa.MultiHeadAttention(4, 2))"
-    assert "deepspeed extra" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

@@ -34,10 +34,11 @@ _HOMES = {
     "hf.loading": ["from_pretrained"],
     "hf.lora": ["get_peft_model", "load_adapter"],
     "hf.trainer": ["Trainer"],
-    "zero": ["DeepSpeedMPU", "initialize_deepspeed", "mark_for_deepspeed"],
+    "zero.engine": ["initialize_deepspeed"],
+    "zero.marks": ["DeepSpeedMPU", "mark_for_deepspeed"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-__all__ = ["parallel", *_HOME_OF]
+__all__ = ["parallel", *(name for name, home in _HOME_OF.items() if home not in ("hf.lora", "hf.trainer"))]
 
 
 def __getattr__(name: str) -> Any:
@@ -49,4 +50,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return ["parallel", *_HOME_OF]

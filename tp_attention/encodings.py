@@ -160,14 +160,16 @@ class RelativePE(DistanceBias):
 
 
 class SinusoidalPE(PositionalEncoding):
-    """Adds sines on the even channels and cosines on the odd ones, at any position."""
+    """Adds sines on the even channels and cosines on the odd ones."""
 
-    def __init__(self, d_model: int, *, base: float = 10000) -> None:
+    def __init__(self, d_model: int, max_seq_len: int | None = None, *, base: float = 10000) -> None:
         super().__init__()
-        self.d_model, self.base = d_model, base
+        self.d_model, self.max_seq_len, self.base = d_model, max_seq_len, base
 
     def apply_to_embedding(self, x: Tensor, offset: int = 0) -> Tensor:
-        angles = _positions(x, offset)[:, None] * base_frequencies(self.d_model, self.base, x.dtype, x.device)
+        angles = _positions(x, offset, self.max_seq_len)[:, None] * base_frequencies(
+            self.d_model, self.base, x.dtype, x.device
+        )
         return x + torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, : self.d_model].to(x.dtype)
 
 
@@ -180,10 +182,10 @@ class LearnedPE(PositionalEncoding):
         self.embedding = nn.Embedding(max_seq_len, d_model)
 
     def apply_to_embedding(self, x: Tensor, offset: int = 0) -> Tensor:
-        if offset + x.shape[-2] > self.max_seq_len:
-            raise ValueError(f"{offset} + {x.shape[-2]} positions exceed LearnedPE's max_seq_len={self.max_seq_len}")
-        return x + self.embedding(_positions(x, offset))
+        return x + self.embedding(_positions(x, offset, self.max_seq_len))
 
 
-def _positions(x: Tensor, offset: int) -> Tensor:
+def _positions(x: Tensor, offset: int, max_seq_len: int | None = None) -> Tensor:
+    if max_seq_len is not None and offset + x.shape[-2] > max_seq_len:
+        raise ValueError(f"{offset} + {x.shape[-2]} positions exceed the encoding's {max_seq_len=}")
     return torch.arange(offset, offset + x.shape[-2], device=x.device)

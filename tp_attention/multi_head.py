@@ -59,7 +59,7 @@ class MultiHeadAttention(HeadBlock):
         projected = key.ndim == 4
         inputs = {"query": query} if projected else {"query": query, "key": key, "value": value}
         self.check_inputs(inputs, mask=mask, position_offset=position_offset)
-        q, k, v = (*self._project(inputs, lengths), *((key, value) if projected else ()))
+        q, k, v = self._project(inputs, lengths) + ([key, value] if projected else [])
         expected = (*q.shape[:2], k.shape[2], q.shape[3])
         if k.shape != expected or v.shape != expected:
             shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))

@@ -40,5 +40,5 @@ class _Append(torch.autograd.Function):
         return buffer[:, :, : sum(ctx.sizes)].detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return *gradient.split(ctx.sizes, 2), None

@@ -96,7 +96,7 @@ def from_config(config: Any, mesh: Mesh, dtype: torch.dtype, sequence_parallel: 
             )
             if whole.ndim == 2:
                 whole.normal_(std=config.initializer_range)
-            if getattr(module, "padding_idx", None) is not None:
+            if isinstance(module, nn.Embedding) and module.padding_idx is not None:
                 whole[module.padding_idx] = 0
             parameter.data.copy_(whole[module.shards[name].index] if name in module.shards else whole)
     return model.eval()

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ..optional import require
 from ..parallel.agreement import roll_call, together
 from ..parallel.files import drafting, open_safetensors, write_safetensors
 from ..parallel.inventory import Entry, access_to, entries, mesh_of
@@ -22,11 +23,7 @@ from ..parallel.state import load_shares, some, whole_tensors
 from .compat import override
 from .loading import fetch
 
-try:
-    import peft
-    from peft.tuners.tuners_utils import check_target_module_exists
-except ModuleNotFoundError as error:
-    raise ImportError(f"{error}; install tp-attention's peft extra: pip install '.[peft]'") from None
+peft = require("peft")
 
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 # Any other option must keep its default, so that one which PEFT adds later is refused rather than run wrongly.
@@ -101,12 +98,16 @@ def _check_targets(model: nn.Module, config: Any) -> None:
         if is_sharded and name.endswith(tuple(config.modules_to_save or ())):
             raise ValueError(f"modules_to_save names {name}, which is sharded; only replicated modules can be copied")
         by_vocabulary = is_sharded and (isinstance(module, nn.Embedding) or name.endswith("lm_head"))
-        if by_vocabulary and config.target_modules and check_target_module_exists(config, name):
+        if (
+            by_vocabulary
+            and config.target_modules
+            and peft.tuners.tuners_utils.check_target_module_exists(config, name)
+        ):
             raise ValueError(f"target_modules names {name}; LoRA can be sharded on attention and MLP projections only")
 
 
 @contextmanager
-def _as_stored(model: nn.Module) -> Iterator[None]:
+def _as_stored(model: Any) -> Iterator[None]:
     """Show PEFT the fused projections of a checkpoint, so that the adapter fits the unsharded model too.
 
     The parts of a fused projection then share its A and split its B.

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.trainer_utils import seed_worker
 
+from ..optional import require
 from ..parallel.agreement import together
 from ..parallel.checkpoint import load_checkpoint, save_checkpoint
 from ..parallel.files import write_safetensors
@@ -19,14 +20,10 @@ from ..parallel.shards import convert
 from ..parallel.state import full_state_dict
 from ..parallel.training import clip_grad_norm_, data_parallel
 
-try:
-    from accelerate import Accelerator
-    from accelerate.utils import recursively_apply
-except ModuleNotFoundError as error:
-    raise ImportError(f"{error}; install tp-attention's trainer extra: pip install '.[trainer]'") from None
+accelerate = require("accelerate", "trainer")
 
 
-class _ByReplica(Accelerator):
+class _ByReplica(accelerate.Accelerator):  # type: ignore[name-defined]
     """Takes each TP group for one process. Batches, token counts and metrics all follow from that."""
 
     mesh: Mesh
@@ -44,7 +41,9 @@ class _ByReplica(Accelerator):
         if self.mesh.tp_size == 1:
             return super().gather(tensor)
         layout = (self.mesh.dp_size, self.mesh.tp_size, -1)
-        return recursively_apply(lambda x: x.unflatten(0, layout)[:, 0].flatten(0, 1), super().gather(tensor))
+        return accelerate.utils.recursively_apply(
+            lambda x: x.unflatten(0, layout)[:, 0].flatten(0, 1), super().gather(tensor)
+        )
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(data_loader.worker_init_fn, "func", None) is seed_worker:  # random collators must agree
@@ -65,20 +64,10 @@ class _ByReplica(Accelerator):
 class Trainer(transformers.Trainer):
     """Takes transformers' arguments, with a sharded `model`. Every rank must call its methods, `save_model` too."""
 
-    def create_accelerator_and_postprocess(self) -> None:
-        _refuse_options(self.args)
-        super().create_accelerator_and_postprocess()
-        convert(self.accelerator, _ByReplica).dataloader_config.dispatch_batches = False
-        if hasattr(self, "model"):  # built anew, in the middle of a run
-            self._adopt_mesh()
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("model_init"):
             raise ValueError("tpa.Trainer does not take model_init; pass a sharded model")
         super().__init__(*args, **kwargs)
-        self._adopt_mesh()
-
-    def _adopt_mesh(self) -> None:
         self.mesh = mesh = mesh_of(self.model)
         if mesh.tp_size * mesh.dp_size != self.args.world_size or self.args.n_gpu > 1:
             raise ValueError(
@@ -87,6 +76,11 @@ class Trainer(transformers.Trainer):
                 "tpa.init's mesh, and on CPU set use_cpu=True"
             )
         self.accelerator.mesh, self.accelerator.sharded_model = mesh, self.model
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _refuse_options(self.args)
+        super().create_accelerator_and_postprocess()
+        convert(self.accelerator, _ByReplica).dataloader_config.dispatch_batches = False
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // self.mesh.tp_size

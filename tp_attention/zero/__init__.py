@@ -1,0 +1,1 @@
+"""DeepSpeed's ZeRO over the data-parallel group of a sharded model."""

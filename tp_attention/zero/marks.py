@@ -1,0 +1,81 @@
+"""What DeepSpeed has to know about a sharded model, and how we reach the tensors that it then holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..multi_head import MultiHeadAttention
+from ..optional import require
+from ..parallel.inventory import Access, entries
+from ..parallel.mesh import Mesh
+from ..parallel.replicas import sums_gradients
+
+
+@dataclass
+class DeepSpeedMPU:
+    """The `mpu` argument of `deepspeed.initialize`. DeepSpeed probes for other methods, so it has only these."""
+
+    mesh: Mesh
+
+    def get_model_parallel_rank(self) -> int:
+        return self.mesh.tp_rank
+
+    def get_model_parallel_world_size(self) -> int:
+        return self.mesh.tp_size
+
+    def get_model_parallel_group(self) -> Any:
+        return self.mesh.tp.process_group or dist.group.WORLD
+
+    def get_data_parallel_rank(self) -> int:
+        return self.mesh.dp_rank
+
+    def get_data_parallel_world_size(self) -> int:
+        return self.mesh.dp_size
+
+    def get_data_parallel_group(self) -> Any:
+        return self.mesh.dp.process_group or dist.group.WORLD
+
+
+def mark_for_deepspeed(model: nn.Module) -> None:
+    """Prepare a sharded model for `deepspeed.initialize`, so that the gradient norm counts every element once."""
+    deepspeed = require("deepspeed")
+    for entry in entries(model, buffers=False, ties=False):
+        # DeepSpeed counts all of TP rank 0's parameters, and the marked ones of the others.
+        parameter: Any = entry.tensor
+        parameter.tensor_model_parallel = entry.shard is not None and entry.shard.is_owner
+        if parameter.tensor_model_parallel and parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(_mark_gradient)
+    # These may read their children's parameters before or without calling them: have ZeRO-3 gather those too.
+    encodings = [module.pe for module in model.modules() if isinstance(module, MultiHeadAttention)]
+    for module in model.modules():
+        if sums_gradients(module) or module in encodings:
+            for parameter in (each for child in module.children() for each in child.parameters()):
+                deepspeed.zero.register_external_parameter(module, parameter)
+    model.tensor_access = _ZeroAccess()  # type: ignore[assignment]
+
+
+def _mark_gradient(parameter: Any) -> None:
+    # ZeRO-0's 16-bit wrapper of a torch optimizer looks for the mark on the gradient.
+    if parameter.grad is not None:
+        parameter.grad.tensor_model_parallel = True
+
+
+class _ZeroAccess(Access):
+    optimizer: Any = None
+
+    def read(self, tensor: Tensor) -> Tensor:
+        with require("deepspeed").zero.GatheredParameters([tensor]):  # does nothing below ZeRO-3
+            return tensor.detach().clone()
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        return require("deepspeed").utils.safe_get_full_grad(parameter) if parameter.requires_grad else None
+
+    def write(self, tensor: Tensor, value: Tensor) -> None:
+        with require("deepspeed").zero.GatheredParameters([tensor], modifier_rank=0):
+            tensor.detach().copy_(value)
+
+    def finish_writing(self) -> None:
+        if hasattr(self.optimizer, "refresh_fp32_params"):  # or the next step would put the old weights back
+            self.optimizer.refresh_fp32_params()
