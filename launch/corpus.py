@@ -20,6 +20,7 @@ from ..parallel.files import replacing
 from .text import encode_chat, encode_text
 
 STARTS, LEARNED, ID = 1 << 30, 1 << 29, (1 << 29) - 1
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _PIECE = 1 << 18  # characters of a text file that are tokenized at once
 
 
@@ -138,6 +139,8 @@ def _row(row: Any, tokenizer: Any) -> Iterator[Run]:
         isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str) for m in messages
     ):
         raise ValueError('"messages" must be a list of objects with "role" and "content" strings')
+    if unknown := {message["role"] for message in messages} - set(_ROLES):
+        raise ValueError(f"unknown role {unknown.pop()!r}; use {', '.join(_ROLES)}")
     if not any(message["role"] == "assistant" for message in messages[1:]):
         raise ValueError('"messages" has no reply, with the role "assistant", to learn from')
     if not tokenizer.chat_template:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..config import check_config, read_config, setting
-from ..engine import initialize_deepspeed
 from ..parallel.checkpoint import MANIFEST, load_checkpoint, save_checkpoint
 from ..parallel.mesh import Mesh
 from ..parallel.training import clip_grad_norm_, data_parallel
+from ..zero.config import check_config, read_config, setting
+from ..zero.engine import initialize_deepspeed
 from .settings import Settings
 
 

@@ -65,6 +65,7 @@ def test_each_epoch_visits_every_row_in_an_order_of_its_own(packed):
         '{"text": "\\ud83d"}',
         '{"messages": "hi"}',
         '{"messages": [{"role": "user", "content": "a"}]}',
+        json.dumps({"messages": [{"role": role, "content": "a"} for role in ("user", "Assistant", "assistant")]}),
     ],
 )
 def test_a_bad_row_is_refused_with_its_line_number(row, packed):
