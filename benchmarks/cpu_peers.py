@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contexts", type=int, nargs="*", default=[128, 2048, 4096, 8192])
     parser.add_argument("--tokens", type=int, default=512, help="for prefill and training")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", help="write decode time against context to this image")
     args = parser.parse_args(argv)
     shape = SHAPES["smollm2-135m"] | {"num_attention_heads": 8, "num_key_value_heads": 4}

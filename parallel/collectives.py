@@ -144,7 +144,8 @@ class _Pair(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.back = back
-        return there(x)
+        # torch 2.11 compiles a result that aliases the input, or was changed in place, to a gradient of zero.
+        return there(x).clone() if torch.compiler.is_compiling() else there(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

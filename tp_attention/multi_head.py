@@ -1,7 +1,6 @@
 """Multi-head self- and cross-attention with pluggable positional encodings, sharded by heads."""
 
 import math
-from itertools import groupby
 from typing import Any
 
 from torch import Tensor, nn
@@ -65,7 +64,7 @@ class MultiHeadAttention(HeadBlock):
             shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
             raise ValueError(f"query, key and value have shapes {shapes}; expected one batch size and one key length")
         if mask is not None:  # checked before the cache changes
-            past = kv_cache["k"].shape[2] if kv_cache and "k" in kv_cache else 0
+            past = kv_cache["k"].shape[2] if kv_cache and kv_cache.get("k") is not None else 0
             mask = for_heads(whole_mask(mask != 0, "mask", q, self.n_heads, past + k.shape[2]), self.local_heads)
 
         point = injection_point(self.pe)
@@ -100,9 +99,10 @@ class MultiHeadAttention(HeadBlock):
         """Inputs that are one tensor enter together, at the cost of one collective."""
         if lengths is None and self.sequence_parallel and self.mesh.tp_size > 1:
             raise ValueError("sequence-parallel parts are padded; pass lengths=(query length, key length) of the whole")
-        heads: list[Tensor] = []
-        for _, run in groupby(inputs, lambda name: (id(inputs[name]), lengths and lengths[name != "query"])):
-            names = list(run)
-            length = lengths[names[0] != "query"] if lengths else None
-            heads += map(self.split_heads, self.project(inputs[names[0]], [f"{n[0]}_proj" for n in names], length))
-        return heads
+        q_len, k_len = lengths or (None, None)
+        runs: list[tuple[Tensor, list[str], int | None]] = []
+        for name, x in inputs.items():
+            if not (runs and runs[-1][0] is x):
+                runs.append((x, [], q_len if name == "query" else k_len))
+            runs[-1][1].append(f"{name[0]}_proj")
+        return [self.split_heads(out) for run in runs for out in self.project(*run)]

@@ -3,10 +3,12 @@
 import copy
 import inspect
 import itertools
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
 import torch
+from numpy.lib import NumpyVersion
 
 import tp_attention as tpa
 from tests.models import close, left_padded, model_pair
@@ -48,6 +50,8 @@ def against_twin(mesh, family, heads, dtype, stored, head_dim, tolerance):
     ],
 )
 def test_decoding_with_kernels_matches_the_twin(ranks, family, heads, dtype, stored, head_dim, tolerance):
+    if not (GPU and ranks == 1) and version("triton").startswith("3.6.") and NumpyVersion(version("numpy")) >= "2.4.0":
+        pytest.skip("Triton 3.6's interpreter needs numpy below 2.4")
     options = {"device": "cuda"} if GPU and ranks == 1 else {"env": interpreted}
     run_ranks(ranks, against_twin, family, heads, dtype, stored, head_dim, tolerance, **options)
 

@@ -171,6 +171,19 @@ def test_sequence_parallelism_works_at_any_lengths():
     run_ranks(3, split_by_tokens)
 
 
+def compiled(mesh):
+    attention, weights = build(mesh, "alibi", 7)
+    x, whole = (
+        torch.randn(2, 5, 7 * D).double().requires_grad_(),
+        torch.compile(attention, fullgraph=True, backend="aot_eager"),
+    )
+    assert_same(attention, weights, (x,), whole(x, x, x), formula("alibi", weights, x, x, x, None))
+
+
+def test_compile_traces_it_as_one_graph():
+    run_ranks(2, compiled)
+
+
 def count_collectives(mesh):
     counts = {}
     for name in ("none", "rotary", "alibi", "shaw", "t5", "local"):
@@ -225,8 +238,8 @@ def real_layers(mesh):
     ours.scale = 1.0
     names = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "o": "out_proj", "relative_attention_bias": "pe.embedding"}
     tpa.load_full_state_dict(ours, {f"{new}.weight": getattr(theirs, old).weight for old, new in names.items()})
-    x = torch.randn(1, 200, 512) / 10
-    close(ours(x, x, x), theirs(x)[0])
+    x = torch.randn(1, 200, 512).double() / 10
+    close(ours.double()(x, x, x).float(), theirs.double()(x)[0].float())  # its softmax may be in float32 even so
 
 
 def test_it_reproduces_layers_of_whisper_and_t5():

@@ -70,7 +70,7 @@ class ShardedCache(Cache):
 
     def crop(self, tokens: int) -> None:
         """Keep the first `tokens`, or drop the last `-tokens`. As in transformers, `crop(0)` changes nothing."""
-        length = min(layer.length for layer in self.layers)
+        length, tokens = min(layer.length for layer in self.layers), int(tokens)  # `generate` may pass a tensor
         keep = min(tokens, length) if tokens > 0 else max(0, length + tokens)
         if keep == 0:
             return self.reset()
