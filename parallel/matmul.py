@@ -6,6 +6,7 @@ The choice is by processor and not by timing, so that the same run always rounds
 import os
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,7 +27,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (AVOIDS_MKL and is_plain_inference(x) and weight.dtype is torch.float32 and weight.numel() >= _SMALL):
         return F.linear(x, weight, bias)
     if USES_NUMPY and x.numel() == x.shape[-1]:
-        y = torch.from_numpy(x.numpy() @ weight.numpy().T)
+        # One dot product a row reads the weights as a single stream, which is faster than a matrix-vector product.
+        y = torch.from_numpy(np.vecdot(x.contiguous().numpy()[..., None, :], weight.numpy()))
         return y if bias is None else y.add_(bias)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 

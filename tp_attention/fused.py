@@ -1,7 +1,5 @@
 """PyTorch's fused attention kernels: the layouts that reach them, and the private ops that return the log-sum-exp."""
 
-from functools import reduce
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,31 +8,35 @@ from torch import Tensor
 from .parallel.matmul import USES_NUMPY, is_plain_inference
 from .sight import hide
 
+_BLOCK = 64  # keys
+
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float) -> Tensor:
     shape = q.shape
     q, k, v, mask = arrange(q, k, v, mask, _needs_equal_heads(q, mask))
-    if (
-        USES_NUMPY
-        and shape[2] == 1
-        and q.shape[2] <= 3
-        and mask is None
-        and not (causal or dropout)
-        and is_plain_inference(q)
-    ):
-        return _by_vectors(q * scale, k, v).reshape(shape)
+    plain = USES_NUMPY and is_plain_inference(q) and mask is None and not (causal or dropout)
+    if plain and shape[2] == 1 and q.shape[2] <= 8 and k.shape[2] >= 8 * _BLOCK:
+        return _by_blocks(q * scale, k, v).reshape(shape)
     grouped = bool(q.shape[1] != k.shape[1])
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped)
     return out.reshape(shape)
 
 
-def _by_vectors(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """For up to three queries a head, one matrix-vector product each is faster than MKL's matrix product."""
-    queries, keys, values = q.numpy()[:, :, :, None], k.numpy()[:, :, None].swapaxes(3, 4), v.numpy()[:, :, None]
-    spans = [slice(start, start + 1024) for start in range(0, k.shape[2], 1024)]  # the next query finds one in L2
-    scores = np.concatenate([queries @ keys[..., span] for span in spans], -1)
+def _by_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A few queries on many keys. OpenBLAS multiplies small matrices in place, where MKL would first repack K and V."""
+    queries, keys, values = q.numpy(), k.numpy(), v.numpy()
+    whole = keys.shape[2] // _BLOCK * _BLOCK
+
+    def blocks(x: np.ndarray) -> np.ndarray:
+        """(B, H, keys, n) -> a view of (B, H, blocks, _BLOCK, n)."""
+        return x[:, :, :whole].reshape(*x.shape[:2], whole // _BLOCK, _BLOCK, x.shape[3])
+
+    scores = np.empty((*q.shape[:3], keys.shape[2]), np.float32)
+    np.matmul(queries[:, :, None], blocks(keys).mT, out=blocks(scores.mT).mT)
+    np.matmul(queries, keys[:, :, whole:].mT, out=scores[..., whole:])
     weights = torch.from_numpy(scores).softmax(-1).numpy()
-    return torch.from_numpy(reduce(np.add, (weights[..., span] @ values[..., span, :] for span in spans)))
+    out = (blocks(weights.mT).mT @ blocks(values)).sum(2) + weights[..., whole:] @ values[:, :, whole:]
+    return torch.from_numpy(out)
 
 
 def has_lse_kernel(q: Tensor) -> bool:

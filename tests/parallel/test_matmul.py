@@ -22,9 +22,11 @@ def test_the_ways_around_mkl_give_the_same_product(rows, uses_numpy, monkeypatch
         assert matmul.linear(x, layer.weight, None).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("heads", [2, 6])
+@pytest.mark.parametrize("heads", [2, 6, 16])
+@pytest.mark.parametrize("keys", [1024, 1100])
 @torch.no_grad()
-def test_decoding_by_vectors_matches_the_formula(heads, monkeypatch):
+def test_decoding_by_blocks_matches_the_formula(heads, keys, monkeypatch):
     monkeypatch.setattr(fused, "USES_NUMPY", True)
-    q, (k, v) = torch.randn(3, heads, 1, 8), torch.randn(2, 3, 2, 2000, 8)[:, :, :, :1100]
+    monkeypatch.delattr(F, "scaled_dot_product_attention")
+    q, (k, v) = torch.randn(3, heads, 1, 8), torch.randn(2, 3, 2, 2000, 8)[:, :, :, :keys]
     close(fused.sdpa(q, k, v, None, False, 0.3, 0.0), formulas.attention(q, k, v, None, 0.3))
