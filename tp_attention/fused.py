@@ -9,12 +9,14 @@ from .parallel.matmul import USES_NUMPY, is_plain_inference
 from .sight import hide
 
 _BLOCK = 64  # keys
+# OpenBLAS's kernels for small matrices need AVX-512; without them `_by_blocks` is no faster than SDPA.
+_USES_BLOCKS = USES_NUMPY and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float) -> Tensor:
     shape = q.shape
     q, k, v, mask = arrange(q, k, v, mask, _needs_equal_heads(q, mask))
-    plain = USES_NUMPY and is_plain_inference(q) and mask is None and not (causal or dropout)
+    plain = _USES_BLOCKS and is_plain_inference(q) and mask is None and not (causal or dropout)
     if plain and shape[2] == 1 and q.shape[2] <= 8 and k.shape[2] >= 8 * _BLOCK:
         return _by_blocks(q * scale, k, v).reshape(shape)
     grouped = bool(q.shape[1] != k.shape[1])

@@ -26,7 +26,7 @@ def test_the_ways_around_mkl_give_the_same_product(rows, uses_numpy, monkeypatch
 @pytest.mark.parametrize("keys", [1024, 1100])
 @torch.no_grad()
 def test_decoding_by_blocks_matches_the_formula(heads, keys, monkeypatch):
-    monkeypatch.setattr(fused, "USES_NUMPY", True)
+    monkeypatch.setattr(fused, "_USES_BLOCKS", True)
     monkeypatch.delattr(F, "scaled_dot_product_attention")
     q, (k, v) = torch.randn(3, heads, 1, 8), torch.randn(2, 3, 2, 2000, 8)[:, :, :, :keys]
     close(fused.sdpa(q, k, v, None, False, 0.3, 0.0), formulas.attention(q, k, v, None, 0.3))
