@@ -148,11 +148,11 @@ def in_turns(mesh: tpa.Mesh, timers: dict[tuple[str, str], Callable[[], list[flo
 def draw(results: dict[str, dict[str, float]], contexts: list[int], path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((6.4, 3.6), layout="tight")
+    figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
     for name in (ALONE, THEIR_TP, AUTO_TP, OURS):
         axes.plot(contexts, [1e3 * results[f"decode at {context}"][name] for context in contexts], "o-", label=name)
     axes.set(xlabel="tokens of context", ylabel="ms per token", ylim=0, title="Decode on two CPU ranks")
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=120)
