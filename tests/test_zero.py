@@ -90,27 +90,61 @@ def test_bf16_is_within_one_percent(stage, heads):
     assert all((state[name] - value).norm() < 0.01 * value.norm() for name, value in expected.items())
 
 
-def overflow(mesh, stage):
+def allow_fp16():
     from deepspeed import get_accelerator
 
     # Only the processor's speed is in question: torch computes in float16 on any.
     type(get_accelerator()).is_fp16_supported = lambda _: True
+
+
+def overflow(mesh, stage):
+    allow_fp16()
     model = tpa.parallelize(build((6, 1)), mesh)
     faults = [torch.inf] * (mesh.rank == 3)
     model.model.layers[0].mlp.down_proj.weight.register_hook(lambda g: g * faults.pop() if faults else g)
-    engine = start(mesh, model, configured(stage, {"fp16": {"enabled": True, "initial_scale_power": 4}}))
+    fp16 = {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}
+    engine = start(mesh, model, configured(stage, {"fp16": fp16}))
     before = tpa.full_state_dict(engine)
     for batch in micro_batches(0, mesh):
         engine.backward(engine(**batch).loss)
         engine.step()
     assert engine.skipped_steps == 1 and all(map(torch.equal, before.values(), tpa.full_state_dict(engine).values()))
-    return fit_engine(engine, range(2), mesh)
+    scale = engine.optimizer.loss_scale
+    history = fit_engine(engine, range(3), mesh)
+    assert engine.optimizer.loss_scale > scale  # so these steps include one at which the scale rises
+    return history
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(stage):
     for history in run_ranks(4, overflow, stage, tp=2):
-        assert (history / one_process((6, 1))[0][:2] - 1).abs().max() < 0.01
+        assert (history / one_process((6, 1))[0][:3] - 1).abs().max() < 0.01
+
+
+def unclipped_fp16(mesh, stage):
+    allow_fp16()
+    model = tpa.parallelize(build((6, 1)), mesh).train()
+    fp16 = {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}
+    config = configured(stage, {"fp16": fp16, "gradient_clipping": 0.0, "zero_allow_untested_optimizer": True})
+    config["zero_optimization"]["allgather_bucket_size"] = 3000
+    engine = tpa.initialize_deepspeed(model=model, mesh=mesh, config=config, optimizer=sgd(model))[0]
+    fit_engine(engine, range(3), mesh)
+    assert engine.optimizer.loss_scale > 2**4
+    return tpa.full_state_dict(engine)
+
+
+def sgd(model):
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_fp16_steps_keep_their_size_as_the_loss_scale_rises(stage):
+    model = build((6, 1))
+    optimizer, weight = sgd(model), model.model.layers[0].self_attn.o_proj.weight
+    initial = weight.detach().clone()
+    fit(model, optimizer, range(3), clip=torch.inf)
+    actual = run_ranks(4, unclipped_fp16, stage, tp=2)[0]["model.layers.0.self_attn.o_proj.weight"]
+    assert abs((actual - initial).norm() / (weight - initial).norm() - 1) < 0.01
 
 
 def resume(mesh, folder, stage, saves):

@@ -26,7 +26,7 @@ def adam(model):
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2, eps=1e-3)
 
 
-def fit(model, optimizer, steps, mesh=None):
+def fit(model, optimizer, steps, mesh=None, clip=CLIP):
     """Each step's loss and gradient norm. Without a mesh this uses nothing of ours."""
     history = []
     for step in steps:
@@ -35,7 +35,7 @@ def fit(model, optimizer, steps, mesh=None):
             loss = model.train()(**batch)["loss"]
             (loss * (mesh.dp_size if mesh else 1)).backward()
             total += loss.detach()
-        norm = tpa.clip_grad_norm_(model, CLIP) if mesh else nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        norm = tpa.clip_grad_norm_(model, clip) if mesh else nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
         optimizer.zero_grad()
         history.append([mesh.dp.all_reduce(total) if mesh else total, norm])

@@ -1,4 +1,4 @@
-"""Start a DeepSpeed engine, and correct it where it would differ from one device."""
+"""Start a DeepSpeed engine on a sharded model."""
 
 import os
 from functools import partial
@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ..optional import require
 from ..parallel.inventory import mesh_of
 from ..parallel.mesh import Mesh
 from .checkpoint import load, save
 from .config import check_config, check_optimizer, read_config
+from .corrections import correct
 from .marks import DeepSpeedMPU, mark_for_deepspeed
 
 
@@ -48,38 +48,8 @@ def initialize_deepspeed(
     )
     engine = results[0]
     check_optimizer(type(engine.basic_optimizer).__name__)
-    if type(engine.optimizer).__name__ in ("FP16_Optimizer", "FP16_UnfusedOptimizer"):
-        _undo_warm_up_step(engine)
-    if type(engine.optimizer).__name__ == "FP16_UnfusedOptimizer":
-        engine.get_global_grad_norm = partial(_unscaled_norm, engine)
+    correct(engine)
     model.tensor_access.optimizer = engine.optimizer
-    engine.clip_fp32_gradients = partial(_clip_and_record, engine)
     engine.save_checkpoint = partial(save, engine, mesh)
     engine.load_checkpoint = partial(load, engine, mesh)
     return results
-
-
-def _undo_warm_up_step(engine: Any) -> None:
-    """ZeRO-0's 16-bit wrappers allocate the state by a step on zero gradients, which decays the weights and puts
-    Adam's bias correction one step ahead.
-    """
-    for state in engine.basic_optimizer.state.values():
-        for key, value in state.items():
-            if isinstance(value, Tensor | int | float):
-                state[key] = value.zero_() if isinstance(value, Tensor) else 0
-    for group in engine.basic_optimizer.param_groups:
-        if "step" in group:
-            group["step"] = 0
-    engine.optimizer.refresh_fp32_params()
-
-
-def _unscaled_norm(engine: Any) -> float | None:
-    """This wrapper alone reports the norm with float16's loss scale still in it."""
-    norm = engine._global_grad_norm
-    return norm and norm / engine.optimizer.loss_scale_config.cur_scale
-
-
-def _clip_and_record(engine: Any) -> None:
-    """ZeRO-0 in float32 is the one case in which DeepSpeed drops the norm that it computed."""
-    clip = require("deepspeed").runtime.utils.clip_grad_norm_
-    engine._global_grad_norm = clip(engine.module.parameters(), engine.gradient_clipping(), mpu=engine.mpu)
