@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from ..parallel.collectives import CollectiveError
 from ..parallel.heads import split_evenly
@@ -190,6 +192,8 @@ def describe(error: BaseException) -> str:
 def quieten_libraries() -> None:
     import transformers
 
+    # Unless multiprocessing forks, tqdm's own lock is a file in /dev/shm, which a failing rank leaks with a warning.
+    tqdm.set_lock(threading.RLock())
     transformers.logging.set_verbosity_error()
     if not (sys.stderr.isatty() and is_first_rank()):
         transformers.logging.disable_progress_bar()

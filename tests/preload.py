@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -10,10 +11,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 sys.modules["triton"] = None  # it picks its interpreter or its compiler on import, and that is each test's choice
 
 import torch
+from tqdm import tqdm
 
 import tp_attention as tpa
 from tests.models import FAMILIES, tiny_model
 
+tqdm.set_lock(threading.RLock())  # its own would appear in /dev/shm, which tests in other workers watch
 for name in ("pytest", "torch._dynamo", "torch.testing", "tp_attention.launch.train", "tp_attention.launch.generate"):
     import_module(name)
 for family in FAMILIES:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from tqdm import tqdm
 
 from tests.ranks import CONTEXT
 from tp_attention.launch import cli
@@ -35,6 +36,7 @@ def _main(argv, environment, streams, before):
     for descriptor, mode in enumerate((os.O_RDONLY, os.O_WRONLY | os.O_APPEND, os.O_WRONLY | os.O_APPEND)):
         os.dup2(os.open(streams / str(descriptor), mode), descriptor)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    del tqdm._lock  # the forkserver's: the command has to bring its own
     if before:
         before()
     cli.main(argv)

@@ -35,9 +35,11 @@ def ranks_of(pid):
 @pytest.mark.parametrize("place", PLACES)
 def test_when_one_rank_fails_all_exit_quickly_and_the_cause_comes_first(place, fault, generating, training, tmp_path):
     argv, marker = training if place in ("backward", "save") else generating, tmp_path / "fault"
+    files = set(Path("/dev/shm").iterdir())
     outcome = command(*argv, ranks=3, before=partial(plant, place, fault, marker))
     assert outcome.status and time.time() - marker.stat().st_mtime < 15
     assert "rank 1" in first_words(outcome) and CAUSES[fault] in first_words(outcome)
+    assert set(Path("/dev/shm").iterdir()) <= files
     if place == "save":
         assert command(*training, "steps=3", "--json").json["step"] == 3
 
