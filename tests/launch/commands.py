@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,7 @@ def _main(argv, environment, streams, before):
     for descriptor, mode in enumerate((os.O_RDONLY, os.O_WRONLY | os.O_APPEND, os.O_WRONLY | os.O_APPEND)):
         os.dup2(os.open(streams / str(descriptor), mode), descriptor)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored if the tests are a background job
     del tqdm._lock  # the forkserver's: the command has to bring its own
     if before:
         before()
