@@ -14,6 +14,7 @@ from tests.training import CLIP, MICRO_BATCHES, OwnModel, adam, fit, micro_batch
 
 pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 BF16 = {"bf16": {"enabled": True}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}}
 
 
 def build(kind):
@@ -35,9 +36,9 @@ def configured(stage, extra=None, **zero):
     } | (extra or {})
 
 
-def start(mesh, model, config):
+def start(mesh, model, config, optimizer=adam):
     config = config | {"zero_optimization": config["zero_optimization"] | {"allgather_bucket_size": 3000}}
-    return tpa.initialize_deepspeed(model=model.train(), mesh=mesh, config=config, optimizer=adam(model))[0]
+    return tpa.initialize_deepspeed(model=model.train(), mesh=mesh, config=config, optimizer=optimizer(model))[0]
 
 
 def fit_engine(engine, steps, mesh, after_backward=lambda: None):
@@ -102,8 +103,7 @@ def overflow(mesh, stage):
     model = tpa.parallelize(build((6, 1)), mesh)
     faults = [torch.inf] * (mesh.rank == 3)
     model.model.layers[0].mlp.down_proj.weight.register_hook(lambda g: g * faults.pop() if faults else g)
-    fp16 = {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}
-    engine = start(mesh, model, configured(stage, {"fp16": fp16}))
+    engine = start(mesh, model, configured(stage, FP16))
     before = tpa.full_state_dict(engine)
     for batch in micro_batches(0, mesh):
         engine.backward(engine(**batch).loss)
@@ -123,11 +123,8 @@ def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(stage):
 
 def unclipped_fp16(mesh, stage):
     allow_fp16()
-    model = tpa.parallelize(build((6, 1)), mesh).train()
-    fp16 = {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}
-    config = configured(stage, {"fp16": fp16, "gradient_clipping": 0.0, "zero_allow_untested_optimizer": True})
-    config["zero_optimization"]["allgather_bucket_size"] = 3000
-    engine = tpa.initialize_deepspeed(model=model, mesh=mesh, config=config, optimizer=sgd(model))[0]
+    config = configured(stage, FP16 | {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True})
+    engine = start(mesh, tpa.parallelize(build((6, 1)), mesh), config, sgd)
     fit_engine(engine, range(3), mesh)
     assert engine.optimizer.loss_scale > 2**4
     return tpa.full_state_dict(engine)
