@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 
 import tp_attention as tpa
 from benchmarks.common import check, on_cpu_ranks
+from tp_attention.hf.model import is_sharded
 from tp_attention.launch.shapes import SHAPES
 from tp_attention.launch.table import table
 from tp_attention.launch.timing import DECODE_STEPS, time_decode, timed
@@ -78,7 +79,7 @@ def compare(mesh: tpa.Mesh, folder: str, args: argparse.Namespace) -> None:
 
 @torch.no_grad()
 def prefill(ids: torch.Tensor, model: Any) -> torch.Tensor:
-    cache = tpa.ShardedCache(model, ids.shape[1]) if hasattr(model, "mesh") else DynamicCache()
+    cache = tpa.ShardedCache(model, ids.shape[1]) if is_sharded(model) else DynamicCache()
     return model(ids, past_key_values=cache, logits_to_keep=1).logits
 
 
@@ -109,9 +110,9 @@ def decode(mesh: tpa.Mesh, models: dict[str, Any], context: int, rounds: int) ->
         k, v = states if name == ALONE else states.chunk(2, 2)[mesh.rank]
         if kind == "sharded":
             cache = tpa.ShardedCache(model, capacity)
-            for layer in cache.layers:
-                layer.write(k, v, 0)
-                layer.advance(context)
+            for layer in cache.store.layers:
+                layer.write(k, v, slice(0, 1), 0)
+            cache.store.adopt(1, context)
             return cache
         cache = DynamicCache() if kind == "dynamic" else StaticCache(model.config, capacity)
         for index in range(model.config.num_hidden_layers):
@@ -139,7 +140,7 @@ def in_turns(mesh: tpa.Mesh, timers: dict[tuple[str, str], Callable[[], list[flo
             if name != ALONE or mesh.rank == 0:
                 times[name, setting] += timer()
             dist.barrier()  # sleeps, so that one thread has the machine to itself
-        medians = mesh.world_host.gather_objects({key: statistics.median(each) for key, each in times.items()})[0]
+        medians = mesh.world.gather_objects({key: statistics.median(each) for key, each in times.items()})[0]
         best = {name: min(value for key, value in medians.items() if key[0] == name) for name, _ in medians}
         timers = {key: timer for key, timer in timers.items() if medians[key] < 1.5 * best[key[0]]}
     return best

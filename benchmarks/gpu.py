@@ -7,6 +7,7 @@ import argparse
 import copy
 import json
 import statistics
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -21,7 +22,9 @@ from transformers.models.llama import modeling_llama as llama
 
 import tp_attention as tpa
 from benchmarks.common import check
-from tp_attention.core import Scoring
+from tp_attention.attention.batch import Batch
+from tp_attention.attention.cached import attend_cached
+from tp_attention.attention.core import Scoring
 from tp_attention.launch.bench import attention_flops
 from tp_attention.launch.shapes import SHAPES
 from tp_attention.launch.table import table
@@ -32,7 +35,7 @@ BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.E
 Row = tuple[str, float, float | None, dict[str, float]]  # the work, our seconds, the floor's, and each peer's
 
 
-def main(argv: list[str]) -> None:
+def main(argv: list[str]) -> int:
     parts = ["core", "layer", "training", "model"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -42,15 +45,23 @@ def main(argv: list[str]) -> None:
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error("there is no GPU; --rehearse checks this benchmark on the CPU")
     bench = Bench(args.rehearse)
-    rows = [row for part in args.only for row in getattr(bench, part)()]
+    rows, failed = [], False
+    for part in args.only:
+        try:
+            for row in getattr(bench, part)():
+                rows.append(row)
+        except Exception:  # the other parts are still worth their time on a GPU
+            failed = True
+            traceback.print_exc()
     if args.json:
         print(json.dumps([dict(zip(("work", "seconds", "floor_seconds", "peers"), row, strict=True)) for row in rows]))
-        return
+        return int(failed)
     lines = [["work", "ms", "x floor", "peers' time over ours"]]
     for work, ours, floor, peers in rows:
         ratios = ", ".join(f"{name} {seconds / ours:.2f}x" for name, seconds in peers.items())
         lines.append([work, f"{ours * 1e3:.3f}", f"{ours / floor:.2f}" if floor else "", ratios])
     print("A rehearsal on the CPU" if args.rehearse else torch.cuda.get_device_name(), table(lines), sep="\n")
+    return int(failed)
 
 
 class Bench:
@@ -103,19 +114,20 @@ class Bench:
 
         def sdpa(layer: Any, folded: bool) -> Tensor:
             queries = q.view(*k.shape[:2], -1, size) if folded else q
-            return F.scaled_dot_product_attention(queries, *layer.reader(q.dtype)(held), enable_gqa=not folded).view_as(
-                q
-            )
+            return F.scaled_dot_product_attention(
+                queries, *layer.read(slice(None), held, q.dtype), enable_gqa=not folded
+            ).view_as(q)
 
-        with cache.one_step(batch):
-            ours = [partial(cache.attend, i, q, k, v, None, Scoring(size**-0.5), None, None) for i in range(len(stack))]
-            check("the decode kernel", ours[0](), sdpa(cache.layers[0], True), TOLERANCE)
+        with cache.extend(batch, 1) as placement:
+            step = Batch(torch.zeros(1, 1), placement=placement)
+            ours = [partial(attend_cached, q, k, v, step, i, Scoring(size**-0.5)) for i in range(len(stack))]
+            check("the decode kernel", ours[0](), sdpa(cache.store.layers[0], True), TOLERANCE)
             seconds, peers = self.replayed(ours), {}
         for backend in BACKENDS if dtype is None else ():
             for folded in (False, True):
                 with suppress(RuntimeError), sdpa_kernel(backend):  # not every backend takes every layout
                     peers[backend.name.lower(), folded] = self.replayed(
-                        [partial(sdpa, x, folded) for x in cache.layers]
+                        [partial(sdpa, x, folded) for x in cache.store.layers]
                     )
         best = {f"SDPA {min(peers, key=peers.get)[0]}": min(peers.values())} if peers else {}
         return seconds, cache.nbytes / len(stack) / self.bandwidth, best
@@ -127,14 +139,15 @@ class Bench:
         positions = torch.tensor([[past]], device=x.device)
 
         def concatenating(index: int) -> Tensor:
-            attention, stored = stack[index], cache.layers[index].states[:, :, :, :past]
+            attention, stored = stack[index], cache.store.layers[index].states[:, :, :, :past]
             q, k, v = (attention.split_heads(getattr(attention, f"{name}_proj")(x)) for name in "qkv")
             q, k, _ = attention.rope(q, k, positions)
             k, v = (llama.repeat_kv(torch.cat(pair, 2), 4) for pair in zip(stored, (k, v), strict=True))
             return attention.join_heads(F.scaled_dot_product_attention(q, k, v))
 
-        with cache.one_step(1):
-            ours = [partial(attention, x, positions, cache, index) for index, attention in enumerate(stack)]
+        with cache.extend(1, 1) as placement:
+            step = Batch(positions, placement=placement)
+            ours = [partial(attention.run, x, step, cache, index) for index, attention in enumerate(stack)]
             check("the layer", ours[0](), concatenating(0), TOLERANCE)
             seconds = self.replayed(ours)
         peer = self.replayed([partial(concatenating, index) for index in range(len(stack))])
@@ -197,7 +210,7 @@ class Bench:
 
         def copied(into: Any) -> Any:
             into.reset()
-            for index, layer in enumerate(cache.layers):
+            for index, layer in enumerate(cache.store.layers):
                 into.update(*layer.states[:, :, :, :past], index)
             return into
 

@@ -32,12 +32,12 @@ def measure(mesh: tpa.Mesh, lengths: list[int]) -> None:
     rows = [["tokens", "cache a rank", "peak beyond it", "decode ms", "ms per 1,000 tokens"]]
     for length in [min(lengths), *lengths]:  # the first run is a warm-up
         ids, cache = torch.randint(8000, (1, length)), tpa.ShardedCache(model, length + DECODE_STEPS + 3)
-        for layer in cache.layers:
-            layer.states.zero_()  # makes its pages resident
+        for tensor in (cache.store.ids, *(layer.states for layer in cache.store.layers)):
+            tensor.zero_()  # makes its pages resident
         whole_call = partial(
             model.generate, ids, past_key_values=cache, max_new_tokens=4, eos_token_id=[], pad_token_id=-1
         )
-        peak, times = max(mesh.world_host.gather_objects(peak_memory(whole_call))), []
+        peak, times = max(mesh.world.gather_objects(peak_memory(whole_call))), []
         for _ in range(5):
             cache.crop(length - 1)
             times += time_decode(model, ids, cache)

@@ -65,6 +65,6 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
 
 
 def report(mesh: tpa.Mesh, name: str, size: int, whole: int) -> None:
-    fullest = max(mesh.world_host.gather_objects(size))
+    fullest = max(mesh.world.gather_objects(size))
     if mesh.rank == 0:
         print(f"{name}: {readable(fullest)} on the fullest rank, {fullest / whole:.1%}")

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PretrainedConfig, PreTrainedModel
 
-from ..cache import ShardedCache
 from ..hf.loading import from_config
+from ..inference.sharded_cache import ShardedCache
 from ..parallel.mesh import Mesh
+from ..parallel.model_state import mesh_of
 from .models import dtypes, model_or_shape
 from .ranks import choose_layout, run_on_ranks
 from .table import table
@@ -28,7 +30,7 @@ def run(args: Namespace) -> int:
     return run_on_ranks(layout, bench, args, config)
 
 
-def bench(mesh: Mesh, args: Namespace, config: Any) -> None:
+def bench(mesh: Mesh, args: Namespace, config: PretrainedConfig) -> None:
     on_cpu = mesh.device.type == "cpu"
     if args.shard_of:
         mesh = Mesh(args.shard_of, device=mesh.device)
@@ -38,7 +40,7 @@ def bench(mesh: Mesh, args: Namespace, config: Any) -> None:
     model = from_config(config, mesh, dtype)
     rows = []
     for work, tokens, times, floor in _measure(model, args, kv_dtype, bandwidth, rate):
-        floor = max(mesh.world_host.gather_objects(floor))  # the fullest rank sets the pace
+        floor = max(mesh.world.gather_objects(floor))  # the fullest rank sets the pace
         low, median, high = (1e3 * np.quantile(times, [0.25, 0.5, 0.75])).tolist()
         timings = {"median_ms": median, "quartiles_ms": [low, high], "floor_ms": 1e3 * floor}
         rows.append({"work": work, "tokens": tokens, **timings, "ratio": median / (1e3 * floor)})
@@ -59,10 +61,10 @@ def bench(mesh: Mesh, args: Namespace, config: Any) -> None:
 
 
 def _measure(
-    model: Any, args: Namespace, kv_dtype: torch.dtype, bandwidth: float, rate: float
+    model: PreTrainedModel, args: Namespace, kv_dtype: torch.dtype, bandwidth: float, rate: float
 ) -> Iterator[tuple[str, int, list[float], float]]:
     """For each kind of work: its name, its tokens, the seconds of each run, and this rank's floor."""
-    mesh, batch = model.mesh, args.batch
+    mesh, batch = mesh_of(model), args.batch
     default = 512 if mesh.device.type == "cpu" else 4096
     length = args.tokens or default
     body = sum(parameter.numel() for parameter in model.base_model.layers.parameters())
@@ -99,7 +101,7 @@ def _measure(
         yield "train", length, repeat(step, mesh, args.repeats), 3 * (flops + 2 * batch * length * head) / rate
 
 
-def attention_flops(model: Any, length: int) -> int:
+def attention_flops(model: PreTrainedModel, length: int) -> int:
     """Of one row on this rank, counting only the pairs that the mask leaves."""
     total = 0
     for layer in model.base_model.layers:

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .shapes import SHAPES
 
@@ -20,8 +20,8 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
 
-def _number(kind: type, rule: str, holds: Callable[[float], bool]) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+def _number(kind: type, rule: str, holds: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
         try:
             if holds(value := kind(text)):
                 return value
@@ -51,7 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tp-attention", description="Tensor-parallel attention for any head count and rank count.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, summary: str, has_ranks: bool = True) -> Callable[..., Any]:
+    def command(name: str, summary: str, has_ranks: bool = True) -> Callable[..., argparse.Action]:
         add = commands.add_parser(name, help=summary, description=summary).add_argument
         add("--tp", type=count, help="ranks that share the model (default: all of a launcher's, or 1)")
         add("--json", action="store_true", help="print the result as JSON")
@@ -61,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
             add("--timeout", type=seconds, default=600, help="seconds that a collective may wait (default: 600)")
         return add
 
-    def add_dtypes(add: Callable[..., Any], default: str) -> None:
+    def add_dtypes(add: Callable[..., argparse.Action], default: str) -> None:
         add("--dtype", choices=DTYPES, help=f"default: {default}")
         add("--kv-dtype", choices=(*DTYPES, "fp8", "float8_e4m3fn"), help="of the cache (default: --dtype)")
 

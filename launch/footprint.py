@@ -2,9 +2,9 @@
 
 import math
 from bisect import bisect_right
-from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
 from ..cache.layer import FP8, slots_needed
 from ..hf.loading import skeleton
@@ -13,7 +13,9 @@ from ..parallel.mesh import Mesh
 
 
 class Footprint:
-    def __init__(self, config: Any, tp: int, dtype: torch.dtype, kv_dtype: torch.dtype, batch: int = 1) -> None:
+    def __init__(
+        self, config: PretrainedConfig, tp: int, dtype: torch.dtype, kv_dtype: torch.dtype, batch: int = 1
+    ) -> None:
         model = skeleton(config, Mesh(tp), dtype)
         self.config, self.tp, self.dtype, self.kv_dtype, self.batch = config, tp, dtype, kv_dtype, batch
         self.attentions = [layer.self_attn for layer in model.base_model.layers]

@@ -1,17 +1,16 @@
-"""`tp-attention generate`: continue a prompt on the tuned path."""
+"""`tp-attention generate`: continue a prompt with a `ShardedCache`."""
 
 import json
 import time
 from argparse import Namespace
-from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, TextStreamer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, TextStreamer
 
-from ..cache import ShardedCache
 from ..hf.loading import from_pretrained
+from ..inference.sharded_cache import ShardedCache
 from ..parallel.agreement import together
 from ..parallel.mesh import Mesh
 from .job import Job, prepare, read_prompt
@@ -30,9 +29,9 @@ def run(args: Namespace) -> int:
 
 
 def _prepare_and_generate(mesh: Mesh, args: Namespace, layout: Layout) -> None:
-    with together(mesh.world_host):  # only one rank can read stdin, and only one host may have the file
-        text = read_prompt(args) if mesh.rank == 0 else None
-    _generate(mesh, prepare(args, layout, mesh.world_host.gather_objects(text)[0]))
+    with together(mesh.world):  # only one rank can read stdin, and only one host may have the file
+        text = read_prompt(args) if mesh.rank == 0 else ""
+    _generate(mesh, prepare(args, layout, mesh.world.gather_objects(text)[0]))
 
 
 def _generate(mesh: Mesh, job: Job) -> None:
@@ -96,7 +95,7 @@ def _reuse(cache: ShardedCache, job: Job) -> None:
 class _Stream(TextStreamer):
     """Notes when each token arrives, and prints it."""
 
-    def __init__(self, tokenizer: Any, bar: tqdm, prints: bool) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, bar: tqdm, prints: bool) -> None:
         super().__init__(tokenizer, skip_special_tokens=True)
         self.bar, self.prints, self.start = bar, prints, time.perf_counter()
         self.times: list[float] = []

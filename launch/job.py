@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
-from ..cache.files import read_header
-from ..rope import rope_settings
+from ..inference.cache_file import read_header
+from ..positions.rope import rope_settings
 from .footprint import Footprint, readable
 from .models import checked_config, dtypes, fetch_weights, load_tokenizer
 from .ranks import Layout, say
@@ -82,7 +83,7 @@ def prepare(args: Namespace, layout: Layout, text: str) -> Job:
     return Job(args, text, ids, lasting, capacity, dtype, kv_dtype, changes)
 
 
-def _scaled_rope(config: Any, kind: str, factor: float | None, tokens: int) -> dict[str, Any]:
+def _scaled_rope(config: PretrainedConfig, kind: str, factor: float | None, tokens: int) -> dict[str, Any]:
     per_layer_type = "full_attention" in config.rope_parameters  # windows see no long distances, and stay
     current = rope_settings(config, "full_attention")
     if current["rope_type"] != "default":

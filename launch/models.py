@@ -1,17 +1,18 @@
 """From the command's arguments to a config, a tokenizer and dtypes, before any rank starts."""
 
 from argparse import Namespace
-from typing import Any
 
 import torch
 import transformers
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from ..hf.loading import TEXT_FILES, WEIGHT_FILES, fetch, read_config, stored_tensors
+from ..hf.hub import TEXT_FILES, WEIGHT_FILES, fetch
+from ..hf.loading import read_config, stored_tensors
 from ..parallel.heads import plan_heads
 from .shapes import SHAPES
 
 
-def checked_config(model: str, tp: int, **changes: Any) -> Any:
+def checked_config(model: str, tp: int, **changes: object) -> PretrainedConfig:
     config = read_config(fetch(model, TEXT_FILES), **changes)
     plan_heads(config.num_attention_heads, config.num_key_value_heads, tp)
     return config
@@ -22,7 +23,7 @@ def fetch_weights(model: str) -> None:
     stored_tensors(fetch(model, WEIGHT_FILES))
 
 
-def model_or_shape(args: Namespace, tp: int, default: str) -> Any:
+def model_or_shape(args: Namespace, tp: int, default: str) -> PretrainedConfig:
     if args.model and args.shape:
         raise ValueError("give --model or --shape, not both")
     if args.model:
@@ -32,7 +33,7 @@ def model_or_shape(args: Namespace, tp: int, default: str) -> Any:
     return config
 
 
-def load_tokenizer(name_or_folder: str) -> Any:
+def load_tokenizer(name_or_folder: str) -> PreTrainedTokenizerBase:
     folder = fetch(name_or_folder, TEXT_FILES)
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise FileNotFoundError(f"{name_or_folder} has no tokenizer")

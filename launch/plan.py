@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import PretrainedConfig
 
 from ..parallel.heads import plan_heads
 from .footprint import Footprint, readable
@@ -50,7 +51,7 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _config(args: Namespace, tp: int) -> Any:
+def _config(args: Namespace, tp: int) -> PretrainedConfig:
     sizes = (args.heads, args.kv_heads, args.head_dim, args.layers, args.hidden_size, args.mlp_size, args.vocab_size)
     if (args.model or args.shape) and not any(sizes):
         return model_or_shape(args, tp, args.shape)
@@ -67,7 +68,7 @@ def _config(args: Namespace, tp: int) -> Any:
     return config
 
 
-def _better_sizes(config: Any, tp: int) -> dict[str, int | None]:
+def _better_sizes(config: PretrainedConfig, tp: int) -> dict[str, int | None]:
     """The fewest ranks whose fullest has no more of the cache than now, and the next size at which it has less."""
 
     def share(size: int) -> Fraction:

@@ -15,15 +15,16 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from ..parallel.collectives import CollectiveError
+from ..parallel.group import CollectiveError
 from ..parallel.heads import split_evenly
-from ..parallel.mesh import Mesh, init
+from ..parallel.mesh import Mesh
+from ..parallel.startup import init
 
 _PR_SET_PDEATHSIG = 1
 # Errors whose message says it all. Any other is our fault, and gets its traceback.
@@ -69,7 +70,7 @@ def choose_layout(tp: int | None, dp: int | None, device: str | None, timeout: f
     return Layout(tp, dp, device, timeout)
 
 
-def run_on_ranks(layout: Layout, work: Callable[..., int | None], *args: Any) -> int:
+def run_on_ranks(layout: Layout, work: Callable[..., int | None], *args: object) -> int:
     """Call `work(mesh, *args)` on every rank; returns the exit status."""
     if is_launched() or layout.size == 1:
         return _be_a_rank(layout, work, args)
@@ -77,7 +78,7 @@ def run_on_ranks(layout: Layout, work: Callable[..., int | None], *args: Any) ->
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     children: list[subprocess.Popen] = []
 
-    def pass_on(*_: Any) -> None:
+    def pass_on(*_: object) -> None:
         for process in children:
             process.terminate()
 
@@ -164,8 +165,7 @@ def _be_a_rank(layout: Layout, work: Callable[..., int | None], args: tuple) -> 
 def _fail(error: Exception, mesh: Mesh | None, layout: Layout) -> NoReturn:
     """Say why and leave at once: an orderly exit would wait for ranks that may be waiting for us."""
     rank = int(os.environ.get("RANK", 0))
-    shared = mesh and mesh.world_host.shared
-    gone = shared.dead_ranks() if shared else []
+    gone = mesh.world.dead_ranks() if mesh else []
     expected = isinstance(error, EXPLAINED)
     cause = describe(error) if expected else f"{type(error).__name__}: {describe(error)}"
     if gone:

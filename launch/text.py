@@ -6,15 +6,18 @@ from functools import cache
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 _BREAK = "\U0010fffd"  # a private-use character, at which text is cut before it is tokenized
 
 
-def encode_text(tokenizer: Any, text: str, starts_document: bool = True) -> list[int]:
+def encode_text(tokenizer: PreTrainedTokenizerBase, text: str, starts_document: bool = True) -> list[int]:
     return tokenizer(text, add_special_tokens=starts_document, split_special_tokens=True)["input_ids"]
 
 
-def encode_chat(tokenizer: Any, messages: list[dict[str, Any]], wants_reply: bool) -> tuple[list[int], list[bool]]:
+def encode_chat(
+    tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, Any]], wants_reply: bool
+) -> tuple[list[int], list[bool]]:
     """The tokens of a conversation, and which of them are the assistant's, up to and including its end of turn."""
     controls = _control_tokens(tokenizer)
     messages = [m | {"content": controls.sub(lambda found: _BREAK.join(found[0]), m["content"])} for m in messages]
@@ -47,6 +50,6 @@ def shared_length(first: Sequence, second: Sequence) -> int:
 
 
 @cache
-def _control_tokens(tokenizer: Any) -> re.Pattern[str]:
+def _control_tokens(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
     names = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")

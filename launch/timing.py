@@ -4,30 +4,30 @@ import statistics
 import time
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache, PreTrainedModel
 
-from ..cache import ShardedCache
-from ..parallel.matmul import linear
+from ..inference.sharded_cache import ShardedCache
+from ..kernels.cpu import linear
 from ..parallel.mesh import Mesh
 
 DECODE_STEPS = 16
 
 
-def timed(work: Callable[[], Any], mesh: Mesh) -> float:
+def timed(work: Callable[[], object], mesh: Mesh) -> float:
     """Seconds for one call, which all ranks start together."""
     wait = torch.cuda.synchronize if mesh.device.type == "cuda" else lambda: None
     wait()
-    mesh.world_host.all_reduce(torch.zeros(1))
+    mesh.world.all_reduce(torch.zeros(1))
     start = time.perf_counter()
     work()
     wait()
     return time.perf_counter() - start
 
 
-def repeat(work: Callable[[], Any], mesh: Mesh, repeats: int) -> list[float]:
+def repeat(work: Callable[[], object], mesh: Mesh, repeats: int) -> list[float]:
     work()  # warm up
     return [timed(work, mesh) for _ in range(repeats)]
 
@@ -64,7 +64,7 @@ class StepClock:
         return [after - before for before, after in pairwise(self.times[3:])]
 
 
-def time_decode(model: Any, ids: Tensor, cache: Any, **options: Any) -> list[float]:
+def time_decode(model: PreTrainedModel, ids: Tensor, cache: Cache, **options: object) -> list[float]:
     """Seconds for each of DECODE_STEPS steps through `generate`."""
     clock, count = StepClock(), DECODE_STEPS + 3
     model.generate(
@@ -74,12 +74,12 @@ def time_decode(model: Any, ids: Tensor, cache: Any, **options: Any) -> list[flo
     return clock.steps
 
 
-def filled_cache(model: Any, context: int, batch: int, dtype: torch.dtype | None = None) -> ShardedCache:
+def filled_cache(model: PreTrainedModel, context: int, batch: int, dtype: torch.dtype | None = None) -> ShardedCache:
     """As after a prompt of `context` tokens, with random K and V in place of a long prefill."""
     cache = ShardedCache(model, context + DECODE_STEPS + 3, batch, dtype)
-    for layer in cache.layers:
+    for layer in cache.store.layers:
         layer.states.copy_(torch.randn(layer.states.shape[-2:], device=layer.states.device))
         if layer.exponents is not None:
             layer.exponents.zero_()
-        layer.advance(context)
+    cache.store.adopt(batch, context)
     return cache

@@ -6,22 +6,22 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..hf.compat import enable_recomputation
 from ..hf.loading import from_config, from_pretrained, skeleton
 from ..optional import require
 from ..parallel.agreement import agree, together
 from ..parallel.mesh import Mesh
-from .corpus import Corpus, pack
-from .engines import deepspeed_config
-from .loop import train
 from .models import checked_config, fetch_weights, load_tokenizer
 from .ranks import Layout, choose_layout, run_on_ranks, say
-from .settings import Settings, read_settings
+from .training.corpus import Corpus, pack
+from .training.engines import deepspeed_config
+from .training.loop import train
+from .training.settings import Settings, read_settings
 
 
 def run(args: Namespace) -> int:
@@ -67,7 +67,7 @@ def work(mesh: Mesh, settings: Settings, packed: list[Path], as_json: bool = Fal
     facts = {
         key: value for key, value in vars(settings).items() if not isinstance(value, str | list)
     }  # paths may differ
-    agree(mesh.world_host, "train", facts | {"data": corpus.checksum})
+    agree(mesh.world, "train", facts | {"data": corpus.checksum})
     final = Path(settings.output, "final")
     with redirect_stdout(sys.stderr):  # DeepSpeed talks there
         model = build_model(settings, mesh)
@@ -76,14 +76,14 @@ def work(mesh: Mesh, settings: Settings, packed: list[Path], as_json: bool = Fal
         say(f"saved at step {result['step']} on SIGTERM; the same command goes on from there")
         return 128 + signal.SIGTERM
     model.save_pretrained(final)
-    with together(mesh.world_host):
+    with together(mesh.world):
         if mesh.rank == 0:
             _tokenizer(settings).save_pretrained(final)
             print(json.dumps(result | {"folder": str(final)}) if as_json else final)
     return 0
 
 
-def build_model(settings: Settings, mesh: Mesh) -> Any:
+def build_model(settings: Settings, mesh: Mesh) -> PreTrainedModel:
     torch.manual_seed(settings.seed)
     changes = settings.model_config or {}
     # Only weights that train need float32. DeepSpeed keeps its own float32 copy of those.
@@ -100,13 +100,13 @@ def build_model(settings: Settings, mesh: Mesh) -> Any:
     return model if settings.lora is None else _add_lora(model, settings)
 
 
-def _add_lora(model: Any, settings: Settings) -> Any:
+def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:
     from ..hf.lora import get_peft_model, peft
 
     defaults = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"}
     return get_peft_model(model, peft.LoraConfig(**defaults | (settings.lora or {})))
 
 
-def _tokenizer(settings: Settings) -> Any:
+def _tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
     beside_the_config = str(Path(settings.model).parent) if settings.model.endswith(".json") else settings.model
     return load_tokenizer(settings.tokenizer or beside_the_config)

@@ -2,17 +2,16 @@
 
 import json
 from argparse import Namespace
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
-from ..cache import ShardedCache
 from ..hf.loading import from_pretrained
+from ..hf.parallelize import parallelize
+from ..inference.sharded_cache import ShardedCache
 from ..parallel.mesh import Mesh
-from ..parallel.state import full_gradients
-from ..sharding import parallelize
+from ..parallel.saving.whole import full_gradients
 from .models import checked_config, fetch_weights
 from .ranks import choose_layout, run_on_ranks
 from .table import table
@@ -43,7 +42,7 @@ def verify(mesh: Mesh, name: str | None, as_json: bool) -> int:
     gradients = full_gradients(model)
     del model, cache
 
-    errors = None
+    errors = []
     if mesh.tp_rank == 0:
         reference = _unsharded(name, mesh)
         expected_logits, expected_tokens = _exercise(reference, ids)
@@ -55,7 +54,7 @@ def verify(mesh: Mesh, name: str | None, as_json: bool) -> int:
             torch.stack([_error(gradients[key], expected[key], floor) for key in expected]).max(),
             (tokens != expected_tokens).sum(),
         ]
-    found = mesh.world_host.gather_objects(errors and [float(error) for error in errors])[:: mesh.tp_size]
+    found = mesh.world.gather_objects([float(error) for error in errors])[:: mesh.tp_size]
     logit_error, gradient_error, differing = torch.tensor(found).amax(0).tolist()
     ok = logit_error <= TOLERANCE and gradient_error <= TOLERANCE and not differing
     if mesh.rank == 0 and as_json:
@@ -69,7 +68,7 @@ def verify(mesh: Mesh, name: str | None, as_json: bool) -> int:
     return 0 if ok else MISMATCH
 
 
-def _unsharded(name: str | None, mesh: Mesh) -> Any:
+def _unsharded(name: str | None, mesh: Mesh) -> PreTrainedModel:
     options = {"dtype": torch.float32, "attn_implementation": "eager"}  # SDPA would ignore a softcap
     if name:
         return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **options).to(mesh.device)
@@ -82,7 +81,7 @@ def _unsharded(name: str | None, mesh: Mesh) -> Any:
     return AutoModelForCausalLM.from_config(config, **options).to(mesh.device).eval()
 
 
-def _exercise(model: Any, ids: Tensor, **cache: Any) -> tuple[Tensor, Tensor]:
+def _exercise(model: PreTrainedModel, ids: Tensor, **cache: ShardedCache) -> tuple[Tensor, Tensor]:
     """Leave gradients, and return the logits of the prompt and of each decode step, and the greedy tokens."""
     out = model(ids, labels=ids, use_cache=False)
     out.loss.backward()

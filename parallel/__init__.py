@@ -4,7 +4,7 @@ Shapes, here and in the whole project: B batch, Q new tokens, K keys, E hidden s
 heads, D head size. Inside a sharded block, H and KV count this rank's heads.
 """
 
-from .collectives import CollectiveError
+from .group import CollectiveError
 from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from .loss import vocab_parallel_cross_entropy
 from .mesh import Mesh

@@ -1,18 +1,18 @@
 """Turn disagreement between ranks into an error on every rank, where it would be a hang or a wrong result."""
 
 import time
+import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .collectives import Group
+from .group import Group
 from .mesh import Mesh
 
-ROLL_CALL_SECONDS = 30.0
+ROLL_CALL_SECONDS = 30.0  # until a warning
 
 
 def fingerprint(x: Tensor) -> str:
@@ -26,42 +26,47 @@ def fingerprint(x: Tensor) -> str:
     return f"{description} with checksum {zlib.crc32(sample, int(total) % 2**32):08x}"
 
 
-def agree(host_group: Group, occasion: str, facts: Mapping[str, Any]) -> None:
+def agree(group: Group, occasion: str, facts: Mapping[str, object]) -> None:
     """Raise on every rank unless all have the same `facts`. Tensors are compared by fingerprint."""
-    if host_group.is_silent:
+    if group.is_silent:
         return
     own = {name: fingerprint(fact) if isinstance(fact, Tensor) else repr(fact) for name, fact in facts.items()}
-    first, *others = host_group.gather_objects({"the call": occasion} | own)
-    for rank, other in zip(host_group.ranks[1:], others, strict=True):
+    first, *others = group.gather_objects({"the call": occasion} | own)
+    for rank, other in zip(group.ranks[1:], others, strict=True):
         for name in first | other:
             if first.get(name) != other.get(name):
                 raise ValueError(
-                    f"ranks disagree on {name} in {occasion}: rank {host_group.ranks[0]} has {first.get(name)}, "
+                    f"ranks disagree on {name} in {occasion}: rank {group.ranks[0]} has {first.get(name)}, "
                     f"rank {rank} has {other.get(name)}"
                 )
 
 
-def roll_call(mesh: Mesh, host_group: Group, call: str) -> None:
-    """Wait briefly for all ranks to enter `call`, which people tend to put under `if rank == 0`."""
-    if mesh.store is None or host_group.is_silent:
+def roll_call(mesh: Mesh, group: Group, call: str) -> None:
+    """Wait for all ranks to enter `call`, which people tend to put under `if rank == 0`."""
+    if mesh.store is None or group.is_silent:
         return
     # Counters in the store, unlike an unanswered collective, leave the group usable.
-    keys = {rank: f"{call} {host_group.ranks} {rank}" for rank in host_group.ranks}
+    keys = {rank: f"{call} {group.ranks} {rank}" for rank in group.ranks}
     turn = mesh.store.add(keys[mesh.rank], 1)
-    limit = min(ROLL_CALL_SECONDS, mesh.timeout)
-    deadline = time.monotonic() + limit
-    while absent := [rank for rank, key in keys.items() if mesh.store.add(key, 0) < turn]:
-        if time.monotonic() > deadline:
+    start, warned = time.monotonic(), False
+    rule = f"every rank must call {call}, since each holds a part"
+    while True:
+        dead = group.dead_ranks()  # asked first: a rank may answer and then exit
+        if not (absent := [rank for rank, key in keys.items() if mesh.store.add(key, 0) < turn]):
+            return
+        waited, gone = time.monotonic() - start, [rank for rank in absent if rank in dead]
+        if gone or waited > mesh.timeout:
             mesh.store.add(keys[mesh.rank], -1)
-            raise RuntimeError(
-                f"every rank must call {call}, since each holds a part; ranks {absent} did not within {limit:g} s. "
-                "Do not put it under `if rank == 0`"
-            )
-        time.sleep(0.005)
+            cause = f"ranks {gone} have exited" if gone else f"ranks {absent} did not within {mesh.timeout:g} s"
+            raise RuntimeError(f"{rule}; {cause}. Do not put it under `if rank == 0`")
+        if waited > ROLL_CALL_SECONDS and not warned:  # they may only be slow
+            warnings.warn(f"{rule}; still waiting for ranks {absent}. Is it under `if rank == 0`?", stacklevel=3)
+            warned = True
+        time.sleep(0.1 if warned else 0.005)
 
 
 @contextmanager
-def together(host_group: Group) -> Iterator[None]:
+def together(group: Group) -> Iterator[None]:
     """Run file work, without collectives, that can fail on some ranks only; raise the first failure on all."""
     failure = None
     try:
@@ -69,9 +74,9 @@ def together(host_group: Group) -> Iterator[None]:
     except (OSError, ValueError) as error:
         failure = error
     report = failure and (isinstance(failure, OSError), str(failure))
-    reports = host_group.gather_objects(report)
+    reports = group.gather_objects(report)
     if failure:
         raise failure
-    for rank, report in zip(host_group.ranks, reports, strict=True):
+    for rank, report in zip(group.ranks, reports, strict=True):
         if report:
             raise (OSError if report[0] else ValueError)(f"{report[1]} (on rank {rank})")

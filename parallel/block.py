@@ -1,13 +1,12 @@
 """Column-parallel projections, local work and a row-parallel projection, with one collective at each end."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from .layers import ColumnParallelLinear
-from .matmul import linear
+from .layers import ColumnParallelLinear, Matmul, ParallelLinear
 from .mesh import Mesh
 from .replicas import sums_gradients
 from .sequence import enter, leave
@@ -19,30 +18,35 @@ class Block(Sharded):
 
     input_names: tuple[str, ...]
     output_name: str
+    stored_as: Mapping[str, str] = {}  # for each projection that checkpoints hold as a part of another, that one's name
 
-    def shard_projections(self, mesh: Mesh, slices: Sequence[tuple[range, ...] | None]) -> None:
+    def shard_projections(self, mesh: Mesh, slices: Sequence[tuple[range, ...] | None], matmul: Matmul) -> None:
         """Cut the input projections and then the output projection, each into its entry of `slices`."""
         for name, parts in zip((*self.input_names, self.output_name), slices, strict=True):
             layer = getattr(self, name)
-            if not isinstance(layer, Sharded):
+            if not isinstance(layer, ParallelLinear):
                 raise ValueError(f"{name} is wrapped in {type(layer).__name__}; shard first and add adapters after")
-            layer.shard(mesh, parts)  # type: ignore[call-arg]
-            layer.in_block = True  # type: ignore[assignment]
+            layer.shard(mesh, parts)
+            layer.in_block, layer.matmul = True, matmul
         self.mesh = mesh
         self.pack()
 
+    def splits_sequence(self) -> bool:
+        """Whether inputs and outputs are this rank's part of the tokens."""
+        return self.sequence_parallel
+
     def project(self, x: Tensor, names: Sequence[str], length: int | None = None) -> Sequence[Tensor]:
         """Apply the named input projections to `x`: in inference, as one GEMM where that changes nothing."""
-        layers: list[Any] = [self._modules[name] for name in names]
-        x = enter(x, self.mesh.tp, self.sequence_parallel, length)
+        layers = [self._checked(name) for name in names]
+        x, gathered = enter(x, self.mesh.tp, self.splits_sequence(), length)
         if not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and (packed := _packed(layers)):
-            weight, bias, widths = packed
-            return linear(x, weight, bias).split_with_sizes(widths, -1)
-        return [self._checked(layer)(x) for layer in layers]
+            matmul, weight, bias, widths = packed
+            return matmul(x, weight, bias).split_with_sizes(widths, -1)
+        return [layer(x, gathered=gathered) if gathered and _is_ours(layer) else layer(x) for layer in layers]
 
     def join(self, x: Tensor) -> Tensor:
         """Apply the output projection and add up the ranks' results."""
-        return leave(self._checked(self._modules[self.output_name])(x), self.mesh.tp, self.sequence_parallel)
+        return leave(self._checked(self.output_name)(x), self.mesh.tp, self.splits_sequence())
 
     def pack(self) -> None:
         """Lay the input projections' weights end to end in one buffer."""
@@ -53,7 +57,7 @@ class Block(Sharded):
                 for parameter, view in zip(parameters, views, strict=True):
                     parameter.data = view
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A cast or a move gives each weight its own storage. Weights that were not packed are ZeRO's or FSDP2's.
         was_packed = _packed([getattr(self, name) for name in self.input_names]) is not None
         super()._apply(fn, recurse)
@@ -61,7 +65,9 @@ class Block(Sharded):
             self.pack()
         return self
 
-    def _checked(self, layer: Any) -> nn.Module:
+    def _checked(self, projection: str) -> nn.Module:
+        layer = self._modules[projection]
+        assert layer is not None
         if not isinstance(layer, Sharded) and self.mesh.tp_size > 1:
             for name, part in layer.named_modules():
                 if part._parameters and not isinstance(part, Sharded) and not sums_gradients(part):
@@ -72,23 +78,27 @@ class Block(Sharded):
         return layer
 
 
-def _packed(layers: Sequence[Any]) -> tuple[Tensor, Tensor | None, list[int]] | None:
-    """One weight and bias for all `layers`, and their widths, if none is wrapped or hooked and the views hold."""
-    for layer in layers:
-        hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__
-        if type(layer) is not ColumnParallelLinear or hooked:
-            return None
-    weights = [layer._parameters["weight"] for layer in layers]
-    biases = [layer._parameters["bias"] for layer in layers]
+def _is_ours(layer: nn.Module) -> TypeGuard[ColumnParallelLinear]:
+    return type(layer) is ColumnParallelLinear and "forward" not in layer.__dict__
+
+
+def _packed(layers: Sequence[nn.Module]) -> tuple[Matmul, Tensor, Tensor | None, list[int]] | None:
+    """One product for all `layers`, and their widths, if none is wrapped or hooked and the views hold."""
+    plain = [layer for layer in layers if _is_ours(layer) and not (layer._forward_hooks or layer._forward_pre_hooks)]
+    if len(plain) < len(layers):
+        return None
+    weights, biases = ([layer._parameters[kind] for layer in plain] for kind in ("weight", "bias"))
     weight, bias = _adjacent(weights), _adjacent(biases)
     if weight is None or (bias is None and any(each is not None for each in biases)):
         return None
-    return weight, bias, [each.shape[0] for each in weights]
+    return plain[0].matmul, weight, bias, [each.shape[0] for each in weights if each is not None]
 
 
-def _adjacent(parameters: Sequence[Any]) -> Tensor | None:
+def _adjacent(parameters: Sequence[Tensor | None]) -> Tensor | None:
     """The tensor of which `parameters` are consecutive rows, if there is one."""
     first, size, rows = parameters[0], 0, 0
+    if first is None:
+        return None
     for parameter in parameters:
         if type(parameter) is not nn.Parameter or parameter.data_ptr() != first.data_ptr() + size:
             return None

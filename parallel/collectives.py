@@ -1,130 +1,13 @@
-"""Every collective: first the plain ones on a `Group`, then each differentiable one beside its backward."""
+"""Every differentiable collective, beside its backward."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .shared_memory import SLOT_BYTES, SharedMemory
-
-
-class CollectiveError(RuntimeError):
-    """A collective failed because of another rank: it died, stalled or made a different call."""
-
-
-@dataclass(eq=False)
-class Group:
-    """Ranks that communicate. Without a `process_group` nothing is sent and only the shapes are right."""
-
-    ranks: tuple[int, ...] = (0,)  # global numbers
-    rank: int = 0  # this process's index in `ranks`
-    process_group: Any = None
-    shared: SharedMemory | None = None
-
-    @property
-    def size(self) -> int:
-        return len(self.ranks)
-
-    @property
-    def is_silent(self) -> bool:
-        return self.process_group is None or len(self.ranks) == 1
-
-    def __deepcopy__(self, memo: dict) -> "Group":
-        return self
-
-    def all_reduce(self, x: Tensor, in_place: bool = False) -> Tensor:
-        """The sum over ranks, bit-equal on all of them."""
-        if self.is_silent:
-            return x
-        # gloo corrupts a view that is not contiguous.
-        out = x if in_place and x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
-        if not self._uses_shared_memory(x):
-            self._call("all_reduce", dist.all_reduce, out)
-            return out
-        for piece, parts in self._exchange("all_reduce", out):
-            if len(parts) == 2:
-                torch.add(parts[0], parts[1], out=piece)
-                continue
-            total = parts[0].to(torch.float32 if x.dtype.itemsize == 2 else x.dtype, copy=True)
-            for part in parts[1:]:
-                total += part
-            piece.copy_(total)
-        return out
-
-    def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, stacked on a new first dimension."""
-        if self.is_silent:
-            return x.expand(self.size, *x.shape).contiguous()
-        x = x.contiguous()
-        out = x.new_empty(self.size, x.numel())
-        if self._uses_shared_memory(x):
-            done = 0
-            for piece, parts in self._exchange("all_gather", x):
-                for row, part in zip(out, parts, strict=True):
-                    row[done : done + piece.numel()] = part.view(-1)
-                done += piece.numel()
-        else:
-            self._call("all_gather", _all_gather_flat, out.view(-1), x.view(-1))
-        return out.view(self.size, *x.shape)
-
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        """The sum over ranks of `x[self.rank]`."""
-        if self.is_silent or self._uses_shared_memory(x):
-            return self.all_reduce(x)[self.rank].clone()
-        out = x.new_empty(x.shape[1:])
-        self._call("reduce_scatter", _reduce_scatter_flat, out.view(-1), x.contiguous().view(-1))
-        return out
-
-    def all_to_all(self, x: Tensor) -> Tensor:
-        """Row r of the result is rank r's `x[self.rank]`."""
-        if self.is_silent or self._uses_shared_memory(x):
-            return self.all_gather(x)[:, self.rank]
-        out = x.new_empty(x.shape)
-        self._call("all_to_all", dist.all_to_all_single, out, x.contiguous())
-        return out
-
-    def broadcast(self, x: Tensor) -> None:
-        """Overwrite `x` with the first rank's."""
-        if not self.is_silent:
-            self._call("broadcast", dist.broadcast, x, self.ranks[0])
-
-    def gather_objects(self, value: Any) -> list[Any]:
-        """Every rank's picklable `value`. For set-up and checks, on a host group."""
-        values = [value] * self.size
-        if not self.is_silent:
-            self._call("all_gather_object", dist.all_gather_object, values, value)
-        return values
-
-    def _uses_shared_memory(self, x: Tensor) -> bool:
-        return not torch.compiler.is_compiling() and self.shared is not None and x.is_cpu
-
-    def _exchange(self, name: str, x: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        assert self.shared is not None
-        label = f"{name} of {tuple(x.shape)} {x.dtype}"
-        for piece in (x,) if x.nbytes <= SLOT_BYTES else x.view(-1).split(SLOT_BYTES // x.itemsize):
-            try:
-                parts = self.shared.exchange(piece, label)
-            except RuntimeError as error:
-                raise self._failure(name, error) from None
-            yield piece, parts
-
-    def _call(self, name: str, collective: Callable[..., Any], *args: Any) -> None:
-        try:
-            collective(*args, group=self.process_group)
-        except RuntimeError as error:
-            raise self._failure(name, error) from error
-
-    def _failure(self, name: str, error: Exception) -> CollectiveError:
-        return CollectiveError(f"{name} among ranks {list(self.ranks)} failed: {error}")
-
-
-# torch 2.13 renames these two and warns about the old names.
-_all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+from .group import Group
 
 
 def pad_to(x: Tensor, dim: int, size: int) -> Tensor:

@@ -1,6 +1,8 @@
-"""Which heads, columns and rows each rank holds. Pure arithmetic."""
+"""Which heads, columns and rows each rank holds."""
 
 from typing import NamedTuple
+
+from .group import Group
 
 
 class RankHeads(NamedTuple):
@@ -8,6 +10,31 @@ class RankHeads(NamedTuple):
 
     q: range
     kv: range
+
+
+class HeadShare(NamedTuple):
+    """This rank's place in a head plan."""
+
+    plan: tuple[RankHeads, ...]  # by TP rank
+    tp: Group
+    kv_ranks: Group  # the ranks that hold this rank's KV heads
+
+    @property
+    def q(self) -> range:
+        return self.plan[self.tp.rank].q
+
+    @property
+    def kv(self) -> range:
+        return self.plan[self.tp.rank].kv
+
+    @property
+    def total(self) -> int:
+        """Query heads on all ranks."""
+        return self.plan[-1].q.stop
+
+    @property
+    def q_by_kv_rank(self) -> list[range]:
+        return [rank.q for rank in self.plan if rank.kv == self.kv]
 
 
 def split_evenly(total: int, parts: int, start: int = 0) -> tuple[range, ...]:

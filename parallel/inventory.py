@@ -1,12 +1,12 @@
 """List a model's tensors with their shard descriptions, through whatever wraps the model."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
+from .block import Block
 from .mesh import Mesh
 from .shards import Shard, Sharded
 
@@ -30,34 +30,13 @@ class Entry:
         return self.shard.is_owner if self.shard else mesh.tp_rank == 0
 
 
-class Access:
-    """Reads and writes a TP rank's share of a tensor, which data parallelism may have cut again.
-
-    This one knows FSDP2. An engine that keeps parameters elsewhere sets its own as the model's `tensor_access`.
-    """
-
-    def read(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
-
-    def gradient(self, parameter: Tensor) -> Tensor | None:
-        return None if parameter.grad is None else self.read(parameter.grad)
-
-    def write(self, tensor: Tensor, value: Tensor) -> None:
-        if isinstance(tensor, DTensor):
-            value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
-        tensor.detach().copy_(value)
-
-    def finish_writing(self) -> None:
-        """Called once after a series of writes."""
-
-
 def local_part(tensor: Tensor) -> Tensor:
     """What this process stores of a tensor that FSDP2 may have cut."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def unwrap(model: nn.Module) -> Any:
+def unwrap(model: nn.Module) -> nn.Module:
     """The model inside DDP, a DeepSpeed engine or `torch.compile`."""
     while True:
         kinds = {cls.__name__ for cls in type(model).__mro__}
@@ -67,16 +46,6 @@ def unwrap(model: nn.Module) -> Any:
             model = model.get_submodule("_orig_mod")
         else:
             return model
-
-
-def mesh_of(model: nn.Module) -> Mesh:
-    """The mesh that `model` is sharded or replicated over, or else one of a single rank."""
-    meshes = (module.__dict__.get("mesh") for module in model.modules())
-    return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and mesh is not Sharded.mesh), Sharded.mesh)
-
-
-def access_to(model: nn.Module) -> Access:
-    return next((m.__dict__["tensor_access"] for m in model.modules() if "tensor_access" in m.__dict__), Access())
 
 
 def entries(model: nn.Module, *, buffers: bool = True, ties: bool = True) -> list[Entry]:
@@ -92,10 +61,10 @@ def entries(model: nn.Module, *, buffers: bool = True, ties: bool = True) -> lis
         prefix = f"{path}." if path else ""
         for wrapper in _WRAPPER_PATHS:
             prefix = prefix.replace(wrapper, "")
-        if "stored_as" in module.__dict__:  # holds for all below each part, an adapter's layers too
-            fusions = {f"{prefix}{part}.": f"{prefix}{fused}." for part, fused in module.__dict__["stored_as"].items()}
+        if isinstance(module, Block) and module.stored_as:  # holds for all below each part, an adapter's layers too
+            fusions = {f"{prefix}{part}.": f"{prefix}{fused}." for part, fused in module.stored_as.items()}
         stored_prefix = next((fusions[p] + prefix[len(p) :] for p in fusions if prefix.startswith(p)), prefix)
-        tensors: dict[str, Any] = dict(module._parameters.items())
+        tensors: dict[str, Tensor | None] = dict(module._parameters.items())
         if buffers:
             tensors |= {k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set}
         for name, tensor in tensors.items():

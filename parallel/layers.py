@@ -3,7 +3,7 @@
 Each is drawn whole and then cut, so one seed gives the same weights at every TP size.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from .collectives import gather_slices, sum_gradient, sum_partials
 from .mesh import Mesh
-from .sequence import enter, leave, linear
+from .sequence import Gathered, enter, lean_linear, leave
 from .shards import Sharded
 
+Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # like `F.linear`
 
-class _ParallelLinear(Sharded, nn.Linear):
+
+class ParallelLinear(Sharded, nn.Linear):
     in_block: bool = False  # then the block owns the collectives, and this layer does local maths only
+    matmul: Matmul = staticmethod(F.linear)  # for inference; whoever builds the layer may know a faster one
 
     def __init__(
         self,
@@ -26,13 +29,16 @@ class _ParallelLinear(Sharded, nn.Linear):
         *,
         mesh: Mesh | None = None,
         sequence_parallel: bool = False,
-        device: Any = None,
+        device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.sequence_parallel = sequence_parallel
         if mesh is not None:
             self.shard(mesh)
+
+    def shard(self, mesh: Mesh, slices: tuple[range, ...] | None = None) -> None:
+        raise NotImplementedError
 
     def full_shape(self, name: str) -> tuple[int, ...]:
         return (self.out_features, self.in_features) if name == "weight" else (self.out_features,)
@@ -43,31 +49,58 @@ class _ParallelLinear(Sharded, nn.Linear):
         like = self.weight
         self.copy_share(nn.Linear(self.in_features, self.out_features, self.bias is not None, like.device, like.dtype))
 
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, gathered: Gathered | None = None) -> Tensor:
+        return lean_linear(x, weight, bias, gathered) if torch.is_grad_enabled() else self.matmul(x, weight, bias)
 
-class ColumnParallelLinear(_ParallelLinear):
+    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
+        # A block lays its weights in one buffer, which safetensors would take for tied weights.
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in (prefix + "weight", prefix + "bias") if self.in_block else ():
+            x = destination.get(key)
+            if type(x) is Tensor and not x.is_meta and x.is_contiguous() and x.nbytes < x.untyped_storage().nbytes():
+                start = x.storage_offset() * x.itemsize
+                destination[key] = x.new_empty(0).set_(
+                    x.untyped_storage()[start : start + x.nbytes], 0, x.shape, x.stride()
+                )
+
+
+class ColumnParallelLinear(ParallelLinear):
     """(..., in) -> this rank's share of (..., out), or all of it with `gather_output`. Every rank must call it."""
 
     gather_output: bool = False
 
-    def __init__(self, *args: Any, gather_output: bool = False, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        gather_output: bool = False,
+        mesh: Mesh | None = None,
+        sequence_parallel: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            in_features, out_features, bias, mesh=mesh, sequence_parallel=sequence_parallel, device=device, dtype=dtype
+        )
         self.gather_output = gather_output
 
     def shard(self, mesh: Mesh, slices: tuple[range, ...] | None = None) -> None:
         self.cut(mesh, {"weight": 0, "bias": 0}, slices)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *, gathered: Gathered | None = None, keep_split: bool = False) -> Tensor:
         if not self.in_block:
-            x = enter(x, self.mesh.tp, self.sequence_parallel)
+            x, gathered = enter(x, self.mesh.tp, self.sequence_parallel)
         # Ranks that share a KV head each see only their own queries' part of its gradient.
         bias = None if self.bias is None else sum_gradient(self.bias, self.holders)
-        y = linear(x, sum_gradient(self.weight, self.holders), bias)
-        if self.gather_output and self.shards:
+        y = self._multiply(x, sum_gradient(self.weight, self.holders), bias, gathered)
+        if self.gather_output and self.shards and not keep_split:
             return gather_slices(y, self.mesh.tp, -1, self.shards["weight"].slices)
         return y
 
 
-class RowParallelLinear(_ParallelLinear):
+class RowParallelLinear(ParallelLinear):
     """This rank's share of (..., in) -> (..., out), summed over ranks. Every rank must call it."""
 
     def shard(self, mesh: Mesh, slices: tuple[range, ...] | None = None) -> None:
@@ -77,7 +110,7 @@ class RowParallelLinear(_ParallelLinear):
         bias: Tensor | None = self.bias
         if bias is not None and self.mesh.tp_rank:
             bias = bias - bias.detach()  # one rank adds it, and every copy gets the whole gradient
-        y = linear(x, self.weight, bias)
+        y = self._multiply(x, self.weight, bias)
         return y if self.in_block else leave(y, self.mesh.tp, self.sequence_parallel)
 
 
@@ -91,7 +124,7 @@ class VocabParallelEmbedding(Sharded, nn.Embedding):
         padding_idx: int | None = None,
         *,
         mesh: Mesh | None = None,
-        device: Any = None,
+        device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)

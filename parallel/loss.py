@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .collectives import Group
+from .group import Group
 from .heads import split_evenly
 from .layers import local_ids
 from .mesh import Mesh

@@ -1,27 +1,32 @@
-"""The layout of ranks, and the life of their process groups."""
+"""The layout of ranks along named axes, and the groups that follow from it."""
 
-import atexit
-import os
-import sys
+import math
+import threading
 import uuid
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Literal, Protocol
 
 import torch
 import torch.distributed as dist
 
-from .collectives import Group
-from .randomness import share_rng
-from .shared_memory import SharedMemory
+from .group import UNPICKLABLE, Group
+from .transports.process_group import ProcessGroupTransport
+from .transports.shared_memory import SharedMemory
+
+Axis = Literal["dp", "tp"]
+
+
+class Graph(Protocol):
+    def reset(self) -> None: ...
 
 
 class Mesh:
-    """TP × DP ranks; those of one TP group are adjacent. Made by `init`.
+    """Ranks on a grid of named axes. Along "tp" they are adjacent and share a model; along "dp" they read other data.
 
-    `Mesh()` is one rank. With sizes and no `store` it stands for one rank of a layout without communicating, which
-    is how shapes are planned and one rank's share is timed.
+    Made by `init`. `Mesh()` is one rank. With sizes and no `store` it stands for one rank of a layout without
+    communicating, which is how shapes are planned and one rank's share is timed.
     """
 
     def __init__(
@@ -36,20 +41,17 @@ class Mesh:
         check: bool = False,
         shared_memory: bool = True,
     ) -> None:
-        self.tp_size, self.dp_size, self.rank = tp_size, dp_size, rank
-        self.dp_rank, self.tp_rank = divmod(rank, tp_size)
+        self.axes: dict[Axis, int] = {"dp": dp_size, "tp": tp_size}  # outermost first
+        self.rank, self.size = rank, math.prod(self.axes.values())
         self.device, self.store, self.timeout, self.check = torch.device(device), store, timeout, check
-        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # CUDA graphs that hold this mesh's communicators
-        self._shared_memory = shared_memory
+        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()  # CUDA graphs that hold this mesh's communicators
+        self._shared_memory, self._aborted = shared_memory, False
         self._groups: dict[tuple, Group] = {}
-        size = tp_size * dp_size
-        # The host groups run on gloo whatever the device, so that checks never wait for a GPU's queue.
-        self.world_host = self._group([range(size)], host=True)
-        self.tp_host = self._group([range(start, start + tp_size) for start in range(0, size, tp_size)], host=True)
-        self.tp = self.subgroup([range(tp_size)])
-        self.dp = self._group([range(start, size, tp_size) for start in range(tp_size)])
+        self.world, self.tp, self.dp = self.group(*self.axes), self.group("tp"), self.group("dp")
+        self.tp_rank, self.tp_size, self.dp_rank, self.dp_size = self.tp.rank, tp_size, self.dp.rank, dp_size
+        self.world_host, self.tp_host = self.world, self.tp  # other names for the same: every group takes CPU tensors
         if store is not None:  # a store can outlive a mesh, and its keys with it
-            self.store = dist.PrefixStore(self.world_host.gather_objects(uuid.uuid4().hex)[0], store)
+            self.store = dist.PrefixStore(self.world.gather_objects(uuid.uuid4().hex)[0], store)
 
     def __repr__(self) -> str:
         return f"Mesh(tp={self.tp_rank}/{self.tp_size}, dp={self.dp_rank}/{self.dp_size}, device={self.device})"
@@ -58,97 +60,63 @@ class Mesh:
         return self
 
     def __reduce__(self) -> tuple:
-        if self.tp_size * self.dp_size > 1:
-            raise TypeError("a sharded module cannot be pickled; save full_state_dict(module) or use save_checkpoint")
+        if self.size > 1:
+            raise TypeError(UNPICKLABLE)
         return Mesh, ()
+
+    def group(self, *axes: Axis) -> Group:
+        """The ranks that differ from this one along `axes` only. All ranks call it, in one order."""
+        return self._group(self._ranks_along(*axes))
 
     def subgroup(self, partition: Sequence[Sequence[int]]) -> Group:
         """This rank's group, when every TP group is cut as `partition` says. All ranks call it, in one order."""
-        starts = range(0, self.tp_size * self.dp_size, self.tp_size)
-        return self._group([[start + rank for rank in ranks] for start in starts for ranks in partition])
-
-    def _group(self, partition: Sequence[Sequence[int]], host: bool = False) -> Group:
-        members = tuple(tuple(ranks) for ranks in partition)
-        if (members, host) not in self._groups:
-            own = next(ranks for ranks in members if self.rank in ranks)
-            group = self._groups[members, host] = Group(own, own.index(self.rank))
-            if self.store is not None:
-                group.process_group, _ = dist.new_subgroups_by_enumeration(
-                    [list(ranks) for ranks in members], timedelta(seconds=self.timeout), "gloo" if host else None
-                )
-                if self._shared_memory and group.size > 1 and (host or self.device.type == "cpu"):
-                    group.shared = SharedMemory.connect(own, group.rank, self.timeout, group.gather_objects)
-        return self._groups[members, host]
+        return self._group(
+            [[ranks[index] for index in part] for ranks in self._ranks_along("tp") for part in partition]
+        )
 
     def close(self) -> None:
         """End all communication, in the order that NCCL needs. Runs by itself at a normal exit."""
+        if self._aborted:
+            return
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        for graph in list(self.graphs):
-            graph.reset()
+        self._drop_graphs()
         if dist.is_initialized():
             dist.destroy_process_group()
         for group in self._groups.values():
-            group.process_group = None  # gloo's threads must end before the interpreter does
+            group.host = group.device = None  # gloo's threads must end before the interpreter does
 
+    def abort(self) -> None:
+        """Give up on a peer that this GPU is waiting for. An orderly end would wait for it too."""
+        self._aborted = True
+        # NCCL stops its kernels at once, and then blocks until no graph holds a communicator.
+        ending = threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True)
+        ending.start()
+        ending.join(1)
+        self._drop_graphs()
+        ending.join(10)
 
-def _close_at_exit(mesh: Mesh) -> None:
-    # After an uncaught error the peers may be inside a collective, and an orderly end would wait for them.
-    if not hasattr(sys, "last_value"):
-        mesh.close()
+    def _drop_graphs(self) -> None:
+        for graph in list(self.graphs):
+            graph.reset()
 
+    def _ranks_along(self, *axes: Axis) -> list[list[int]]:
+        grid = torch.arange(self.size, device="cpu").view(*self.axes.values())
+        inner = [index for index, name in enumerate(self.axes) if name in axes]
+        return grid.movedim(inner, list(range(-len(inner), 0))).flatten(-len(inner))[None].flatten(0, -2).tolist()
 
-def _choose_device(device: torch.device | str | None) -> torch.device:
-    if device is None:
-        on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
-        device = "cuda" if torch.cuda.is_available() and not on_gloo else "cpu"
-    device = torch.device(device)
-    if device.type == "cuda":
-        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-        if index >= torch.cuda.device_count():
-            raise ValueError(f"this rank needs GPU {index}, but its host has {torch.cuda.device_count()} GPUs")
-        device = torch.device("cuda", index)
-        torch.cuda.set_device(device)
-    return device
+    def _group(self, partition: list[list[int]]) -> Group:
+        key = tuple(map(tuple, partition))
+        if key not in self._groups:
+            own = next(ranks for ranks in key if self.rank in ranks)
+            group = self._groups[key] = Group(own, own.index(self.rank))
+            if self.store is not None:
+                group.host = self._connect(partition, "gloo")
+                group.device = group.host if dist.get_backend() == "gloo" else self._connect(partition, None)
+                if self._shared_memory and group.size > 1:
+                    group.shared = SharedMemory.connect(own, group.rank, self.timeout, group.gather_objects)
+        return self._groups[key]
 
-
-def init(
-    tp: int | None = None,
-    timeout: float = 600,
-    *,
-    check: bool = False,
-    device: torch.device | str | None = None,
-    shared_memory: bool = True,
-) -> Mesh:
-    """Join the launcher's ranks, or the existing process group. Every rank must call it.
-
-    `tp` ranks (default: all) share a model, and the rest is data parallelism. `timeout` bounds every collective, in
-    seconds. `check` compares the ranks' inputs at every call. `shared_memory=False` keeps CPU ranks on gloo.
-    Afterwards the ranks of a TP group draw the same random numbers.
-    """
-    launched = dist.is_initialized() or "WORLD_SIZE" in os.environ
-    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    tp = size if tp is None else tp
-    if tp < 1 or size % tp:
-        raise ValueError(f"tp={tp} does not divide the {size} ranks that were started; start a multiple of it")
-    device = _choose_device(device)
-    if not launched:
-        return Mesh(device=device, timeout=timeout, check=check)
-    if not dist.is_initialized():
-        limit = timedelta(seconds=timeout)
-        # Starting up can take longer than a tight limit on collectives allows.
-        store, rank, _ = next(dist.rendezvous("env://", timeout=max(limit, timedelta(minutes=5))))
-        # torchrun keeps its store over restarts, with the dead ranks' addresses in it.
-        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        store.set(f"started {rank}", "")
-        store.wait([f"started {other}" for other in range(size)])
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-    store = dist.distributed_c10d._get_default_store()
-    mesh = Mesh(
-        tp, size // tp, dist.get_rank(),
-        device=device, store=store, timeout=timeout, check=check, shared_memory=shared_memory,
-    )  # fmt: skip
-    atexit.register(_close_at_exit, mesh)
-    share_rng(mesh.tp_host, device)
-    return mesh
+    def _connect(self, partition: list[list[int]], backend: str | None) -> ProcessGroupTransport:
+        own, _ = dist.new_subgroups_by_enumeration(partition, timedelta(seconds=self.timeout), backend)
+        return ProcessGroupTransport(own)

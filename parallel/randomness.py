@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .collectives import Group
+from .group import Group
 
 
 def generators(device: torch.device) -> dict[str, torch.Generator]:
@@ -18,10 +18,10 @@ def generators(device: torch.device) -> dict[str, torch.Generator]:
     return found
 
 
-def share_rng(host_group: Group, device: torch.device) -> None:
+def share_rng(group: Group, device: torch.device) -> None:
     """Give every rank the first rank's random state."""
     for generator in generators(device).values():
-        generator.set_state(host_group.all_gather(generator.get_state())[0].clone())
+        generator.set_state(group.all_gather(generator.get_state())[0].clone())
 
 
 @contextmanager

@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import matmul
 from .collectives import (
-    Group,
     gather_for_shares,
     gather_tokens,
     scatter_partials,
@@ -17,6 +15,7 @@ from .collectives import (
     sum_partials,
     whole_sequence,
 )
+from .group import Group
 from .mesh import Mesh
 
 
@@ -30,22 +29,28 @@ def gather_sequence(part: Tensor, mesh: Mesh, length: int) -> Tensor:
     return gather_tokens(part, mesh.tp, length)
 
 
-def enter(x: Tensor, group: Group, sequence_parallel: bool, length: int | None = None) -> Tensor:
+class Gathered:
+    """Where an input came from, so that backward can gather it again, once for all the projections that read it."""
+
+    def __init__(self, part: Tensor, whole: Tensor, group: Group) -> None:
+        self.part, self.whole, self.again = part.detach(), whole, _Regather(group, whole.shape[1])
+
+
+def enter(
+    x: Tensor, group: Group, sequence_parallel: bool, length: int | None = None
+) -> tuple[Tensor, Gathered | None]:
     """Prepare `x` for column-parallel projections. `length` drops a sequence-parallel input's padding."""
     if not sequence_parallel or group.size == 1:
-        return sum_gradient(x, group)
+        return sum_gradient(x, group), None
     length = x.shape[1] * group.size if length is None else length
     if x.shape[1] != -(-length // group.size):
         raise ValueError(
             f"with sequence parallelism a rank holds {-(-length // group.size)} of {length} tokens, got {x.shape[1]}; "
             "pass the input through tpa.parallel.split_sequence"
         )
-    if torch.is_autocast_enabled(x.device.type) and x.dtype == torch.float32:
-        x = x.to(torch.get_autocast_dtype(x.device.type))  # the projections would; now half as much is sent
+    x = x.to(computed_in(x))  # the projections would; now half as much is sent
     whole = gather_for_shares(x, group, length)
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        whole.gathered_from = (x.detach(), _Regather(group, length))  # type: ignore[attr-defined]
-    return whole
+    return whole, Gathered(x, whole, group) if torch.is_grad_enabled() and not torch.compiler.is_compiling() else None
 
 
 def leave(partial: Tensor, group: Group, sequence_parallel: bool) -> Tensor:
@@ -53,16 +58,29 @@ def leave(partial: Tensor, group: Group, sequence_parallel: bool) -> Tensor:
     return scatter_partials(partial, group) if sequence_parallel else sum_partials(partial, group)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, which keeps only this rank's part of an input that `enter` gathered."""
-    if not weight.requires_grad or torch.compiler.is_compiling() or not hasattr(x, "gathered_from"):
-        return matmul.linear(x, weight, bias)
-    return _LinearOnGathered.apply(x, weight, bias, *x.gathered_from)
+def lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gathered: Gathered | None = None) -> Tensor:
+    """`F.linear` that keeps less for backward: only this rank's part of a gathered input, and no cast of the weight.
+
+    Autocast's own cast would stay until backward, though FSDP2 has long freed the weight that it came from.
+    """
+    if torch.compiler.is_compiling():
+        return F.linear(x, weight, bias)
+    if gathered is not None and gathered.whole is x and weight.requires_grad:  # a hook may have replaced it
+        return _LeanLinear.apply(x, weight, bias, gathered.part, gathered.again)
+    if computed_in(weight) != weight.dtype:
+        x = x.to(computed_in(x))
+        return _LeanLinear.apply(x, weight, bias, x if weight.requires_grad else None, None)
+    return F.linear(x, weight, bias)
+
+
+def computed_in(x: Tensor) -> torch.dtype:
+    """The dtype that autocast would give `x` for a product."""
+    kind = x.device.type
+    narrowed = x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if narrowed else x.dtype
 
 
 class _Regather:
-    """Gathers an input once more in backward, for all the projections that read it."""
-
     def __init__(self, group: Group, length: int) -> None:
         self.group, self.length, self.readers = group, length, 0
         self.whole: Tensor | None = None
@@ -74,17 +92,26 @@ class _Regather:
         return whole
 
 
-class _LinearOnGathered(torch.autograd.Function):
+class _LeanLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, part: Tensor, regather: _Regather) -> Tensor:
-        ctx.save_for_backward(part, weight)
-        ctx.regather = regather
-        regather.readers += 1
-        return F.linear(x, weight, bias).detach()  # not a view, so that callers may change it in place
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kept: Tensor | None, again: _Regather | None
+    ) -> Tensor:
+        ctx.save_for_backward(kept, weight)
+        ctx.again = again
+        if again is not None:
+            again.readers += 1
+        # Cast here, or autocast would cache the cast. The result is no view, so that callers may change it in place.
+        return F.linear(x, weight.to(computed_in(weight)), bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        part, weight = ctx.saved_tensors
-        rows, x = gradient.flatten(0, -2), ctx.regather.read(part).flatten(0, -2)
-        x_gradient = gradient @ weight.to(gradient.dtype) if ctx.needs_input_grad[0] else None
-        return x_gradient, rows.T @ x.to(rows.dtype), rows.sum(0) if ctx.needs_input_grad[2] else None, None, None
+        (kept, weight), (for_x, for_weight, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        x, rows = kept if ctx.again is None else ctx.again.read(kept), gradient.reshape(-1, gradient.shape[-1])
+        return (
+            gradient @ weight.to(gradient.dtype) if for_x else None,
+            rows.T @ x.reshape(-1, x.shape[-1]).to(rows.dtype) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+            None,
+            None,
+        )

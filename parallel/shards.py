@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import TypeVar, cast
 
 from torch import Tensor, nn
 
-from .collectives import Group
+from .group import Group
 from .heads import split_evenly
 from .mesh import Mesh
+
+Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Sharded(nn.Module):
             getattr(self, name).data.copy_(share)
 
 
-def convert(module: nn.Module, cls: type) -> Any:
+def convert(module: object, cls: type[Kind]) -> Kind:
     """Turn a stock layer into our subclass of it, in place: its parameters, ties and hooks stay."""
     module.__class__ = cls
-    return module
+    return cast(Kind, module)

@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .block import Block
-from .inventory import entries, local_part, mesh_of, unwrap
+from .inventory import entries, local_part
 from .mesh import Mesh
+from .model_state import Access, access_to, mesh_of, state_of
 
 
 def data_parallel(model: nn.Module, mesh: Mesh, shard: bool = False) -> nn.Module:
@@ -19,14 +20,17 @@ def data_parallel(model: nn.Module, mesh: Mesh, shard: bool = False) -> nn.Modul
 
     Either way all replicas start from the first one's weights. Build the optimizer afterwards.
     """
-    model.mesh = mesh  # type: ignore[assignment]
+    state_of(model).mesh = mesh
     if mesh.store is None:
         return model
     if not shard:
-        return DistributedDataParallel(model, process_group=mesh.dp.process_group, gradient_as_bucket_view=True)
+        replicas = mesh.dp.process_group(next(model.parameters()).device)
+        return DistributedDataParallel(model, process_group=replicas, gradient_as_bucket_view=True)
     for parameter in model.parameters():
         mesh.dp.broadcast(parameter.detach())
-    devices = DeviceMesh.from_group(mesh.dp.process_group, mesh.device.type)
+    replicas = mesh.dp.process_group(mesh.device)
+    assert replicas is not None
+    devices = DeviceMesh.from_group(replicas, mesh.device.type)
     for layer in _layers(model):
         fully_shard(layer, mesh=devices)
     fully_shard(model, mesh=devices)
@@ -50,7 +54,7 @@ def _layers(model: nn.Module) -> list[nn.Module]:
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Clip gradients by the unsharded model's 2-norm, and return that norm. Every rank must call it."""
-    if "tensor_access" in vars(unwrap(model)):
+    if type(access_to(model)) is not Access:
         raise ValueError("DeepSpeed clips by itself: set gradient_clipping, and read engine.get_global_grad_norm()")
     mesh = mesh_of(model)
     found = entries(model, buffers=False, ties=False)

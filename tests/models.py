@@ -60,6 +60,14 @@ def model_pair(mesh, *args, sequence_parallel=False, **kwargs):
     return tpa.parallelize(copy.deepcopy(reference), mesh, sequence_parallel), reference
 
 
+def cast(model, dtype):
+    """A copy whose weights are in `dtype`. RoPE's frequencies stay, as when transformers loads a model."""
+    model = copy.deepcopy(model)
+    for parameter in model.parameters():
+        parameter.data, parameter.grad = parameter.data.to(dtype or parameter.dtype), None
+    return model
+
+
 def tokens(batch, length, seed=1):
     return torch.randint(1, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(seed))
 
@@ -87,3 +95,20 @@ def close(actual, expected, tolerance=None):
 
 def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+@torch.no_grad()
+def assert_generates(target, model, reference, batch, count, cache=None, **options):
+    """Each step's logits are those of one pass of `reference` over the same text; unless rounded, so are the tokens."""
+    options |= {"max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
+    out = model.generate(**target.put(batch), past_key_values=cache, **options)
+    text, prompt = out.sequences.cpu(), batch["input_ids"]
+    mask = torch.cat([batch.get("attention_mask", torch.ones_like(prompt)), torch.ones_like(text[:, -count:-1])], 1)
+
+    def one_pass(dtype):
+        return cast(reference, dtype)(text[:, :-1], mask, (mask.cumsum(1) - 1).clamp(min=0)).logits[:, -count:]
+
+    target.check(torch.stack(out.logits, 1), one_pass)
+    assert text.shape[1] == prompt.shape[1] + count and torch.equal(text[:, :-count], prompt)
+    assert target.is_narrow or torch.equal(text[:, -count:], one_pass(None).argmax(-1))
+    return text

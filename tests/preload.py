@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check starts CUDA, which no fork survives
 sys.modules["triton"] = None  # it picks its interpreter or its compiler on import, and that is each test's choice
 
 import torch
@@ -16,7 +17,7 @@ from tqdm import tqdm
 import tp_attention as tpa
 from tests.models import FAMILIES, tiny_model
 
-tqdm.set_lock(threading.RLock())  # its own would appear in /dev/shm, which tests in other workers watch
+tqdm.set_lock(threading.RLock())  # its own is a file in /dev/shm, which a killed rank would leave
 for name in ("pytest", "torch._dynamo", "torch.testing", "tp_attention.launch.train", "tp_attention.launch.generate"):
     import_module(name)
 for family in FAMILIES:

@@ -1,37 +1,41 @@
-"""Run a function on real processes over gloo. A forkserver that has imported everything starts them in 0.1 s."""
+"""Run a function on real processes. A forkserver that has imported everything starts them in 0.1 s."""
 
 import multiprocessing
 import os
 import pickle
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 
 import tp_attention as tpa
 from tp_attention.launch.ranks import host_store
-from tp_attention.parallel.collectives import Group
+from tp_attention.parallel.group import Group
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
-def _rank(pipe, environment, options, work, args):
+def _rank(pipe, environment, options, closes, work, args):
     os.environ.update(environment)
     torch.set_num_threads(1)
     try:
         mesh = tpa.init(**options)
         torch.manual_seed(0)
-        outcome = (True, work(mesh, *args))
+        outcome = (True, pickle.dumps(work(mesh, *args)))
+        if closes:
+            mesh.world.gather_objects(None)
+            mesh.close()
     except BaseException:
         outcome = (False, traceback.format_exc())
     pipe.send_bytes(pickle.dumps(outcome))
     time.sleep(600)  # until all have finished, since the others may still be talking to this one
 
 
-def run_ranks(size, work, *args, may_die=False, limit=240, env=None, **options):
+def run_ranks(size, work, *args, may_die=False, closes=False, limit=240, env=None, **options):
     """The results of `work(mesh, *args)` by rank (None for one that died). `options` go to `tpa.init`."""
     _store, environment = host_store(size)
     options = {"timeout": 120, "device": "cpu"} | options
@@ -40,7 +44,7 @@ def run_ranks(size, work, *args, may_die=False, limit=240, env=None, **options):
         for rank in range(size):
             ours, theirs = CONTEXT.Pipe(duplex=False)
             own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (env(rank) if env else {})
-            process = CONTEXT.Process(target=_rank, args=(theirs, own, options, work, args))
+            process = CONTEXT.Process(target=_rank, args=(theirs, own, options, closes, work, args))
             process.start()
             processes.append(process)
             theirs.close()
@@ -51,10 +55,12 @@ def run_ranks(size, work, *args, may_die=False, limit=240, env=None, **options):
             for pipe in ready:
                 rank = pipes.pop(pipe)
                 try:
-                    ok, results[rank] = pickle.loads(pipe.recv_bytes())
+                    ok, result = pickle.loads(pipe.recv_bytes())
                 except EOFError:
-                    ok = may_die
-                assert ok, f"rank {rank}: {results[rank] or 'died'}"
+                    assert may_die, f"rank {rank} died"
+                    continue
+                assert ok, f"rank {rank}: {result}"
+                results[rank] = pickle.loads(result)
         return results
     finally:
         for process in processes:
@@ -89,12 +95,14 @@ def traced():
             setattr(Group, name, original)
 
 
-def assert_no_deadlock(traces):
-    """Play the ranks' traces as if every collective blocked until all its members had reached it."""
-    queues = [list(trace) for trace in traces]
-    while any(queues):
-        heads = [queue[0] for queue in queues if queue]
-        ready = [call for call in heads if all(queues[rank][:1] == [call] for rank in call[1])]
-        assert ready, f"stuck at {heads}"
-        for rank in ready[0][1]:
-            queues[rank].pop(0)
+def shared_files():
+    """The inodes in /dev/shm that this process has open or mapped."""
+    inodes = {int(line.split()[4]) for line in Path("/proc/self/maps").read_text().splitlines() if " /dev/shm/" in line}
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            inodes |= {descriptor.stat().st_ino} if os.readlink(descriptor).startswith("/dev/shm/") else set()
+    return inodes
+
+
+def left_behind(inodes):
+    return [entry.name for entry in os.scandir("/dev/shm") if entry.inode() in inodes]

@@ -13,7 +13,7 @@ from tests.launch.commands import ROOT, finish, start
 from tests.models import SMOL
 from tests.ranks import run_ranks
 from tp_attention.launch import cli
-from tp_attention.launch.settings import Settings
+from tp_attention.launch.training.settings import Settings
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 NEEDS = {"deepspeed.md": ["deepspeed"], "training.md": ["peft", "accelerate"]}

@@ -1,8 +1,13 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
+from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
+
+import tp_attention as tpa
 
 ROOT = Path(__file__).parent.parent
 
@@ -18,15 +23,73 @@ def imports(folder):
                 yield from ((path, f"{module}.{alias.name}") for alias in node.names)
 
 
-def test_parallel_imports_nothing_above_it():
-    found = [name for _, name in imports("parallel") if name.startswith(("tp_attention", "transformers"))]
-    assert found and all(name.startswith("tp_attention.parallel.") for name in found)
+# Each folder may import those before it, but for the exceptions below.
+ORDER = [
+    "optional",
+    "configs",
+    "parallel",
+    "kernels",
+    "positions",
+    "cache",
+    "attention",
+    "inference",
+    "hf",
+    "zero",
+    "launch",
+    "__main__",
+]
+ONLY = {"parallel": [], "kernels": [], "positions": ["parallel"]}
+LIBRARIES = {"triton": ["kernels"], "peft": ["hf"], "accelerate": ["hf"], "deepspeed": ["zero"]}
 
 
-def test_only_the_entry_point_imports_the_command():
-    assert {path.name for path, name in imports("tp_attention") if name.startswith("tp_attention.launch")} == {
-        "__main__.py"
-    }
+def folder_of(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return parts[parts[0] == "tp_attention"]
+
+
+def all_imports():
+    found = [each for folder in ("parallel", "tp_attention", "launch") for each in imports(folder)]
+    return [(path, folder_of(path), name.split(".")) for path, name in found if folder_of(path) != "__init__"]
+
+
+def test_no_import_runs_upward():
+    ours = [(path, folder, name[1]) for path, folder, name in all_imports() if name[0] == "tp_attention"]
+    assert {imported for _, _, imported in ours} == set(ORDER[:-1])
+    for path, folder, imported in ours:
+        assert imported in [folder, *ONLY.get(folder, ORDER[: ORDER.index(folder)])], f"{path} imports {imported}"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    def module(path):
+        return ".".join(
+            [
+                "tp_attention",
+                *path.relative_to(ROOT).with_suffix("").parts[path.parts[len(ROOT.parts)] == "tp_attention" :],
+            ]
+        )
+
+    needs = defaultdict(set)
+    for path, _, name in all_imports():
+        needs[module(path)] |= {".".join(name), ".".join(name[:-1])}
+    assert len(list(TopologicalSorter(needs).static_order())) > 80
+
+
+def test_each_library_stays_in_the_folders_that_are_about_it():
+    for path, folder, (library, *_) in all_imports():
+        assert folder in LIBRARIES.get(library, ORDER), f"{path} imports {library}"
+        assert library != "transformers" or folder not in ("parallel", "kernels"), path
+
+
+def test_importing_the_package_and_parsing_the_command_load_no_torch():
+    code = "import sys, tp_attention.launch.cli as cli; cli.parse(['plan']); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_type_checkers_are_shown_the_very_objects_that_a_program_gets():
+    shown = [name for path, name in imports("tp_attention") if path == ROOT / "tp_attention" / "__init__.py"]
+    shown = {name.rpartition(".")[2]: name.rpartition(".")[0] for name in shown if name.startswith("tp_attention.")}
+    assert sorted(shown) == dir(tpa)
+    assert all(getattr(tpa, name) is getattr(import_module(shown[name]), name) for name in tpa.__all__)
 
 
 def test_everything_else_works_without_the_extras_and_each_is_named_when_needed():

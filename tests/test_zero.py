@@ -208,7 +208,7 @@ def by_hand(mesh, path):
     other, _, loader, _ = tpa.initialize_deepspeed(
         args=args, model=model, optimizer=adam(model), training_data=torch.utils.data.TensorDataset(torch.arange(8))
     )
-    loader.num_local_io_workers = 0  # workers would put their queues in /dev/shm, which other tests watch
+    loader.num_local_io_workers = 0  # workers take seconds to start
     return fit_engine(engine, range(5), mesh), fit_engine(other, range(5), mesh), [int(row[0]) for row in loader]
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import tp_attention as tpa
-from tests.models import VOCABULARY, tokens
+from tests.models import VOCABULARY, close, tokens
 from tp_attention.parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 
 MICRO_BATCHES, CLIP = 3, 0.05
@@ -21,18 +21,20 @@ def micro_batches(step, mesh=None):
     return [{"input_ids": ids[rows], "labels": labels[rows], "num_items_in_batch": count} for ids, labels in batches]
 
 
-def adam(model):
+def adam(model, fused=None):
     # With the usual epsilon, Adam would blow the rounding noise of a zero gradient up to a full step.
-    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2, eps=1e-3)
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2, eps=1e-3, fused=fused)
 
 
-def fit(model, optimizer, steps, mesh=None, clip=CLIP):
-    """Each step's loss and gradient norm. Without a mesh this uses nothing of ours."""
-    history = []
+def fit(model, optimizer, steps, mesh=None, clip=CLIP, dtype=None):
+    """Each step's loss and gradient norm. Without a mesh this uses nothing of ours. bfloat16 is autocast."""
+    history, device = [], next(model.parameters()).device
     for step in steps:
         total = 0
         for batch in micro_batches(step, mesh):
-            loss = model.train()(**batch)["loss"]
+            batch = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
+            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+                loss = model.train()(**batch)["loss"]
             (loss * (mesh.dp_size if mesh else 1)).backward()
             total += loss.detach()
         norm = tpa.clip_grad_norm_(model, clip) if mesh else nn.utils.clip_grad_norm_(model.parameters(), clip)
@@ -40,6 +42,20 @@ def fit(model, optimizer, steps, mesh=None, clip=CLIP):
         optimizer.zero_grad()
         history.append([mesh.dp.all_reduce(total) if mesh else total, norm])
     return torch.tensor(history)
+
+
+def assert_trained_alike(target, found, reference, initial):
+    """`found` and `reference(dtype)` are a history and a state dict. Rounded runs are compared by their updates."""
+    if target.dtype is None:
+        close(found[0], reference(None)[0])
+        return close(found[1], reference(None)[1])
+
+    def effect(history, state):
+        updates = torch.cat([(state[name] - x).flatten() for name, x in initial.items()])
+        return {"history": history / reference(None)[0], "updates": updates / scale}
+
+    scale = torch.cat([(reference(None)[1][name] - x).flatten() for name, x in initial.items()]).norm()
+    target.check(effect(*found), lambda dtype: effect(*reference(dtype)))
 
 
 class Gate(nn.Module):

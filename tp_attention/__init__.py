@@ -2,52 +2,78 @@
 
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 _root = Path(__file__).parent.parent
 if (_root / "parallel" / "mesh.py").exists() and not Path(__file__).with_name("parallel").exists():
     __path__.append(str(_root))  # a checkout keeps parallel/, launch/ and configs/ at its top level
 
-# Imported on first use: the command starts at once, and DeepSpeed, PEFT and Trainer stay optional.
-_HOMES = {
-    "parallel.mesh": ["Mesh", "init"],
-    "parallel.heads": ["plan_heads"],
-    "parallel.state": ["full_gradients", "full_state_dict", "load_full_state_dict"],
-    "parallel.training": ["clip_grad_norm_", "data_parallel"],
-    "parallel.checkpoint": ["load_checkpoint", "save_checkpoint"],
-    "grouped_query": ["GroupedQueryAttention"],
-    "multi_head": ["MultiHeadAttention"],
-    "rope": ["RotaryEmbedding"],
-    "encodings": [
-        "ALiBiPE",
-        "LearnedPE",
-        "PositionalEncoding",
-        "RelativePE",
-        "RotaryPE",
-        "SinusoidalPE",
-        "T5RelativeBias",
-        "on_local_heads",
-    ],
-    "cache": ["ShardedCache"],
-    "sharding": ["parallelize"],
-    "hf.families": ["Family", "register_family"],
-    "hf.loading": ["from_pretrained"],
-    "hf.lora": ["get_peft_model", "load_adapter"],
-    "hf.trainer": ["Trainer"],
-    "zero.engine": ["initialize_deepspeed"],
-    "zero.marks": ["DeepSpeedMPU", "mark_for_deepspeed"],
-}
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-__all__ = ["parallel", *(name for name, home in _HOME_OF.items() if home not in ("hf.lora", "hf.trainer"))]
+if TYPE_CHECKING:  # the same names as below, and no `__getattr__`, so that a checker knows each and catches a typo
+    from . import parallel as parallel
+    from .attention.grouped_query import GroupedQueryAttention as GroupedQueryAttention
+    from .attention.multi_head import MultiHeadAttention as MultiHeadAttention
+    from .hf.families import Family as Family
+    from .hf.families import register_family as register_family
+    from .hf.loading import from_pretrained as from_pretrained
+    from .hf.lora import get_peft_model as get_peft_model
+    from .hf.lora import load_adapter as load_adapter
+    from .hf.parallelize import parallelize as parallelize
+    from .hf.trainer import Trainer as Trainer
+    from .inference.sharded_cache import ShardedCache as ShardedCache
+    from .parallel.heads import plan_heads as plan_heads
+    from .parallel.mesh import Mesh as Mesh
+    from .parallel.saving.checkpoint import load_checkpoint as load_checkpoint
+    from .parallel.saving.checkpoint import save_checkpoint as save_checkpoint
+    from .parallel.saving.whole import full_gradients as full_gradients
+    from .parallel.saving.whole import full_state_dict as full_state_dict
+    from .parallel.saving.whole import load_full_state_dict as load_full_state_dict
+    from .parallel.startup import init as init
+    from .parallel.training import clip_grad_norm_ as clip_grad_norm_
+    from .parallel.training import data_parallel as data_parallel
+    from .positions.encodings import ALiBiPE as ALiBiPE
+    from .positions.encodings import LearnedPE as LearnedPE
+    from .positions.encodings import PositionalEncoding as PositionalEncoding
+    from .positions.encodings import RelativePE as RelativePE
+    from .positions.encodings import RotaryPE as RotaryPE
+    from .positions.encodings import SinusoidalPE as SinusoidalPE
+    from .positions.encodings import T5RelativeBias as T5RelativeBias
+    from .positions.encodings import on_local_heads as on_local_heads
+    from .positions.rope import RotaryEmbedding as RotaryEmbedding
+    from .zero.engine import initialize_deepspeed as initialize_deepspeed
+    from .zero.marks import DeepSpeedMPU as DeepSpeedMPU
+    from .zero.marks import mark_for_deepspeed as mark_for_deepspeed
+else:  # imported on first use: the command starts at once, and DeepSpeed, PEFT and Trainer stay optional
+    _HOMES = {
+        "attention.grouped_query": "GroupedQueryAttention",
+        "attention.multi_head": "MultiHeadAttention",
+        "hf.families": "Family register_family",
+        "hf.loading": "from_pretrained",
+        "hf.lora": "get_peft_model load_adapter",
+        "hf.parallelize": "parallelize",
+        "hf.trainer": "Trainer",
+        "inference.sharded_cache": "ShardedCache",
+        "parallel.heads": "plan_heads",
+        "parallel.mesh": "Mesh",
+        "parallel.saving.checkpoint": "load_checkpoint save_checkpoint",
+        "parallel.saving.whole": "full_gradients full_state_dict load_full_state_dict",
+        "parallel.startup": "init",
+        "parallel.training": "clip_grad_norm_ data_parallel",
+        "positions.encodings": (
+            "ALiBiPE LearnedPE PositionalEncoding RelativePE RotaryPE SinusoidalPE T5RelativeBias on_local_heads"
+        ),
+        "positions.rope": "RotaryEmbedding",
+        "zero.engine": "initialize_deepspeed",
+        "zero.marks": "DeepSpeedMPU mark_for_deepspeed",
+    }
+    _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+    __all__ = ["parallel", *(name for name, home in _HOME_OF.items() if home not in ("hf.lora", "hf.trainer"))]
 
+    def __getattr__(name: str) -> object:
+        if name == "parallel":
+            return import_module(".parallel", __name__)
+        if name not in _HOME_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f".{_HOME_OF[name]}", __name__), name)
 
-def __getattr__(name: str) -> Any:
-    if name == "parallel":
-        return import_module(".parallel", __name__)
-    if name not in _HOME_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOME_OF[name]}", __name__), name)
-
-
-def __dir__() -> list[str]:
-    return ["parallel", *_HOME_OF]
+    def __dir__() -> list[str]:
+        return ["parallel", *_HOME_OF]

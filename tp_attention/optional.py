@@ -1,10 +1,10 @@
 """Dependencies that come with an extra."""
 
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 
-def require(module: str, extra: str | None = None) -> Any:
+def require(module: str, extra: str | None = None) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

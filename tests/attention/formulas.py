@@ -1,21 +1,22 @@
-"""Attention written out in float64, sharing nothing with the library."""
+"""Attention written out in its inputs' dtype, sharing nothing with the library."""
 
 import torch
 
 
 def rotate(x, positions, base=10000.0, width=None):
     """Channel i and channel i + width/2 as one complex number, turned by position × frequency."""
-    half = (width or x.shape[-1]) // 2
+    half, dtype, x = (width or x.shape[-1]) // 2, x.dtype, x.double()
     angles = positions.double()[..., None, :, None] * base ** (-torch.arange(half).double() / half)
     turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.polar(torch.ones_like(angles), angles)
-    return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
+    return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1).to(dtype)
 
 
 def weigh(scores, mask, v):
     if mask is not None:
-        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
+        scores = scores + mask.to(scores.dtype) if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))  # as in transformers' eager attention
     weights = (scores - scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)).exp()
-    return weights / weights.sum(-1, keepdim=True).clamp(min=1e-100) @ v
+    return (weights / weights.sum(-1, keepdim=True).clamp(min=1e-9)).to(v.dtype) @ v
 
 
 def attention(q, k, v, mask, scale, softcap=None):
@@ -35,5 +36,13 @@ def grouped_query(weights, x, positions, mask, head_dim):
     return out.transpose(1, 2).flatten(2) @ weights["o_proj.weight"].T
 
 
-def leaves(state):
-    return {name: value.detach().clone().requires_grad_() for name, value in state.items()}
+def leaves(state, dtype=None):
+    return {name: value.detach().to(dtype or value.dtype, copy=True).requires_grad_() for name, value in state.items()}
+
+
+def with_gradients(function, tensors, dtype=None):
+    """The result of `function(tensors)` in `dtype`, and a gradient for each of them."""
+    tensors = leaves(tensors, dtype)
+    out = function(tensors)
+    gradients = torch.autograd.grad(out.sin().sum(), list(tensors.values()), materialize_grads=True)
+    return {"out": out} | dict(zip(tensors, gradients, strict=True))

@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -6,19 +7,21 @@ import torch.nn.functional as F
 
 from tests.attention import formulas
 from tests.models import close
-from tp_attention import core
-from tp_attention.core import Scoring
-from tp_attention.fused import arrange
-from tp_attention.sight import Sight
+from tests.targets import HEAD_SIZES, cases
+from tp_attention.attention import core
+from tp_attention.attention.core import Scoring
+from tp_attention.attention.masks import Mask
+from tp_attention.kernels.sdpa import arrange
 
 
-def cases(count):
+def draws(count, size=8):
     draw = random.Random(0)
     for _ in range(count):
         queries, past = draw.choice([1, 3, 9]), draw.choice([0, 0, 4, 11])
         q, k, v = (
-            torch.randn(2, h, n, 8).double() for h, n in ((6, queries), (2, past + queries), (2, past + queries))
+            torch.randn(2, h, n, size).double() for h, n in ((6, queries), (2, past + queries), (2, past + queries))
         )
+        v = v[..., : draw.choice([size, size, size // 2])]
         offset = draw.choice([None, past, past, past - 2])
         window = draw.choice([None, 1, 5]) if offset is not None else None
         shape = draw.choice([None, None, (2, 1, 1), (1, 1, queries), (2, 6, queries), (1, 6, 1)])
@@ -30,38 +33,80 @@ def cases(count):
             whole = mask.masked_fill(~seen, -torch.inf) if mask.shape[2] == queries else mask + seen.double().log()
         else:
             whole = seen if mask is None else seen & mask
-        yield q, k, v, Sight(offset, window, mask), Scoring(0.3, draw.choice([None, None, 1.5])), whole
+        yield q, k, v, Mask(offset, window, mask), Scoring(size**-0.5, draw.choice([None, None, 1.5])), whole
 
 
 @pytest.fixture(params=[2, 512], autouse=True)
 def block_size(request, monkeypatch):
     monkeypatch.setattr(core, "BLOCK", request.param)
-    monkeypatch.setattr(core, "FUSED_BLOCK", 2 * request.param)
 
 
-def test_any_sight_matches_the_formula_with_gradients():
-    for *tensors, sight, scoring, whole in cases(150):
-        tensors = [x.requires_grad_() for x in tensors]
-        out = core.attend(*tensors, sight, scoring)
-        expected = formulas.attention(*tensors, whole, scoring.scale, scoring.softcap)
-        close(out, expected)
-        for pair in zip(*(torch.autograd.grad(y.sin().sum(), tensors) for y in (out, expected)), strict=True):
-            close(*pair)
+def results(function, tensors, target):
+    tensors = {name: target.put(x) for name, x in zip("qkv", tensors, strict=True)}
+    with target.kernels():
+        return formulas.with_gradients(lambda leaves: function(*leaves.values()), tensors)
 
 
-def test_parts_merge_to_the_whole_even_where_one_is_empty_or_hidden():
-    for q, k, v, sight, scoring, whole in cases(150):
-        part = core.attend_part(q, lambda keys, k=k, v=v: (k[:, :, keys], v[:, :, keys]), k.shape[2], sight, scoring)
-        empty = core.attend_part(q, lambda keys, k=k: (k[:, :, keys],) * 2, 0, Sight(), scoring)
-        close(core.merge(empty, part).out, formulas.attention(q, k, v, whole, scoring.scale, scoring.softcap))
+def expected(function, tensors):
+    return partial(
+        formulas.with_gradients, lambda leaves: function(*leaves.values()), dict(zip("qkv", tensors, strict=True))
+    )
+
+
+@cases("count size", [(150, 8)], gpu=[(25, size) for size in HEAD_SIZES])
+def test_any_mask_matches_the_formula_with_gradients(target, count, size):
+    for *tensors, mask, scoring, whole in draws(count, size):
+        ours = partial(core.attend, mask=mask._replace(given=target.put(mask.given)), scoring=scoring)
+        formula = partial(formulas.attention, mask=whole, scale=scoring.scale, softcap=scoring.softcap)
+        target.check(results(ours, tensors, target), expected(formula, tensors))
+
+
+def in_parts(q, k, v, mask, scoring, cut):
+    parts = []
+    for keys in (slice(0, cut), slice(cut, cut), slice(cut, None)):
+        offset, given = mask.offset, None if mask.given is None else mask.given[..., keys]
+        own = Mask(None if offset is None else offset - keys.start, mask.window, given)
+        parts.append(core.attend(q, k[:, :, keys], v[:, :, keys], own, scoring, return_lse=True))
+    return core.merge(core.merge(*parts[:2]), parts[2]).out
+
+
+@cases("count size", [(150, 8)], gpu=[(40, 64)])
+def test_parts_merge_to_the_whole_with_gradients_even_where_one_is_empty_or_hidden(target, count, size):
+    for index, (*tensors, mask, scoring, whole) in enumerate(draws(count, size)):
+        mask = mask._replace(given=target.put(mask.given))
+        ours = partial(in_parts, mask=mask, scoring=scoring, cut=index % (tensors[1].shape[2] + 1))
+        formula = partial(formulas.attention, mask=whole, scale=scoring.scale, softcap=scoring.softcap)
+        target.check(results(ours, tensors, target), expected(formula, tensors))
+
+
+@pytest.mark.parametrize("softcap", [None, 1.5])
+def test_the_log_sum_exp_has_its_own_gradient_also_across_documents(softcap):
+    q, k, v = (torch.randn(2, heads, 9, 8).double().requires_grad_() for heads in (6, 2, 2))
+    lse = core.attend(q, k, v, Mask(0, documents=[[4, 5]]), Scoring(0.3, softcap), return_lse=True).lse
+    scores, second = q @ k.repeat_interleave(3, 1).mT * 0.3, torch.arange(9) >= 4
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    formula = scores.where(formulas.causal(9) & (second[:, None] == second), -torch.inf).logsumexp(3)
+    close(lse, formula)
+    for pair in zip(*(torch.autograd.grad(x.sin().sum(), (q, k)) for x in (lse, formula)), strict=True):
+        close(*pair)
 
 
 def test_the_layout_for_cuda_kernels_has_equal_head_counts_and_the_same_result():
-    for q, k, v, sight, _, _ in cases(40):
-        arranged = arrange(q, k, v, sight.mask, equal_heads=True)
+    for q, k, _, mask, _, _ in draws(40):
+        arranged = arrange(q, k, k, mask.given, equal_heads=True)
         assert arranged[0].shape[1] == arranged[1].shape[1] and arranged[1].data_ptr() == k.data_ptr()
         out = F.scaled_dot_product_attention(*arranged, scale=0.3).reshape(q.shape)
-        close(out, formulas.attention(q, k, v, sight.mask, 0.3))
+        close(out, formulas.attention(q, k, k, mask.given, 0.3))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["flash", "efficient"])
+def test_the_cuda_ops_accept_our_layouts_forward_and_backward_on_the_meta_device(dtype):
+    for *tensors, mask, scoring, _ in draws(25, 12):
+        q, k, v = (x.to("meta", dtype).requires_grad_() for x in tensors)
+        mask = mask._replace(given=None if mask.given is None else mask.given.to("meta"))
+        out = in_parts(q, k, v, mask, scoring._replace(softcap=None), 1)
+        assert out.shape == (*q.shape[:3], v.shape[3])
+        assert [x.shape for x in torch.autograd.grad(out.sum(), (q, k, v))] == [q.shape, k.shape, v.shape]
 
 
 @pytest.mark.parametrize("scoring", [Scoring(1), Scoring(1, softcap=2), Scoring(1, dropout=0.5)], ids=str)
@@ -74,5 +119,5 @@ def test_backward_keeps_nothing_quadratic(scoring, monkeypatch):
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        core.attend(q, q, q, Sight(0, 100, torch.ones(1, 1, 1, 256, dtype=torch.bool)), scoring)
+        core.attend(q, q, q, Mask(0, 100, torch.ones(1, 1, 1, 256, dtype=torch.bool)), scoring)
     assert 0 < sum(saved.values()) < 256 * 256

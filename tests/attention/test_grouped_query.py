@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -9,63 +10,83 @@ from transformers import Cache, DynamicCache, PretrainedConfig, StaticCache
 import tp_attention as tpa
 from tests.attention import formulas
 from tests.models import close, tiny_config
-from tests.ranks import assert_no_deadlock, run_ranks, traced
+from tests.ranks import run_ranks, traced
+from tests.targets import CPU, HEAD_SIZES, cases
+from tp_attention.attention.batch import find_documents
 
 SHAPES = [(8, 2), (8, 1), (14, 2), (9, 3), (12, 3), (40, 10), (28, 4), (8, 8)]
 POSITIONS = torch.arange(9)[None]
 
 
-def build(mesh=None, heads=(6, 2), **changes):
+def build(mesh=None, heads=(6, 2), target=CPU, **changes):
     config = tiny_config(heads=heads, **changes)
     config.hidden_size = 32
     attention = tpa.GroupedQueryAttention(config, mesh=mesh).double()
-    return attention, formulas.leaves(tpa.full_state_dict(attention)), torch.randn(2, 9, 32).double().requires_grad_()
+    weights = formulas.leaves(tpa.full_state_dict(attention))
+    return target.put(attention), weights, torch.randn(2, 9, 32).double().requires_grad_()
 
 
-def assert_matches(attention, weights, x, positions, given, meant):
-    out, expected = attention(x, positions, causal_mask=given), formulas.grouped_query(weights, x, positions, meant, 8)
-    close(out, expected)
+def assert_matches(attention, weights, x, positions, given, meant, target=CPU, head_dim=8):
+    def formula(tensors):
+        return formulas.grouped_query(tensors, tensors["x"], positions, meant, head_dim)
+
+    ours = target.put(x.detach()).requires_grad_()
+    out = attention(ours, positions, causal_mask=target.put(given))
     attention.zero_grad()
-    x.grad = None
     out.sin().sum().backward()
-    x_gradient, *others = torch.autograd.grad(expected.sin().sum(), [x, *weights.values()])
-    close(x.grad, x_gradient)
-    close(tpa.full_gradients(attention), dict(zip(weights, others, strict=True)))
+    found = {"out": out, "x": ours.grad} | tpa.full_gradients(attention)
+    target.check(found, partial(formulas.with_gradients, formula, weights | {"x": x}))
 
 
-def every_shape(mesh):
-    with traced() as calls:
-        for heads in SHAPES:
-            attention, weights, x = build(mesh, heads)
-            share = tpa.plan_heads(*heads, mesh.tp_size)[mesh.rank]
-            assert (len(attention.q_proj.weight), len(attention.k_proj.weight)) == (8 * len(share.q), 8 * len(share.kv))
-            assert_matches(attention, weights, x, POSITIONS + torch.tensor([[0], [300]]), None, formulas.causal(9))
-    return calls
+def every_shape(mesh, target, size):
+    for heads in SHAPES:
+        attention, weights, x = build(mesh, heads, target, head_dim=size)
+        q, kv = tpa.plan_heads(*heads, mesh.tp_size)[mesh.rank]
+        assert (len(attention.q_proj.weight), len(attention.k_proj.weight)) == (size * len(q), size * len(kv))
+        positions = POSITIONS + torch.tensor([[0], [300]])
+        assert_matches(attention, weights, x, positions, None, formulas.causal(9), target, size)
 
 
-@pytest.mark.parametrize("ranks", range(1, 9))
-def test_outputs_and_gradients_match_the_formula_for_every_head_shape(ranks):
-    assert_no_deadlock(run_ranks(ranks, every_shape, shared_memory=ranks % 2 == 0))
+@cases("ranks size", [(ranks, 8) for ranks in range(1, 9)], gpu=[(1, size) for size in HEAD_SIZES])
+def test_outputs_and_gradients_match_the_formula_for_every_head_shape(target, ranks, size):
+    target.run(ranks, every_shape, size, shared_memory=ranks % 2 == 0)
 
 
-def masks_and_documents(mesh):
-    attention, weights, x = build(mesh)
+def masks_and_documents(mesh, target):
+    attention, weights, x = build(mesh, target=target)
     for shape in [(1, 1, 9, 9), (2, 1, 9, 9), (2, 6, 9, 9), (9, 9)]:
         mask = torch.rand(shape) > 0.5
         mask[..., 3, :] = False
         for given in (mask, torch.randn(shape).double().masked_fill(~mask, -torch.inf)):
-            assert_matches(attention, weights, x, POSITIONS, given, given)
-    assert_matches(attention, weights, x, POSITIONS, mask.long(), mask)
+            assert_matches(attention, weights, x, POSITIONS, given, given, target)
+    assert_matches(attention, weights, x, POSITIONS, mask.long(), mask, target)
     positions = torch.tensor([[0, 1, 2, 0, 0, 1, 2, 3, 4], [5, 6, 7, 8, 9, 10, 11, 0, 1]])
     for positions in (positions, positions[:1]):  # noqa: B020
         document = (positions == 0).cumsum(1)
         within = (document[:, None, :, None] == document[:, None, None]) & formulas.causal(9)
-        assert_matches(attention, weights, x, positions, None, within)
+        assert_matches(attention, weights, x, positions, None, within, target)
+    assert_matches(attention, weights, x, POSITIONS // 2, None, formulas.causal(9), target)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_a_mask_alone_governs_and_packed_documents_stay_apart(ranks):
-    run_ranks(ranks, masks_and_documents)
+@cases("ranks", [1, 3], gpu=[1])
+def test_a_mask_alone_governs_and_packed_documents_stay_apart(target, ranks):
+    target.run(ranks, masks_and_documents)
+
+
+@pytest.mark.parametrize(
+    ("positions", "real", "documents"),
+    [
+        ([[0, 0, 1, 1, 2, 2]], None, None),
+        ([[0, 0, 1, 1, 0, 0, 1]], None, [[4, 3]]),
+        ([[0, 0, 1, 2, 0, 0]], None, [[1, 3, 1, 1]]),
+        ([[3, 4, 4, 2, 3]], None, [[3, 2]]),
+        ([[0, 0, 1, 1], [0, 0, 1, 2]], None, [[4], [1, 3]]),
+        ([[0, 0, 0, 1, 2]], [[0, 0, 1, 1, 1]], None),
+        ([[1, 1, 0, 0, 1]], [[0, 0, 1, 1, 1]], [[3, 2]]),
+    ],
+)
+def test_a_document_starts_where_the_position_falls_or_at_a_lone_repeat_of_zero(positions, real, documents):
+    assert find_documents(torch.tensor(positions), real and torch.tensor(real).bool()) == documents
 
 
 def learned_mask(mesh):
@@ -93,8 +114,12 @@ class Evicting(Cache):
 
 
 @torch.no_grad()
-def caches(mesh):
-    attention, weights, x = build(mesh)
+def caches(mesh, target):
+    attention, weights, x = build(mesh, target=target)
+
+    def formula(mask, dtype):
+        return formulas.grouped_query(formulas.leaves(weights, dtype), x.to(dtype or x.dtype), POSITIONS, mask, 8)
+
     full, sliding = tiny_config(), tiny_config("mistral", sliding_window=4)
     evicted = formulas.causal(9)
     evicted[5:, 1] = evicted[8, 1:5] = False
@@ -107,21 +132,21 @@ def caches(mesh):
         (Evicting(), evicted),
         (tpa.ShardedCache(stack, 9, 2), formulas.causal(9)),
     ]:
-        parts = zip(x.split([5, 3, 1], 1), POSITIONS.split([5, 3, 1], 1), strict=True)
+        parts = zip(target.put(x).split([5, 3, 1], 1), POSITIONS.split([5, 3, 1], 1), strict=True)
         out = torch.cat([attention(part, positions, cache, 1) for part, positions in parts], 1)
-        close(out, formulas.grouped_query(weights, x, POSITIONS, meant, 8))
+        target.check(out, partial(formula, meant))
         if not isinstance(cache, Evicting):
             assert cache.layers[1].keys.shape[1] == len(tpa.plan_heads(6, 2, mesh.tp_size)[mesh.rank].kv)
     mask = torch.rand(2, 6, 9, 9).gt(0.4) & formulas.causal(9)
     for cache in (DynamicCache(), StaticCache(full, 12), tpa.ShardedCache(attention, 9, 2)):
         spans = [slice(0, 5), slice(5, 8), slice(8, 9)]
-        out = [attention(x[:, span], POSITIONS[:, span], cache, 0, mask[:, :, span, : span.stop]) for span in spans]
-        close(torch.cat(out, 1), formulas.grouped_query(weights, x, POSITIONS, mask, 8))
+        out = [attention(target.put(x[:, s]), POSITIONS[:, s], cache, 0, mask[:, :, s, : s.stop]) for s in spans]
+        target.check(torch.cat(out, 1), partial(formula, mask))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 5])
-def test_five_three_and_one_tokens_equal_one_pass_with_any_cache(ranks):
-    run_ranks(ranks, caches)
+@cases("ranks", [1, 2, 5], gpu=[1])
+def test_five_three_and_one_tokens_equal_one_pass_with_any_cache(target, ranks):
+    target.run(ranks, caches)
 
 
 def count_collectives(mesh, heads):

@@ -1,8 +1,11 @@
 import copy
 import itertools
 import math
+from functools import partial
+from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
@@ -10,9 +13,10 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 import tp_attention as tpa
 from tests.attention import formulas
-from tests.models import close
-from tests.ranks import assert_no_deadlock, run_ranks, traced
-from tp_attention import core
+from tests.models import cast, close
+from tests.ranks import run_ranks, traced
+from tests.targets import CPU, cases
+from tp_attention.attention import core
 
 D = 4
 SLOPES = [2.0**-power for power in (2, 4, 6, 8, 1, 3, 5)]  # for 5 to 7 heads, from the ALiBi paper's rule
@@ -29,7 +33,7 @@ class Mixing(nn.Module):
 
     def apply_to_scores(self, scores, q_len, k_len, q_offset=0, query=None):
         assert scores.shape[2:] == (q_len, k_len)
-        scores += query.sum(1, keepdim=True)[..., :1] * torch.arange(k_len) / 9
+        scores += query.sum(1, keepdim=True)[..., :1] * torch.arange(k_len).to(scores) / 9
         return torch.einsum("gh,bhqk->bgqk", self.mix.weight, scores) + self.mix.bias[:, None, None]
 
 
@@ -39,8 +43,8 @@ class PerHead:
     injection_point = "qk"
 
     def apply_to_qk(self, q, k, q_offset=0, k_offset=0):
-        gains = torch.arange(q.shape[1])[:, None, None] / 3
-        return q * gains + torch.arange(q_offset, q_offset + q.shape[2])[:, None] / 9, k.flip(1)
+        gains = torch.arange(q.shape[1]).to(q)[:, None, None] / 3
+        return q * gains + torch.arange(q_offset, q_offset + q.shape[2]).to(q)[:, None] / 9, k.flip(1)
 
 
 class Local(tpa.PositionalEncoding):
@@ -88,14 +92,16 @@ def formula(name, w, query, key, value, mask, offset=0):
         q, k = PerHead().apply_to_qk(q, k, offset)
     scores = q @ k.mT / math.sqrt(D)
     if name in ("alibi", "subclass"):
-        scores = (scores - torch.tensor(SLOPES[:heads])[:, None, None] * distance.abs()) / (1 + (name == "subclass"))
+        scores = (scores - torch.tensor(SLOPES[:heads]).to(q)[:, None, None] * distance.abs()) / (
+            1 + (name == "subclass")
+        )
     if name == "shaw":
         scores = scores + torch.einsum("bhqd,qkd->bhqk", q, w["pe.embedding.weight"][distance.clamp(-3, 3) + 3]) / 2
     if name.startswith("t5"):
         buckets = T5Attention._relative_position_bucket(distance, name == "t5", 8 if name == "t5" else 4, 7)
         scores = scores + w["pe.embedding.weight"][buckets].permute(2, 0, 1)
     if name == "mixing":
-        scores = scores + q.sum(1, keepdim=True)[..., :1] * columns / 9
+        scores = scores + q.sum(1, keepdim=True)[..., :1] * columns.to(q) / 9
         scores = (scores.movedim(1, 3) @ w["pe.mix.weight"].T + w["pe.mix.bias"]).movedim(3, 1)
     if name == "local":
         scores = scores * w["pe.gain"]
@@ -108,51 +114,50 @@ def build(mesh, name, heads, dropout=0.0):
     return attention, formulas.leaves(tpa.full_state_dict(attention))
 
 
-def assert_same(attention, weights, inputs, out, expected):
-    close(out, expected)
-    wanted = torch.autograd.grad(expected.sin().sum(), [*inputs, *weights.values()])
+def assert_same(attention, weights, inputs, out, expected, target=CPU):
+    """`inputs` are the leaves of `out`, by name. `expected` takes those and the weights in one dict."""
     attention.zero_grad()
-    for x in inputs:
+    for x in inputs.values():
         x.grad = None
     out.sin().sum().backward()
-    close(tpa.full_gradients(attention), dict(zip(weights, wanted[len(inputs) :], strict=True)))
-    for x, gradient in zip(inputs, wanted, strict=False):
-        close(x.grad, gradient)
+    found = {"out": out} | {name: x.grad for name, x in inputs.items()} | tpa.full_gradients(attention)
+    tensors = weights | {name: x.detach().cpu().double() for name, x in inputs.items()}
+    target.check(found, partial(formulas.with_gradients, expected, tensors))
 
 
-def every_combination(mesh, heads):
-    core.BLOCK = 4  # so that biases are built in tiles
-    with traced() as calls:
-        for name, cross in itertools.product(ENCODINGS, (False, True)):
-            attention, weights = build(mesh, name, heads)
-            assert len(attention.k_proj.weight) == D * len(tpa.plan_heads(heads, heads, mesh.tp_size)[mesh.rank].q)
-            x, y, z = (torch.randn(2, length, heads * D).double().requires_grad_() for length in (6, 9, 9))
-            inputs, keys = ((x, y, z), 9) if cross else ((x, x, x), 6)
-            blind = (torch.rand(2, 6, keys) > 0.3).index_fill(1, torch.tensor(2), False)
-            per_head = (torch.rand(2, heads, 6, keys) > 0.3).double()
-            for mask in (None, blind, blind[:, :1].long(), per_head, per_head[0, 0]):
-                out, expected = attention(*inputs, mask, None, 2), formula(name, weights, *inputs, mask, 2)
-                assert_same(attention, weights, inputs, out, expected)
+def on(name, names, mask, offset=0):
+    return lambda tensors: formula(name, tensors, *(tensors[each] for each in names), mask, offset)
 
-                # In steps: against a memory projected once, or causally against a growing cache.
-                whole = torch.ones(2, heads, 6, keys) * (
-                    1 if mask is None else mask[:, None] if mask.ndim == 3 else mask
+
+@mock.patch.object(core, "BLOCK", 4)  # so that biases are built in tiles
+def every_combination(mesh, target, heads):
+    for name, cross in itertools.product(ENCODINGS, (False, True)):
+        attention, weights = build(mesh, name, heads)
+        assert len(attention.k_proj.weight) == D * len(tpa.plan_heads(heads, heads, mesh.tp_size)[mesh.rank].q)
+        target.put(attention)
+        x, y, z = (target.put(torch.randn(2, length, heads * D).double()).requires_grad_() for length in (6, 9, 9))
+        inputs, names, keys = ({"x": x, "y": y, "z": z}, "xyz", 9) if cross else ({"x": x}, "xxx", 6)
+        blind = (torch.rand(2, 6, keys) > 0.3).index_fill(1, torch.tensor(2), False)
+        per_head = (torch.rand(2, heads, 6, keys) > 0.3).double()
+        for mask in (None, blind, blind[:, :1].long(), per_head, per_head[0, 0]):
+            out = attention(*(inputs[each] for each in names), mask, None, 2)
+            assert_same(attention, weights, inputs, out, on(name, names, mask, 2), target)
+
+            # In steps: against a memory projected once, or causally against a growing cache.
+            whole = torch.ones(2, heads, 6, keys) * (1 if mask is None else mask[:, None] if mask.ndim == 3 else mask)
+            whole = whole if cross else whole * formulas.causal(6)
+            memory, cache, outs = attention.project_memory(y, z), {}, []
+            for start, stop in ((0, 3), (3, 5), (5, 6)):
+                part, seen = x[:, start:stop], whole[:, :, start:stop, : keys if cross else stop]
+                outs.append(
+                    attention(part, *(memory if cross else (part, part)), seen, None if cross else cache, start)
                 )
-                whole = whole if cross else whole * formulas.causal(6)
-                memory, cache, outs = attention.project_memory(y, z), {}, []
-                for start, stop in ((0, 3), (3, 5), (5, 6)):
-                    part, seen = x[:, start:stop], whole[:, :, start:stop, : keys if cross else stop]
-                    outs.append(
-                        attention(part, *(memory if cross else (part, part)), seen, None if cross else cache, start)
-                    )
-                assert_same(attention, weights, inputs, torch.cat(outs, 1), formula(name, weights, *inputs, whole))
-    return calls
+            assert_same(attention, weights, inputs, torch.cat(outs, 1), on(name, names, whole), target)
 
 
-@pytest.mark.parametrize("heads", [6, 7])
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_every_encoding_mask_and_cache_matches_the_formula(ranks, heads):
-    assert_no_deadlock(run_ranks(ranks, every_combination, heads))
+@cases("ranks heads", list(itertools.product([1, 2, 3, 4], [6, 7])), gpu=[(1, 7)])
+def test_every_encoding_mask_and_cache_matches_the_formula(target, ranks, heads):
+    target.run(ranks, every_combination, heads)
 
 
 def split_by_tokens(mesh):
@@ -162,7 +167,7 @@ def split_by_tokens(mesh):
         x, y = (torch.randn(2, length, 7 * D).double().requires_grad_() for length in (5, 7))
         query, memory = (tpa.parallel.split_sequence(each, mesh) for each in (x, y))
         out = tpa.parallel.gather_sequence(attention(query, memory, memory, lengths=(5, 7)), mesh, 5)
-        assert_same(attention, weights, (x, y), out, formula(name, weights, x, y, y, None))
+        assert_same(attention, weights, {"x": x, "y": y}, out, on(name, "xyy", None))
     with pytest.raises(ValueError, match="lengths="):
         attention(query, query, query)
 
@@ -177,7 +182,7 @@ def compiled(mesh):
         torch.randn(2, 5, 7 * D).double().requires_grad_(),
         torch.compile(attention, fullgraph=True, backend="aot_eager"),
     )
-    assert_same(attention, weights, (x,), whole(x, x, x), formula("alibi", weights, x, x, x, None))
+    assert_same(attention, weights, {"x": x}, whole(x, x, x), on("alibi", "xxx", None))
 
 
 def test_compile_traces_it_as_one_graph():
@@ -285,6 +290,24 @@ def test_dropout_is_on_the_probabilities_differs_by_rank_and_is_read_at_each_cal
     close(first * 20, (first * 20).round())  # each of 40 equal weights is dropped or doubled
     close(without, torch.ones_like(without))
     assert abs(first.mean() - 1) < 0.1 and not torch.equal(first, second)
+
+
+def test_safetensors_saves_and_loads_an_unsharded_module_whose_state_dict_still_aliases_it(tmp_path):
+    saved, loaded, x = tpa.MultiHeadAttention(8, 2).eval(), tpa.MultiHeadAttention(8, 2).eval(), torch.randn(1, 3, 8)
+    safetensors.torch.save_model(saved, tmp_path / "file")
+    safetensors.torch.load_model(loaded, tmp_path / "file")
+    with torch.no_grad():
+        assert torch.equal(loaded(x, x, x), saved(x, x, x))
+    assert len(safetensors.torch.load_file(tmp_path / "file")) == 8
+    loaded.state_dict()["k_proj.weight"].zero_()
+    assert not loaded.k_proj.weight.any() and loaded.q_proj.weight.all() and loaded.v_proj.weight.all()
+
+
+@cases("", [], gpu=[()])
+def test_embedding_encodings_give_the_same_on_any_device(target):
+    for pe in (tpa.SinusoidalPE(8), tpa.LearnedPE(8, 9)):
+        x, placed = torch.randn(2, 5, 8), target.put(copy.deepcopy(pe))
+        target.check(placed(target.put(x), 3), lambda dtype, pe=pe, x=x: cast(pe, dtype)(x.to(dtype or x.dtype), 3))
 
 
 def test_embedding_encodings_honour_their_offset():

@@ -1,5 +1,7 @@
 import copy
+import io
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -7,37 +9,74 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import tp_attention as tpa
-from tests.models import FAMILIES, close, gradients, left_padded, model_pair, tiny_model, tokens
-from tests.ranks import assert_no_deadlock, run_ranks, traced
+from tests.models import FAMILIES, assert_generates, cast, close, gradients, left_padded, model_pair, tiny_model, tokens
+from tests.ranks import run_ranks
+from tests.targets import CPU, cases
+from tp_attention.attention import core
 from tp_attention.hf.loading import from_config
 
 
-def against_transformers(mesh, family):
-    with traced() as calls:
-        for split in (False, True):
-            model, reference = model_pair(mesh, family, sequence_parallel=split)
-            size, whole = (sum(p.numel() for p in m.parameters()) for m in (model, reference))
-            assert size < 1.4 * whole / mesh.tp_size
-            batch = left_padded(11)
-            real = batch["attention_mask"].bool()
-            close(model(**batch).logits[real], reference(**batch).logits[real])
-            for micro_batch in range(2):
-                ids = tokens(2, 11, micro_batch)
-                ours, theirs = (m.train()(ids, labels=ids) for m in (model, reference))
-                assert ours.logits is None
-                close(ours.loss, theirs.loss)
-                (ours.loss + theirs.loss).backward()
-            close(tpa.full_gradients(model), gradients(reference))
-            expected = reference.eval().generate(**batch, max_new_tokens=6)
-            for cache in (None, tpa.ShardedCache(model, 17, 2)):
-                assert torch.equal(model.eval().generate(**batch, max_new_tokens=6, past_key_values=cache), expected)
-    return calls
+def trained(model, gradients_of, target=CPU):
+    batch, found = left_padded(11), {}
+    found["logits"] = model.eval()(**target.put(batch)).logits[batch["attention_mask"].bool()]
+    for micro_batch in range(2):
+        ids = target.put(tokens(2, 11, micro_batch))
+        out = model.train()(ids, labels=ids)
+        assert (out.logits is None) == (gradients_of is tpa.full_gradients)
+        out.loss.backward()
+        found[f"loss {micro_batch}"] = out.loss
+    return found | gradients_of(model)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_gradients_and_tokens_match_transformers(family, ranks):
-    assert_no_deadlock(run_ranks(ranks, against_transformers, family))
+def against_transformers(mesh, target, family, head_dim):
+    for split in (False, True)[: mesh.tp_size]:
+        model, reference = model_pair(mesh, family, sequence_parallel=split, head_dim=head_dim)
+        size, whole = (sum(p.numel() for p in m.parameters()) for m in (model, reference))
+        assert size < 1.4 * whole / mesh.tp_size
+        found = trained(target.put(model), tpa.full_gradients, target)
+        target.check(found, lambda dtype, reference=reference: trained(cast(reference, dtype), gradients))
+        for cache in (None, tpa.ShardedCache(model, 17, 2)):
+            assert_generates(target, model.eval(), reference, left_padded(11), 6, cache)
+
+
+@cases(
+    "ranks family head_dim",
+    [(ranks, family, 8) for family in FAMILIES for ranks in (2, 3, 4)],
+    interpreted=[(1, family, 8) for family in ("gemma3_text", "olmo2", "granite")],
+    gpu=[(1, family, size) for family, size in zip(FAMILIES, (128, 128, 64, 128, 256, 256, 96, 80, 64), strict=True)],
+    gpu_bfloat16=[(3, "olmo2", 64)],
+)
+def test_logits_gradients_and_tokens_match_transformers(target, ranks, family, head_dim):
+    target.run(ranks, against_transformers, family, head_dim)
+
+
+@mock.patch.object(core, "BLOCK", 8)  # so that masks are built in tiles
+def uneven_rows(mesh, target, family, packed):
+    model, reference = model_pair(mesh, family, sequence_parallel=True)
+    batch, lengths = left_padded(21, (0, 5)), [12, 1, 8] if packed else [21]
+    ids, mask = batch.values()
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    labels = ids.masked_fill((mask.cumsum(1) < 2) | (positions == 0), -100)
+    count = int((labels != -100).sum())
+
+    def apart(dtype):
+        whole = cast(reference, dtype).train()
+        documents = zip(*(x.split(lengths, 1) for x in (ids, mask, labels)), strict=True)
+        loss = sum(whole(i, m, labels=wanted, num_items_in_batch=count).loss for i, m, wanted in documents)
+        loss.backward()
+        return {"loss": loss} | gradients(whole)
+
+    loss = target.put(model).train()(**target.put(batch | {"position_ids": positions, "labels": labels})).loss
+    loss.backward()
+    target.check({"loss": loss} | tpa.full_gradients(model), apart)
+
+
+UNEVEN = [("qwen2", False), ("qwen2", True), ("gemma2", True)]
+
+
+@cases("ranks family packed", [(3, *case) for case in UNEVEN], gpu=[(1, *case) for case in UNEVEN])
+def test_padded_and_packed_rows_train_like_their_documents_apart(target, ranks, family, packed):
+    target.run(ranks, uneven_rows, family, packed)
 
 
 def round_trip(mesh, folder):
@@ -159,7 +198,40 @@ def forward_options(mesh):
     close(model(ids, position_ids=torch.arange(9)[None] % 7).logits, apart)
     padded = left_padded(9, (0, 2))["attention_mask"]
     close(model(ids, padded, torch.arange(9)[None] % 7).logits[:, 7:], apart[:, 7:])
+    repeating = {"position_ids": torch.arange(9)[None] // 2, "attention_mask": torch.ones_like(ids)}
+    close(model(ids, **repeating).logits, reference(ids, **repeating).logits)
 
 
 def test_masks_packing_and_other_forward_options_work():
     run_ranks(3, forward_options)
+
+
+def pickled(mesh, path):
+    model, reference = model_pair(mesh, "qwen3")
+    ids = tokens(1, 9)
+    model(ids, output_hidden_states=True)
+    if mesh.tp_size > 1:
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            torch.save(model, io.BytesIO())
+        return
+    torch.save(model, path)
+    loaded = torch.load(path, weights_only=False)
+    close(loaded(ids, labels=ids).loss, reference(ids, labels=ids).loss)
+    assert_generates(CPU, loaded, reference, {"input_ids": ids}, 4, tpa.ShardedCache(loaded, 13))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_model_of_one_rank_survives_torch_save_and_a_split_one_refuses(ranks, tmp_path):
+    run_ranks(ranks, pickled, tmp_path / "model.pt")
+
+
+def head_in_a_loss(mesh):
+    model, reference = model_pair(mesh, "granite")
+    hidden, seen = torch.randn(1, 2, 36), []
+    model.model.norm.register_forward_hook(lambda *_: seen.append(model.lm_head(hidden)))
+    model.train()(tokens(1, 5), labels=tokens(1, 5))
+    close(seen[0], reference.lm_head(hidden))
+
+
+def test_the_head_gives_whole_logits_also_while_a_loss_is_taken_from_split_ones():
+    run_ranks(2, head_in_a_loss)

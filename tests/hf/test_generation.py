@@ -1,9 +1,8 @@
-import inspect
+import copy
 
 import pytest
 import torch
 import transformers
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tp_attention as tpa
 from tests.models import SMOL, close, left_padded, model_pair, tokens
@@ -142,11 +141,49 @@ def test_length_dependent_rope_is_right_across_its_limit_and_in_chunks(family, l
     assert sharded.get_seq_length() == length + 5
 
 
-def test_the_private_methods_that_we_replace_are_still_called():
-    source = inspect.getsource(transformers.GenerationMixin)
-    for name in ("_get_stopping_criteria", "_get_static_cache_init_shape", "_valid_auto_compile_criteria"):
-        assert f"self.{name}(" in source
-    assert 'getattr(self, "create_masks_for_generate"' in source
+def test_a_static_cache_gets_neither_a_compiled_model_nor_a_built_mask():
+    model, reference = model_pair(tpa.Mesh())
+    compiled, masks = [], []
+
+    def note(graph, _inputs, **_):
+        compiled.append(graph)
+        return graph
+
+    for each in (model, reference):
+        config = transformers.CompileConfig(backend=note, mode=None)
+        config._compile_all_devices = True
+        with each.register_forward_pre_hook(
+            lambda _, args, kw: masks.append(kw["attention_mask"].ndim), with_kwargs=True
+        ):
+            each.generate(**left_padded(), max_new_tokens=2, cache_implementation="static", compile_config=config)
+        assert (bool(compiled), masks.pop()) == ((False, 2) if each is model else (True, 4))
+
+
+def guessed(mesh, family):
+    model, reference = model_pair(mesh, family)
+    ids = torch.cat([tokens(1, 4)] * 3, 1)
+    assistant = copy.deepcopy(reference)
+    assistant.lm_head.weight.data += torch.randn_like(assistant.lm_head.weight) * 0.05  # right only sometimes
+    assistant.generation_config.update(num_assistant_tokens=7, assistant_confidence_threshold=0.0)
+    for count in (2, 21):
+        expected, passes = reference.generate(ids, max_new_tokens=count), []
+        for options in (
+            {"prompt_lookup_num_tokens": 3},
+            {"prompt_lookup_num_tokens": 9},
+            {"assistant_model": assistant},
+        ):
+            exact_fit, after_a_document = (tpa.ShardedCache(model, 11 + count) for _ in range(2))
+            exact_fit.on_prefill, exact_fit.chunk_size = passes.append, 5
+            model(ids[:, :7], past_key_values=after_a_document)
+            for cache in (None, exact_fit, after_a_document):
+                out = model.generate(ids, max_new_tokens=count, past_key_values=cache, **options)
+                assert torch.equal(out, expected), (count, options, cache)
+    assert len(passes) > 12  # there were guesses to check
+
+
+@pytest.mark.parametrize(("ranks", "family"), [(1, "mistral"), (3, "qwen2"), (2, "llama")])
+def test_guesses_give_greedys_tokens_past_a_window_and_up_to_a_full_cache(ranks, family):
+    run_ranks(ranks, guessed, family)
 
 
 def real_model(mesh, ids):
@@ -175,30 +212,3 @@ def test_smollm2_matches_transformers_and_is_really_split(ranks, smol):
         assert (logits - expected_logits).abs().max() < 1e-3 and torch.equal(out, expected)
         if ranks == 3:
             assert weights <= 0.35 * weight_bytes and 3 * cache == 30 * 2 * 3 * 72 * 64 * 4
-
-
-def on_gpu(mesh, family):
-    model, reference = (m.to(mesh.device) for m in model_pair(mesh, family, (4, 1), head_dim=32))
-    batch = {name: x.to(mesh.device) for name, x in left_padded().items()}
-    cache, replays = tpa.ShardedCache(model, 30, 2), []
-    cache.chunk_size = 4
-
-    def note_replay(ids, scores):
-        replays.append(cache.runner.graph is not None)
-        return scores
-
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
-        out = model.generate(**batch, max_new_tokens=9, past_key_values=cache, logits_processor=[note_replay], **LOGITS)
-    assert all(replays[1:])
-    close(torch.cat(out.logits), torch.cat(reference.generate(**batch, max_new_tokens=9, **LOGITS).logits), 1e-3)
-    mesh.close()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_the_cuda_graph_replays_over_nccl_and_ends_cleanly(family, ranks):
-    if torch.cuda.device_count() >= ranks:
-        run_ranks(ranks, on_gpu, family, device="cuda")
-    else:  # NCCL refuses two ranks on one GPU unless it takes them for two hosts
-        run_ranks(ranks, on_gpu, family, device="cuda:0", env=lambda rank: {"NCCL_HOSTID": f"host{rank}"})

@@ -1,4 +1,4 @@
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 
 import pytest
@@ -8,8 +8,9 @@ from transformers import AutoModelForSequenceClassification, DynamicCache
 import tp_attention as tpa
 from tests.models import close, left_padded, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks, traced
+from tests.targets import cases
 from tests.test_zero import configured, fit_engine, start
-from tests.training import OwnModel, adam, fit
+from tests.training import OwnModel, adam, assert_trained_alike, fit
 from tp_attention.hf.compat import CACHE
 
 peft = pytest.importorskip("peft")
@@ -34,30 +35,36 @@ def adapt(get_peft_model, model, family):
 
 
 @cache
-def one_process(family):
+def one_process(family, dtype=None):
     model = adapt(peft.get_peft_model, base(family), family)
-    return fit(model, adam(model), range(5)), model.eval()
+    return fit(model, adam(model), range(5), dtype=dtype), dict(model.state_dict())
 
 
-def trained(mesh, folder, family, wrapper, split):
+def trained(mesh, target, folder, family, wrapper, split):
     model = adapt(tpa.get_peft_model, tpa.parallelize(base(family), mesh, split), family)
+    model.save_pretrained(folder)  # all this while it is still on the CPU
     if wrapper == "zero":
         history = fit_engine(start(mesh, model, configured(3)), range(5), mesh)
     else:
-        wrapped = tpa.data_parallel(model, mesh, shard=wrapper == "fsdp")
-        history = fit(wrapped, adam(wrapped), range(5), mesh)
+        wrapped = tpa.data_parallel(model.to(mesh.device), mesh, shard=wrapper == "fsdp")
+        history = fit(wrapped, adam(wrapped), range(5), mesh, dtype=target.dtype)
     model.save_pretrained(folder)
     return history
 
 
-@pytest.mark.parametrize(("family", "split"), [("llama", False), ("phi3", True), ("own", False)])
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "zero"])
-def test_training_matches_one_process_and_plain_peft_loads_the_adapter(wrapper, family, split, tmp_path):
+@cases(
+    "ranks wrapper family split",
+    [(4, w, *model) for w in ("ddp", "fsdp", "zero") for model in [("llama", False), ("phi3", True), ("own", False)]],
+    gpu=[(1, "ddp", "llama", False)],
+    gpu_bfloat16=[(2, "ddp", "phi3", True)],
+)
+def test_training_matches_one_process_and_plain_peft_loads_the_adapter(target, ranks, wrapper, family, split, tmp_path):
     if wrapper == "zero" and not find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed")
-    expected_history, expected = one_process(family)
-    close(run_ranks(4, trained, tmp_path, family, wrapper, split, tp=2)[0], expected_history)
-    close(dict(peft.PeftModel.from_pretrained(base(family), tmp_path).state_dict()), dict(expected.state_dict()))
+    history = target.run(ranks, trained, tmp_path, family, wrapper, split, tp=min(ranks, 2))[0]
+    state = dict(peft.PeftModel.from_pretrained(base(family), tmp_path, torch_device="cpu").state_dict())
+    initial = adapt(peft.get_peft_model, base(family), family).state_dict()
+    assert_trained_alike(target, (history, state), partial(one_process, family), initial)
 
 
 def loaded(mesh, folder, family):

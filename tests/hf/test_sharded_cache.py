@@ -1,12 +1,14 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
 import tp_attention as tpa
-from tests.models import close, left_padded, model_pair, tokens
-from tests.ranks import assert_no_deadlock, run_ranks, traced
-from tp_attention.cache.layer import decode, to_fp8
+from tests.models import assert_generates, cast, close, left_padded, model_pair, tiny_model, tokens
+from tests.ranks import run_ranks
+from tests.targets import CPU, cases
+from tp_attention.cache.layer import Layer, from_stored, to_fp8
 
 FP8 = torch.float8_e4m3fn
 
@@ -21,24 +23,22 @@ def feed(model, cache, batch, sizes):
 
 
 @torch.no_grad()
-def dealt(mesh, family, heads):
+def spread(mesh, family, heads):
     model, reference = model_pair(mesh, family, heads)
     batch = left_padded(41, (0, 7, 41))
     batch["attention_mask"][0, 20] = 0
     real, cache = batch["attention_mask"].bool(), tpa.ShardedCache(model, 81, 3)
-    with traced() as calls:
-        logits = feed(model, cache, batch, [1, 1, 3, 9, 1, 1, 1, 2, 21, 1])
+    logits = feed(model, cache, batch, [1, 1, 3, 9, 1, 1, 1, 2, 21, 1])
     assert logits.isfinite().all()
     close(logits[real], reference(**batch).logits[real])
-    return calls, cache.nbytes
+    return cache.nbytes
 
 
 @pytest.mark.parametrize(
     ("family", "heads"), [("llama", (8, 1)), ("llama", (14, 2)), ("llama", (9, 3)), ("gemma2", (6, 1))]
 )
 def test_any_mix_of_chunks_and_steps_matches_one_pass_and_no_token_is_stored_twice(family, heads):
-    traces, sizes = zip(*run_ranks(4, dealt, family, heads, shared_memory=heads != (14, 2)), strict=True)
-    assert_no_deadlock(traces)
+    sizes = tuple(run_ranks(4, spread, family, heads, shared_memory=heads != (14, 2)))
     per_token = 2 * 3 * heads[1] * 8 * 4
     if family == "llama":
         assert sum(sizes) <= 1.05 * 2 * 81 * per_token
@@ -59,12 +59,10 @@ def questions(mesh):
         assert torch.equal(model.generate(ids, max_new_tokens=5, past_key_values=cache), expected)
         cache.crop(crop)
     assert pieces == [4, 4, 4, 4, 3, 3] and widths == [1] * 30
-    with pytest.raises(ValueError, match="holds 13 tokens and the input 13"):
-        model.generate(document, max_new_tokens=1, past_key_values=cache)
-    before = cache.layers[0].states.clone().nan_to_num()
+    before = cache.layers[0].keys.clone().nan_to_num()
     with pytest.raises(ValueError, match="max_tokens=24"):
-        model.generate(tokens(1, 25), max_new_tokens=1, past_key_values=cache)
-    assert cache.get_seq_length() == 13 and torch.equal(cache.layers[0].states.nan_to_num(), before)
+        model.generate(torch.cat([document, tokens(1, 12)], 1), max_new_tokens=1, past_key_values=cache)
+    assert cache.get_seq_length() == 13 and torch.equal(cache.layers[0].keys.nan_to_num(), before)
     cache.reset()
     with pytest.raises(ValueError, match=r"24 \+ 1 tokens exceed max_tokens=24"):
         model.generate(document, max_new_tokens=20, past_key_values=cache)
@@ -87,6 +85,115 @@ def test_a_window_refuses_a_crop_past_it():
     close(feed(model, cache, batch, [1]), reference(**batch).logits[:, -1:])
 
 
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("past", [0, 9])
+@pytest.mark.parametrize("new", [1, 23])
+@pytest.mark.parametrize("where", ["model.layers.1", "lm_head"])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@torch.no_grad()
+def test_an_interrupted_pass_changes_nothing(family, where, new, past):
+    model, reference = model_pair(tpa.Mesh(), family)
+    cache, ids = tpa.ShardedCache(model, 40), tokens(1, 32)
+    if past:
+        model(ids[:, :past], past_key_values=cache)
+    with model.get_submodule(where).register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(tokens(1, new, 7), past_key_values=cache)
+    assert [layer.get_seq_length() for layer in cache.layers] == [past, past]
+    assert_generates(CPU, model, reference, {"input_ids": ids}, 5, cache)
+
+
+@pytest.mark.parametrize(("family", "past", "left"), [("llama", 9, 9), ("mistral", 0, 0), ("mistral", 9, 29)])
+@torch.no_grad()
+def test_an_interrupted_prompt_takes_back_its_finished_chunks_unless_a_window_has_moved_on(family, past, left):
+    model, reference = model_pair(tpa.Mesh(), family)
+    cache, ids = tpa.ShardedCache(model, 40), tokens(1, 32)
+    cache.chunk_size = 4
+    if past:
+        model(ids[:, :past], past_key_values=cache)
+    with model.lm_head.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model.generate(ids, max_new_tokens=1, past_key_values=cache)
+    assert cache.get_seq_length() == left
+    assert_generates(CPU, model, reference, {"input_ids": ids}, 5, cache)
+
+
+@torch.no_grad()
+def test_windows_that_an_interruption_left_half_written_are_finished_by_the_next_call():
+    model, reference = model_pair(tpa.Mesh(), "mistral")
+    cache, ids, write = tpa.ShardedCache(model, 40), tokens(1, 32), Layer.write
+    model(ids[:, :9], past_key_values=cache)
+
+    def first_layer_only(layer, *args):
+        return write(layer, *args) if layer is cache.store.layers[0] else interrupt()
+
+    with mock.patch.object(Layer, "write", first_layer_only), pytest.raises(KeyboardInterrupt):
+        model(ids[:, 9:20], past_key_values=cache)
+    assert_generates(CPU, model, reference, {"input_ids": ids}, 5, cache)
+
+
+def test_a_model_refuses_layers_that_single_calls_left_at_different_lengths():
+    cache = tpa.ShardedCache(model := model_pair(tpa.Mesh())[0], 9)
+    with cache.extend(1, 3, layer_idx=0):
+        pass
+    with pytest.raises(ValueError, match="layers hold 0 to 3 tokens"):
+        model(tokens(1, 1), past_key_values=cache)
+
+
+def other_prompts(mesh, path):
+    model, reference = model_pair(mesh, heads=(4, 1))
+    cache, first, read = tpa.ShardedCache(model, 40, 8), tokens(1, 8), []
+    cache.on_prefill = read.append
+    longer = torch.cat([first[:, :5], tokens(1, 12, 2)], 1)
+    masked = {"input_ids": longer, "attention_mask": (torch.arange(17) != 3).long()[None]}
+    eight = {"input_ids": tokens(8, 6, 3)}
+    five = {"input_ids": torch.cat([eight["input_ids"][:5, :4], tokens(5, 9, 4)], 1)}
+    for batch in ({"input_ids": first}, {"input_ids": longer}, masked, eight, five, eight):
+        assert_generates(CPU, model, reference, batch, 3, cache)
+    assert read == [8, 12, 14, 6, 9, 6]
+    assert_generates(CPU, model, reference, eight, 3, cache)
+    assert len(read) == 6  # the same again is a single step
+    cache.save(path)
+    (loaded := tpa.ShardedCache(model, 40, 9)).load(path)
+    assert_generates(CPU, model, reference, {"input_ids": tokens(8, 15, 5)}, 3, loaded)
+    with pytest.raises(ValueError, match=r"got 5 rows.*holds 8"):
+        model(tokens(5, 1), past_key_values=cache)
+    cache.reset()
+    close(model(**five, past_key_values=cache).logits, reference(**five).logits)
+
+
+def test_a_cache_keeps_only_what_the_next_prompt_starts_with_for_any_number_of_rows(tmp_path):
+    run_ranks(2, other_prompts, tmp_path / "cache")
+
+
+def test_a_prompt_that_differs_behind_a_window_or_from_unseen_ids_is_refused():
+    model, reference = model_pair(tpa.Mesh(), "mistral")
+    cache, first = tpa.ShardedCache(model, 40), tokens(1, 9)
+    model.generate(first, max_new_tokens=3, past_key_values=cache)
+    with pytest.raises(ValueError, match=r"only the first 2 of the 11 tokens.*sliding window of 5.*reset"):
+        model.generate(torch.cat([first[:, :2], tokens(1, 14, 2)], 1), max_new_tokens=3, past_key_values=cache)
+    assert_generates(CPU, model, reference, {"input_ids": tokens(1, 14, 2)}, 3, cache)  # nothing in common
+    cache.reset()
+    model(inputs_embeds=model.model.embed_tokens(first), past_key_values=cache)
+    with pytest.raises(ValueError, match="holds 9 tokens and the input 9"):
+        model.generate(first, max_new_tokens=1, past_key_values=cache)
+    assert_generates(CPU, model, reference, {"input_ids": torch.cat([first, first], 1)}, 3, cache)
+
+
+@torch.no_grad()
+def test_a_prefix_is_computed_again_after_the_weights_have_changed_or_where_rope_depends_on_the_length():
+    model, reference = model_pair(
+        tpa.Mesh(), max_position_embeddings=16, rope_parameters={"rope_type": "dynamic", "factor": 8.0}
+    )
+    cache, ids = tpa.ShardedCache(model, 40), tokens(1, 30)
+    model.generate(ids, max_new_tokens=1, past_key_values=cache)
+    assert_generates(CPU, model, reference, {"input_ids": ids[:, :9]}, 3, cache)
+    for each in (model, reference):
+        each.model.layers[0].self_attn.v_proj.weight.neg_()
+    assert_generates(CPU, model, reference, {"input_ids": ids[:, :9]}, 3, cache)
+
+
 def test_misuse_is_refused():
     model, reference = model_pair(tpa.Mesh())
     with pytest.raises(ValueError, match="batch_size=1"):
@@ -99,32 +206,39 @@ def test_misuse_is_refused():
 
 def test_fp8_keeps_three_bits_of_mantissa_at_any_magnitude():
     x = torch.randn(7, 64) * torch.tensor([0, 1e-20, 1e-3, 1, 447, 1e5, 1e20])[:, None]
-    error = (decode(*to_fp8(x), torch.float32) - x).abs()
+    error = (from_stored(*to_fp8(x), torch.float32) - x).abs()
     assert (error <= x.abs() / 16 + x.abs().amax(1, keepdim=True) * 2**-17).all()
 
 
 @torch.no_grad()
-def stored(mesh, path, dtype, saving):
-    model, reference = model_pair(mesh, "qwen2", head_dim=64)
-    cache, batch = tpa.ShardedCache(model, 20 + saving, 2, dtype), left_padded(16)
+def stored(mesh, target, path, dtype, saving):
+    model = target.put(model_pair(mesh, "qwen2", head_dim=64)[0])
+    cache, batch = tpa.ShardedCache(model, 20 + saving, 2, dtype), target.put(left_padded(16))
     if saving:
         feed(model, cache, batch, [9, 4])
         cache.save(path, {"title": "é"})
     else:
         assert cache.load(path) == {"title": "é"}
-    return feed(model, cache, batch, [2, 1]), reference(**batch).logits[:, 13:], cache.nbytes
+        cache.reorder_cache(torch.tensor([1, 0])), cache.reorder_cache(torch.tensor([1, 0]))
+    return feed(model, cache, batch, [2, 1]).cpu(), cache.nbytes
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, FP8], ids=str)
-def test_a_saved_cache_goes_on_at_another_size(dtype, tmp_path):
-    unbroken, exact, _ = run_ranks(3, stored, tmp_path / "cache", dtype, True)[0]
-    for ranks in (4, 1):
-        resumed, _, nbytes = run_ranks(ranks, stored, tmp_path / "cache", dtype, False)[0]
+@cases("dtype sizes", [(None, (3, 4, 1)), (FP8, (3, 4, 1))], gpu=[(None, (1, 1)), (FP8, (1, 1))])
+def test_a_saved_cache_goes_on_at_another_size(target, dtype, sizes, tmp_path):
+    unbroken, _ = target.run(sizes[0], stored, tmp_path / "cache", dtype, True)[0]
+    for ranks in sizes[1:]:
+        resumed, nbytes = target.run(ranks, stored, tmp_path / "cache", dtype, False)[0]
         close(resumed, unbroken)
+
+    def one_pass(dtype):
+        return cast(tiny_model("qwen2", head_dim=64), dtype)(**left_padded(16)).logits[:, 13:]
+
     if dtype == FP8:
-        assert 0 < (unbroken - exact).norm() < 0.1 * exact.norm() and nbytes == 2 * 2 * 2 * (5 + 20) * 65
+        assert (
+            0 < (unbroken - one_pass(None)).norm() < 0.1 * one_pass(None).norm() and nbytes == 2 * 2 * 2 * (5 + 20) * 65
+        )
     else:
-        close(unbroken, exact)
+        target.check(unbroken, one_pass)
 
 
 @torch.no_grad()

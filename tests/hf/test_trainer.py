@@ -1,4 +1,4 @@
-import inspect
+from functools import cache
 from importlib.util import find_spec
 
 import pytest
@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 import tp_attention as tpa
 from tests.models import close, tiny_model, tokens
 from tests.ranks import run_ranks
+from tests.targets import Target, cases
+from tests.training import assert_trained_alike
 
 pytestmark = pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
 ROWS = [{"input_ids": tokens(1, 5 + seed % 4, seed)[0]} for seed in range(24)]
@@ -40,7 +42,7 @@ def run(mesh, folder, resume=None, **changes):
         "max_grad_norm": 0.05,
         "logging_steps": 1,
         "save_steps": 3,
-        "use_cpu": True,
+        "use_cpu": mesh.device.type == "cpu",
         "disable_tqdm": True,
         "include_num_input_tokens_seen": "non_padding",
     }
@@ -70,6 +72,8 @@ def test_training_evaluation_saving_and_resuming_match_one_process(tmp_path):
         close(state, expected[3])
         assert counts == expected[2]
         close(dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder / "final").state_dict()), state)
+    names = {path.name for path in checkpoint.iterdir()}
+    assert "checkpoint.json" in names and "optimizer.pt" not in names  # which would be one rank's state
 
 
 def best_in_bf16(mesh, folder):
@@ -85,12 +89,16 @@ def test_the_best_model_is_loaded_at_the_end_and_unsound_options_are_refused(tmp
     run_ranks(2, best_in_bf16, tmp_path)
 
 
-def test_the_private_methods_that_we_replace_are_still_called():
-    source = inspect.getsource(transformers.Trainer)
-    for name in (
-        "_save_optimizer_and_scheduler",
-        "_load_optimizer_and_scheduler",
-        "_load_from_checkpoint",
-        "_load_best_model",
-    ):
-        assert f"self.{name}(" in source
+def on_target(mesh, target, folder):
+    history, _, _, state = run(mesh, folder, bf16=target.is_narrow)
+    return history, state
+
+
+@cases("ranks", gpu=[2])
+def test_it_trains_like_transformers_own_on_the_cpu(target, ranks, tmp_path):
+    @cache
+    def reference(dtype):
+        return Target("cpu", dtype).run(1, on_target, tmp_path / str(dtype))[0]
+
+    found = target.run(ranks, on_target, tmp_path / "ours")[0]
+    assert_trained_alike(target, found, reference, tiny_model("qwen3", (6, 1)).state_dict())

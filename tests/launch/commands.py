@@ -14,6 +14,7 @@ import psutil
 from tqdm import tqdm
 
 from tests.ranks import CONTEXT
+from tests.targets import CPU
 from tp_attention.launch import cli
 from tp_attention.launch.ranks import host_store
 
@@ -44,15 +45,16 @@ def _main(argv, environment, streams, before):
     cli.main(argv)
 
 
-def command(*argv, ranks=None, stdin=b"", before=None, meanwhile=None):
+def command(*argv, ranks=None, stdin=b"", before=None, meanwhile=None, target=CPU):
     """As one process, or as `ranks` that a launcher started. `before` runs in each, and `meanwhile(pids)` here."""
     _store, shared = host_store(ranks or 1)
     environments = [shared | {"RANK": str(r), "LOCAL_RANK": str(r)} for r in range(ranks)] if ranks else [{}]
+    environments = [each | target.environment(len(environments), rank) for rank, each in enumerate(environments)]
     with tempfile.TemporaryDirectory() as folder:
         streams = Path(folder)
         for descriptor, content in enumerate((stdin, b"", b"")):
             (streams / str(descriptor)).write_bytes(content)
-        argv = [str(arg) for arg in argv] + ["--device", "cpu"] * (argv[0] != "plan")
+        argv = [str(arg) for arg in argv] + ["--device", target.device] * (argv[0] != "plan")
         processes = [CONTEXT.Process(target=_main, args=(argv, each, streams, before)) for each in environments]
         try:
             for process in processes:

@@ -9,14 +9,15 @@ from pathlib import Path
 
 import torch
 
+from tests.ranks import shared_files
 from tp_attention.launch import cli, generate, ranks, train
 
 PLACES = {  # a function, and the call of it that fails
     "loading": ("tp_attention.hf.loading", "load_shares", 1),
-    "prefill": ("tp_attention.cache.attention", "prefill", 2),
-    "decode": ("tp_attention.cache.attention", "decode", 4),
+    "prefill": ("tp_attention.attention.cached", "prefill", 2),
+    "decode": ("tp_attention.attention.cached", "decode", 4),
     "backward": ("tp_attention.parallel.loss", "_CrossEntropy.backward", 7),
-    "save": ("tp_attention.parallel.pieces", "_Saver.create_local_plan", 2),
+    "save": ("tp_attention.parallel.saving.pieces", "_Saver.create_local_plan", 2),
 }
 
 
@@ -34,8 +35,11 @@ FAULTS = {
 
 
 def plant(place, fault, marker):
-    """`marker` is made at the moment of the fault, and a restarted rank that finds it works."""
-    if os.environ.get("RANK") != "1" or marker.exists():
+    """`marker` is made at the moment of the fault, and a restarted rank that finds it works.
+
+    Beside it each rank notes which files of /dev/shm it has on the way there.
+    """
+    if marker.exists():
         return
     module, path, count = PLACES[place]
     *parents, name = path.split(".")
@@ -44,12 +48,18 @@ def plant(place, fault, marker):
 
     def failing(*args, **kwargs):
         calls.append(None)
-        if len(calls) == count:
+        with marker.with_suffix(".files").open("a") as notes:
+            print(*shared_files(), file=notes)
+        if len(calls) == count and os.environ.get("RANK") == "1":
             marker.touch()
             FAULTS[fault]()
         return original(*args, **kwargs)
 
     setattr(owner, name, failing)
+
+
+def files_noted(marker):
+    return set(map(int, marker.with_suffix(".files").read_text().split()))
 
 
 def _planted(mesh, fault, work, *args):

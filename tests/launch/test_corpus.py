@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from tp_attention.launch import corpus
-from tp_attention.launch.corpus import Corpus, pack
+from tp_attention.launch.training import corpus
+from tp_attention.launch.training.corpus import Corpus, pack
 
 
 @pytest.fixture

@@ -10,9 +10,10 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
-from tests.launch.commands import TORCHRUN, command, finish, is_gone, start, wait_for
-from tests.launch.faults import PLACES, plant, plant_in_children
+from tests.launch.commands import ROOT, TORCHRUN, command, finish, is_gone, start, wait_for
+from tests.launch.faults import PLACES, files_noted, plant, plant_in_children
 from tests.models import close
+from tests.ranks import left_behind
 
 CAUSES = {"raises": "KeyError: 'planted'", "is killed": "killed", "runs out of memory": "can't allocate memory"}
 
@@ -35,11 +36,10 @@ def ranks_of(pid):
 @pytest.mark.parametrize("place", PLACES)
 def test_when_one_rank_fails_all_exit_quickly_and_the_cause_comes_first(place, fault, generating, training, tmp_path):
     argv, marker = training if place in ("backward", "save") else generating, tmp_path / "fault"
-    files = set(Path("/dev/shm").iterdir())
     outcome = command(*argv, ranks=3, before=partial(plant, place, fault, marker))
     assert outcome.status and time.time() - marker.stat().st_mtime < 15
     assert "rank 1" in first_words(outcome) and CAUSES[fault] in first_words(outcome)
-    assert set(Path("/dev/shm").iterdir()) <= files
+    assert not left_behind(files_noted(marker))
     if place == "save":
         assert command(*training, "steps=3", "--json").json["step"] == 3
 
@@ -49,12 +49,11 @@ def test_when_one_rank_fails_all_exit_quickly_and_the_cause_comes_first(place, f
 )
 def test_the_commands_own_ranks_end_with_it_and_leave_nothing(place, fault, generating, training, tmp_path):
     argv, marker, seen = training if place == "backward" else generating, tmp_path / "fault", []
-    files = set(Path("/dev/shm").iterdir())
     before = partial(plant_in_children, place, fault, marker)
     outcome = command(*argv, "--tp", 2, before=before, meanwhile=lambda pids: seen.extend(ranks_of(pids[0])))
     assert outcome.status and time.time() - marker.stat().st_mtime < 15
     assert first_words(outcome).startswith("rank 1: ") and CAUSES[fault] in first_words(outcome)
-    assert all(map(is_gone, seen)) and set(Path("/dev/shm").iterdir()) <= files
+    assert all(map(is_gone, seen)) and not left_behind(files_noted(marker))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
@@ -118,6 +117,31 @@ def test_two_nodes_on_loopback_generate_and_train(generating, training, tmp_path
     on_two_nodes(*training, "--json")
     command(*training, f"output={tmp_path / 'alone'}")
     close(weights(tmp_path / "out"), weights(tmp_path / "alone"))
+
+
+RESTARTED = """
+import os, pathlib, sys, time
+import torch
+import tp_attention as tpa
+
+mesh, marker = tpa.init(timeout=60), pathlib.Path(sys.argv[1])
+is_first = not marker.exists()
+mesh.world.gather_objects(None)
+if is_first and mesh.rank == 1:
+    marker.touch()
+    os._exit(1)
+time.sleep(600 * is_first)  # as if it waited inside NCCL
+print(os.environ["TORCHELASTIC_RESTART_COUNT"], int(mesh.tp.all_reduce(torch.ones(()))))
+"""
+
+
+@pytest.mark.slow
+def test_two_nodes_meet_again_when_one_has_failed_and_the_other_was_still_waiting(tmp_path):
+    (tmp_path / "job.py").write_text(RESTARTED)
+    launcher = [*TORCHRUN, "--nnodes", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    launcher += ["--local-addr", "127.0.0.1", "--max-restarts", 3, tmp_path / "job.py", tmp_path / "failed"]
+    nodes = [start(*launcher, PYTHONPATH=str(ROOT)) for _ in range(2)]
+    assert sorted(finish(node).out for node in nodes) == ["0 2\n", "1 2\n"]
 
 
 @pytest.mark.slow

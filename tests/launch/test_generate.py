@@ -6,7 +6,8 @@ import torch
 import transformers
 
 from tests.launch.commands import TORCHRUN, command, finish, start
-from tests.models import SMOL, tiny_model
+from tests.models import SMOL, cast, tiny_model
+from tests.targets import cases
 from tp_attention.launch import cli
 from tp_attention.launch.text import encode_chat
 
@@ -45,6 +46,18 @@ def test_a_prompt_as_people_save_it_reads_like_a_clean_one_from_a_file_or_stdin(
     for name, ranks in ((tmp_path / "prompt.txt", None), ("-", 3)):
         result = generate("--prompt-file", name, "--raw", "--json", ranks=ranks, stdin=saved).json
         assert (result["prompt_tokens"], result["text"]) == (clean["prompt_tokens"], clean["text"])
+
+
+@cases("ranks", gpu=[1])
+def test_it_decodes_from_a_graph_and_picks_tokens_that_transformers_finds_best(target, ranks, offline_folder):
+    dtype = str(target.dtype).removeprefix("torch.")
+    argv = ["generate", "--model", offline_folder, "--prompt", DOCUMENT, "--raw", "--dtype", dtype, "--json"]
+    outcome = command(*argv, "--max-new-tokens", 12, ranks=ranks, target=target)
+    new, model = outcome.json["token_ids"], transformers.AutoModelForCausalLM.from_pretrained(offline_folder)
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(offline_folder)(DOCUMENT)["input_ids"] + new[:-1]])
+    exact, rounded = (cast(model, each)(ids).logits[0, -12:] for each in (None, target.dtype))
+    behind = exact.amax(1) - exact[range(12), new]
+    assert behind.max() <= 3 * (rounded - exact).abs().max() and "CUDA graph" not in outcome.err
 
 
 def test_a_seed_repeats_a_sample_at_any_size(generate):

@@ -1,13 +1,18 @@
 """`plan`, `verify` and `bench`."""
 
+import os
+import sys
+
 import pytest
 import torch
 
 import tp_attention as tpa
-from tests.launch.commands import command
+from tests.launch.commands import command, finish, start
 from tests.models import tiny_model, tokens
 from tests.ranks import run_ranks, traced
-from tp_attention.cache import attention
+from tests.targets import cases
+from tp_attention.attention import cached
+from tp_attention.launch.ranks import host_store
 
 
 @torch.no_grad()
@@ -55,25 +60,50 @@ def test_the_plan_draws_the_heads_and_names_the_sizes_that_balance():
 
 
 def misplace_keys():
-    original = attention.decode
-    attention.decode = lambda layer, q, k, *args: original(layer, q, -k, *args)
+    original = cached.decode
+    cached.decode = lambda q, k, *args: original(q, -k, *args)
 
 
-def test_verify_passes_and_notices_a_fault_on_the_tuned_path(folder):
+def test_verify_passes_and_notices_a_fault_in_decoding(folder):
     assert command("verify", "--json", ranks=4).json["ok"]
     assert "OK at tp=3" in command("verify", "--model", folder, ranks=3).out
     outcome = command("verify", ranks=2, before=misplace_keys)
     assert outcome.status and "MISMATCH" in outcome.out
 
 
-def test_bench_reports_each_work_against_its_floor_and_says_when_it_times_one_share(folder):
-    argv = ["bench", "--model", folder, "--tokens", 16, "--context", 8, 40, "--repeats", 2]
-    rows = command(*argv, "--json", ranks=2).json["results"]
+@cases("ranks", gpu_float32=[2])
+def test_verify_passes_in_processes_that_then_exit_by_themselves(target, ranks):
+    _store, shared = host_store(ranks)
+    visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
+    owns = [{"RANK": str(r), "LOCAL_RANK": str(r)} | target.environment(ranks, r) for r in range(ranks)]
+    argv = [sys.executable, "-m", "tp_attention", "verify", "--json", "--device", target.device]
+    outcomes = list(map(finish, [start(*argv, **shared | visible | own) for own in owns]))
+    assert outcomes[0].json["ok"] and all(each.status == 0 and "CUDA graph" not in each.err for each in outcomes)
+
+
+@cases("ranks", [2], gpu_bfloat16=[1])
+def test_bench_reports_each_work_against_its_floor_and_says_when_it_times_one_share(target, ranks, offline_folder):
+    argv = ["bench", "--model", offline_folder, "--tokens", 16, "--context", 8, 40, "--repeats", 2]
+    result = command(*argv, "--json", ranks=ranks, target=target).json
+    rows = result["results"]
     assert [(row["work"], row["tokens"]) for row in rows] == [
         ("decode", 8),
         ("decode", 40),
         ("prefill", 16),
         ("train", 16),
     ]
-    assert all(row["ratio"] == pytest.approx(row["median_ms"] / row["floor_ms"]) for row in rows)
-    assert "share of 4, without communication" in command(*argv, "--shard-of", 4, "--kv-dtype", "fp8").out
+    assert all(0 < row["quartiles_ms"][0] <= row["median_ms"] <= row["quartiles_ms"][1] for row in rows)
+
+    # By hand, for hidden size 36, 6/2 heads of 8, an MLP of 50, 258 tokens, and one of two layers with a window of 5.
+    layer = (36 * (48 + 16 + 16 + 48 + 3 * 50) + 48 + 16 + 16) / ranks + 36 + 2 * 36 + 2 * 8
+    head, vector = 258 * 36 / ranks, 2 * 16 / ranks
+    read = (2 * layer + head + vector * (5 + 40 + 19)) * getattr(torch, result["dtype"]).itemsize
+    pairs = sum(position + min(position, 5) for position in range(1, 17))
+    flops = 16 * 2 * 2 * layer + 4 * 48 / ranks * pairs
+    # The floor is the slowest rank's, and the rates are rank 0's.
+    floors = [row["floor_ms"] / 1e3 for row in rows]
+    assert floors[1] * result["copy_bytes_per_second"] >= 0.999 * read
+    assert floors[0] / floors[1] == pytest.approx(1 - 32 * vector * getattr(torch, result["dtype"]).itemsize / read)
+    assert floors[3] / floors[2] == pytest.approx(3 * (flops + 16 * 2 * head) / (flops + 2 * head))
+    share = command(*argv, "--shard-of", 4, "--kv-dtype", "fp8", target=target).out
+    assert "share of 4, without communication" in share

@@ -1,6 +1,6 @@
 import json
 import math
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 
 import pytest
@@ -11,9 +11,11 @@ from safetensors.torch import load_file
 from tests.launch.commands import command, metrics
 from tests.launch.faults import plant
 from tests.models import SMOL, close
+from tests.targets import cases
+from tests.training import assert_trained_alike
 from tp_attention.launch import cli
-from tp_attention.launch.corpus import Corpus
-from tp_attention.launch.settings import SHIPPED, read_settings
+from tp_attention.launch.training.corpus import Corpus
+from tp_attention.launch.training.settings import SHIPPED, read_settings
 
 needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 
@@ -80,6 +82,25 @@ def test_an_interrupted_run_resumes_and_equals_the_unbroken_one_bit_for_bit(faul
     assert torch.equal(history(tmp_path / "out"), history(tmp_path / "unbroken"))
     assert all(map(torch.equal, weights(tmp_path / "out").values(), weights(tmp_path / "unbroken").values()))
     assert "seed differs" in command(*training, "seed=1", ranks=2).err
+
+
+@cases("ranks layout", gpu_float32=[(2, "sequence_parallel=true")], gpu_bfloat16=[(1, "fsdp=false")])
+def test_a_run_that_stops_and_resumes_gives_the_numbers_of_the_cpu(target, ranks, layout, offline_folder, tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        f"model: {offline_folder}\ndata: sample-train.jsonl\neval_data: sample-eval.jsonl\nsequence_length: 640\n"
+        "batch_size: 1\nlearning_rate: 1e-2\nadam_epsilon: 1e-3\nschedule: constant\n"
+    )
+
+    def train(name, dtype, *more, **options):
+        precision = str(dtype or torch.float32).removeprefix("torch.")
+        argv = ["train", tmp_path / "run.yaml", f"output={tmp_path / name}", f"precision={precision}", "--json"]
+        assert command(*argv, *more, **options).json
+        return history(tmp_path / name), weights(tmp_path / name)
+
+    for steps in (1, 3):
+        found = train("ours", target.dtype, f"steps={steps}", layout, ranks=ranks, target=target)
+    reference = cache(lambda dtype: train(str(dtype), dtype, "steps=3"))
+    assert_trained_alike(target, found, reference, load_file(offline_folder / "model.safetensors"))
 
 
 def test_a_fresh_model_from_a_config_starts_at_chance(training, folder):

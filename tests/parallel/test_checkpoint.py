@@ -3,6 +3,7 @@ import os
 import pickle
 import resource
 import signal
+import time
 
 import pytest
 import torch
@@ -10,43 +11,66 @@ import torch
 import tp_attention as tpa
 from tests.models import close, tiny_model
 from tests.ranks import run_ranks
+from tests.targets import CPU, cases
 from tests.training import adam, fit
-from tp_attention.parallel import agreement, checkpoint, pieces
+from tp_attention.parallel import agreement
+from tp_attention.parallel.saving import checkpoint, pieces
 
 
 def start(mesh, fsdp=False, family="phi3", **changes):
-    model = tpa.parallelize(tiny_model(family, tie_word_embeddings=True, **changes), mesh)
+    model = tpa.parallelize(tiny_model(family, tie_word_embeddings=True, **changes), mesh).to(mesh.device)
     model = tpa.data_parallel(model, mesh, shard=fsdp)
-    return model, adam(model)
+    return model, adam(model, fused=mesh.device.type == "cuda")
 
 
-def go_on(mesh, folder, fsdp, saves, dropout=0.0):
+def go_on(mesh, target, folder, fsdp, saves, dropout=0.0):
     model, optimizer = start(mesh, fsdp, attention_dropout=dropout, resid_pdrop=dropout)
     torch.manual_seed(mesh.dp_rank + saves)
     if saves:
-        fit(model, optimizer, range(3), mesh)
+        fit(model, optimizer, range(3), mesh, dtype=target.dtype)
         tpa.save_checkpoint(folder, model, optimizer, extra={"step": 3})
     else:
         optimizer.param_groups[0]["lr"] = 9.0
         assert tpa.load_checkpoint(folder, model, optimizer) == {"step": 3}
-    return fit(model, optimizer, range(3, 6), mesh), tpa.full_state_dict(model)
+    return (
+        fit(model, optimizer, range(3, 6), mesh, dtype=target.dtype),
+        tpa.full_state_dict(model),
+        torch.rand(9, device=mesh.device).cpu(),
+    )
 
 
 @pytest.mark.parametrize(("tp", "fsdp"), [(4, False), (2, True)])
 def test_a_checkpoint_of_four_ranks_goes_on_at_any_layout(tp, fsdp, tmp_path):
-    unbroken = run_ranks(4, go_on, tmp_path, fsdp, True, tp=tp)[0]
+    unbroken = CPU.run(4, go_on, tmp_path, fsdp, True, tp=tp)[0]
     assert len(list(tmp_path.glob("shards-*/*.distcp"))) == 4
     for size, tp, fsdp in [(3, 3, False), (1, 1, False), (2, 1, True), (6, 3, True)]:
-        history, state = run_ranks(size, go_on, tmp_path, fsdp, False, tp=tp)[0]
+        history, state, _ = CPU.run(size, go_on, tmp_path, fsdp, False, tp=tp)[0]
         close(history, unbroken[0])
         close(state, unbroken[1])
         assert torch.equal(state["lm_head.weight"], state["model.embed_tokens.weight"])
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
-def test_a_resumed_run_with_dropout_equals_the_unbroken_one_bit_for_bit(fsdp, tmp_path):
-    unbroken, resumed = (run_ranks(4, go_on, tmp_path, fsdp, saves, 0.2, tp=2)[0][1] for saves in (True, False))
-    assert all(torch.equal(unbroken[name], resumed[name]) for name in unbroken)
+@cases("ranks tp fsdp", [(4, 2, False), (4, 2, True)], gpu=[(1, 1, False)], gpu_float32=[(2, 1, True)])
+def test_a_resumed_run_with_dropout_equals_the_unbroken_one(target, ranks, tp, fsdp, tmp_path):
+    unbroken, resumed = (target.run(ranks, go_on, tmp_path, fsdp, saves, 0.2, tp=tp)[0] for saves in (True, False))
+    assert torch.equal(resumed[2], unbroken[2]) and torch.equal(resumed[0][0, 0], unbroken[0][0, 0])
+    if target.device == "cpu":  # a GPU's backward adds in no fixed order
+        assert all(torch.equal(unbroken[1][name], resumed[1][name]) for name in unbroken[1])
+
+
+def test_every_file_of_a_checkpoint_is_on_disk_in_full_before_the_old_one_goes(tmp_path, monkeypatch):
+    model, synced, fsync = start(tpa.Mesh())[0], {}, os.fsync
+
+    def note(descriptor):
+        if len(list(tmp_path.glob("shards-*"))) == 2:
+            synced[os.fstat(descriptor).st_ino] = os.fstat(descriptor).st_size
+        fsync(descriptor)
+
+    tpa.save_checkpoint(tmp_path, model)
+    monkeypatch.setattr(os, "fsync", note)
+    tpa.save_checkpoint(tmp_path, model)
+    files = {path.stat().st_ino: path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()}
+    assert len(files) == 3 and files.items() <= synced.items()
 
 
 def interrupted(mesh, folder, fault):
@@ -145,8 +169,7 @@ def test_an_optimizer_that_does_not_fit_is_refused(tmp_path):
 
 
 def only_on_rank_zero(mesh, folder):
-    agreement.ROLL_CALL_SECONDS = 0.2
-    model = start(mesh)[0].module
+    model, mesh.timeout = start(mesh)[0].module, 0.2
     if mesh.rank == 0:
         for call in (
             lambda: tpa.save_checkpoint(folder, model),
@@ -159,3 +182,21 @@ def only_on_rank_zero(mesh, folder):
 
 def test_saving_on_one_rank_only_is_an_error_and_no_hang(tmp_path):
     run_ranks(2, only_on_rank_zero, tmp_path)
+
+
+def slow_then_gone(mesh):
+    agreement.ROLL_CALL_SECONDS = 0.1
+    model = start(mesh)[0]
+    if mesh.rank == 0:
+        time.sleep(1)
+        tpa.full_state_dict(model)
+        os._exit(0)
+    with pytest.warns(UserWarning, match=r"still waiting for ranks \[0\]"):
+        assert tpa.full_state_dict(model)
+    with pytest.raises(RuntimeError, match=r"every rank must call.*ranks \[0\] have exited"):
+        tpa.full_state_dict(model)
+    return True
+
+
+def test_a_slow_rank_is_waited_for_with_a_warning_and_one_that_has_exited_is_not():
+    assert run_ranks(2, slow_then_gone, may_die=True, limit=60)[1]

@@ -1,13 +1,14 @@
 import os
 import signal
 import time
+from multiprocessing import shared_memory
 
 import pytest
 import torch
 
-from tests.ranks import run_ranks
+from tests.ranks import left_behind, run_ranks, shared_files
 from tp_attention.parallel import CollectiveError
-from tp_attention.parallel.shared_memory import SLOT_BYTES, SharedMemory
+from tp_attention.parallel.transports.shared_memory import SLOT_BYTES, SharedMemory
 
 
 def exchange(mesh, shared):
@@ -43,16 +44,18 @@ def test_more_ranks_than_cores_make_progress_and_never_read_a_stale_slot():
 
 
 def misbehave(mesh, fault):
-    x = torch.ones(4)
+    x, files = torch.ones(4), set().union(*mesh.tp.gather_objects(shared_files()))
+    mesh.tp.all_reduce(x)  # so that both have the files before one dies
     if mesh.rank == 1:
         if fault == "killed":
+            time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGKILL)
         if fault == "stalled":
             return time.sleep(3)
         x = torch.ones(SLOT_BYTES) if fault == "length" else x.int()
     with pytest.raises(CollectiveError) as caught:
         mesh.tp.all_reduce(x)
-    return str(caught.value)
+    return str(caught.value), files
 
 
 @pytest.mark.parametrize(
@@ -67,10 +70,17 @@ def misbehave(mesh, fault):
     ],
 )
 def test_a_faulty_peer_gives_an_error_that_names_the_collective_and_leaves_no_file(fault, shared, message):
-    before = set(os.listdir("/dev/shm"))
-    error = run_ranks(2, misbehave, fault, may_die=True, timeout=2, shared_memory=shared)[0]
+    error, files = run_ranks(2, misbehave, fault, may_die=True, timeout=2, shared_memory=shared)[0]
     assert "all_reduce among ranks [0, 1]" in error and message in error
-    assert set(os.listdir("/dev/shm")) <= before
+    assert not left_behind(files)
+
+
+def test_a_file_that_this_process_maps_would_be_noticed():
+    memory = shared_memory.SharedMemory(create=True, size=8)
+    files = shared_files()
+    assert memory.name in left_behind(files)
+    memory.unlink()
+    assert memory.name not in left_behind(files)
 
 
 def connect_across_hosts(mesh):

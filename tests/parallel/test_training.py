@@ -1,12 +1,15 @@
-from functools import cache
+import weakref
+from functools import cache, partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tp_attention as tpa
 from tests.models import close, gradients, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks, traced
-from tests.training import CLIP, OwnModel, adam, fit
+from tests.targets import cases
+from tests.training import CLIP, OwnModel, adam, assert_trained_alike, fit
 from tp_attention.hf.compat import enable_recomputation
 
 
@@ -15,29 +18,57 @@ def build(kind):
 
 
 @cache
-def one_process(kind):
+def one_process(kind, steps, dtype=None):
     model = build(kind)
-    return fit(model, adam(model), range(20)), dict(model.state_dict())
+    return fit(model, adam(model), range(steps), dtype=dtype), dict(model.state_dict())
 
 
-def sharded(mesh, kind, fsdp, split):
+def sharded(mesh, target, kind, fsdp, split, steps):
     model = tpa.parallelize(build(kind), mesh, split)
     if split:
         enable_recomputation(model)
-    model = tpa.data_parallel(model, mesh, shard=fsdp)
-    return fit(model, adam(model), range(20), mesh), tpa.full_state_dict(model)
+    model = tpa.data_parallel(model if fsdp else model.to(mesh.device), mesh, shard=fsdp)  # FSDP2 moves it itself
+    optimizer = adam(model, fused=target.dtype is not None)
+    return fit(model, optimizer, range(steps), mesh, dtype=target.dtype), tpa.full_state_dict(model)
 
 
-@pytest.mark.parametrize(("kind", "split"), [("qwen3", False), ("qwen3", True), ("own", False)])
-@pytest.mark.parametrize(
-    ("tp", "dp", "fsdp"), [(2, 1, False), (3, 1, False), (4, 1, False), (2, 2, False), (2, 2, True)]
+LAYOUTS = [(2, 1, False), (3, 1, False), (4, 1, False), (2, 2, False), (2, 2, True)]
+
+
+@cases(
+    "tp dp fsdp kind split steps",
+    [(*layout, *model, 20) for layout in LAYOUTS for model in [("qwen3", False), ("qwen3", True), ("own", False)]],
+    gpu=[(1, 1, False, "qwen3", False, 3), (1, 1, False, "own", False, 3), (1, 2, True, "qwen3", False, 2)],
+    gpu_float32=[(3, 1, False, "qwen3", True, 2), (1, 2, False, "own", False, 2)],
+    gpu_bfloat16=[(2, 1, False, "qwen3", True, 2)],
 )
-def test_twenty_clipped_steps_match_one_process(tp, dp, fsdp, kind, split):
-    expected_history, expected = one_process(kind)
-    assert expected_history[:, 1].min() > CLIP
-    for history, state in run_ranks(tp * dp, sharded, kind, fsdp, split, tp=tp):
-        close(history, expected_history)
-        close(state, expected)
+def test_clipped_steps_match_one_process(target, tp, dp, fsdp, kind, split, steps):
+    assert one_process(kind, steps)[0][:, 1].min() > CLIP
+    initial = build(kind).state_dict()
+    for found in target.run(tp * dp, sharded, kind, fsdp, split, steps, tp=tp):
+        assert_trained_alike(target, found, partial(one_process, kind, steps), initial)
+
+
+def casts_kept(mesh):
+    model = tpa.data_parallel(model_pair(mesh)[0].train(), mesh, shard=True)
+    shapes, casts = {tuple(p.shape) for p in model.parameters() if p.ndim == 2}, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            if function is torch.ops.aten._to_copy.default and tuple(out.shape) in shapes:
+                casts.append(weakref.ref(out.untyped_storage()))
+            return out
+
+    with torch.autocast("cpu", torch.bfloat16), Watch():
+        loss = model(tokens(1, 7), labels=tokens(1, 7)).loss
+        alive = sum(cast() is not None for cast in casts)
+    loss.backward()
+    return len(casts), alive
+
+
+def test_fsdp2_under_autocast_keeps_no_bfloat16_copy_of_a_weight_for_backward():
+    assert run_ranks(4, casts_kept, tp=2)[0] == (15, 0)
 
 
 def with_dropout(mesh):

@@ -1,5 +1,1 @@
-"""`ShardedCache`, and the use of everybody else's caches."""
-
-from .sharded import ShardedCache
-
-__all__ = ["ShardedCache"]
+"""Where K and V are kept: our store, and the use of everybody else's caches."""

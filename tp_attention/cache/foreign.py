@@ -1,17 +1,15 @@
 """Update a cache that is not ours, and work out where the new tokens stand in what it returns."""
 
-from typing import Any
-
 from torch import Tensor
-from transformers.cache_utils import StaticLayer
+from transformers.cache_utils import Cache, CacheLayerMixin, StaticLayer
 
 
 def update_foreign(
-    cache: Any, k: Tensor, v: Tensor, layer_idx: int, padding: Tensor | None
+    cache: Cache, k: Tensor, v: Tensor, layer_idx: int, padding: Tensor | None
 ) -> tuple[Tensor, Tensor, int, int | None, Tensor | None]:
     """K and V to attend over, the index in them of the first new token, the cache's window, and their padding."""
     layers, new = getattr(cache, "layers", ()), k.shape[2]
-    layer: Any = layers[layer_idx] if layer_idx < len(layers) else None
+    layer: CacheLayerMixin = layers[layer_idx] if layer_idx < len(layers) else None
     sliding = getattr(layer, "is_sliding", False)
     if sliding or isinstance(layer, StaticLayer):
         # Ask first: the update changes these, and a static layer's length is a live tensor.

@@ -1,13 +1,11 @@
 """One layer's preallocated K and V on one rank: where each token lives, and in which number format."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
 
-from ..head_block import HeadBlock
+from ..parallel.heads import HeadShare
 
 FP8 = torch.float8_e4m3fn
 
@@ -22,122 +20,83 @@ def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x * torch.exp2(-exponents.float())[..., None]).to(FP8), exponents.to(torch.int8)
 
 
-def decode(states: Tensor, exponents: Tensor | None, dtype: torch.dtype) -> Tensor:
+def from_stored(states: Tensor, exponents: Tensor | None, dtype: torch.dtype) -> Tensor:
     return states.to(dtype) if exponents is None else (states.float() * exponents.float().exp2()[..., None]).to(dtype)
 
 
-def slots_needed(max_tokens: int, window: int | None, holders: int) -> int:
-    """How many tokens each of the `holders` of a KV head has room for."""
-    return window if window and window < max_tokens else -(-max_tokens // holders)
+def slots_needed(max_tokens: int, window: int | None, kv_ranks: int) -> int:
+    """How many tokens each of the ranks that share a KV head has room for."""
+    return window if window and window < max_tokens else -(-max_tokens // kv_ranks)
 
 
-class ShardedLayer(CacheLayerMixin):
+class LayerShape(NamedTuple):
+    heads: HeadShare
+    head_dim: int
+    window: int | None
+
+
+class Held(NamedTuple):
+    """Tokens from `start` on that wait outside a window's slots."""
+
+    k: Tensor
+    v: Tensor
+    rows: slice
+    start: int
+
+
+class Layer:
     """Where n ranks share a KV head, token t lives on the (t % n)-th of them, in slot t // n.
 
-    A sliding-window layer is not dealt: it keeps token t in slot t % window.
+    With a sliding window, each of them keeps token t in slot t % window. Only the store knows how many there are.
     """
 
-    is_compileable = False  # or `generate` would compile on top of our CUDA graph
-    is_croppable = True
-    supports_early_init = False
-
-    def __init__(self, attention: HeadBlock, max_tokens: int, batch_size: int, dtype: torch.dtype, device: Any) -> None:
-        super().__init__()
-        window = getattr(attention, "window", None)
-        self.window: int | None = window if window and window < max_tokens else None
-        self.is_sliding, self.is_initialized = self.window is not None, True
-        self.max_tokens, self.num_heads = max_tokens, attention.num_heads
-        self.heads, self.kv_heads = attention.local_heads, attention.local_kv_heads
-        self.dealers = attention.kv_holders
-        self.turn, self.stride = (0, 1) if self.window else (self.dealers.rank, self.dealers.size)
-        self.dealers_heads = [rank.q for rank in attention.plan if rank.kv == self.kv_heads]
-        self.length = 0  # tokens seen
-        self.oldest = 0  # the first token that has not been overwritten
-        slots = slots_needed(max_tokens, window, self.dealers.size)
-        shape = (2, batch_size, len(self.kv_heads), slots, attention.head_dim)
-        with torch.inference_mode(False):
-            self.states = torch.empty(shape, dtype=dtype, device=device)
-            self.exponents = torch.empty(shape[:-1], dtype=torch.int8, device=device) if dtype == FP8 else None
-            self.keys, self.values = self.states
+    def __init__(self, shape: LayerShape, max_tokens: int, rows: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.heads, group = shape.heads, shape.heads.kv_ranks
+        self.window = shape.window if shape.window and shape.window < max_tokens else None
+        self.turn, self.stride = (0, 1) if self.window else (group.rank, group.size)
+        size = (2, rows, len(self.heads.kv), slots_needed(max_tokens, shape.window, group.size), shape.head_dim)
+        self.states = torch.empty(size, dtype=dtype, device=device)  # K, then V
+        self.exponents = torch.empty(size[:-1], dtype=torch.int8, device=device) if dtype == FP8 else None
+        self.held: list[Held] = []
 
     @property
-    def nbytes(self) -> int:
-        return self.states.nbytes + (0 if self.exponents is None else self.exponents.nbytes)
-
-    def filled(self, length: int) -> int:
-        """How many slots `length` tokens take on this rank."""
-        return min(length, self.window) if self.window else len(range(self.turn, length, self.stride))
-
-    def write(self, k: Tensor, v: Tensor, start: int) -> None:
-        """Store this rank's share of the tokens from `start` on."""
-        new = k.shape[2]
-        if self.window:
-            skip = max(0, new - self.window)
-            slot = (start + skip) % self.window
-            wrap = min(new, skip + self.window - slot)
-            spans = [(slice(skip, wrap), slot), (slice(wrap, new), 0)]
-        else:
-            spans = [(slice((self.turn - start) % self.stride, new, self.stride), self.filled(start))]
-        for tokens, slot in spans:
-            if count := len(range(new)[tokens]):
-                for kind, (target, x) in enumerate(((self.keys, k), (self.values, v))):
-                    x = x if count == new else x[:, :, tokens]
-                    if self.exponents is not None:
-                        x, self.exponents[kind, :, :, slot : slot + count] = to_fp8(x)
-                    target.narrow(2, slot, count).copy_(x)
-
-    def advance(self, count: int) -> None:
-        self.length += count
-        self.oldest = max(self.oldest, self.length - self.window) if self.window else 0
-
-    def tokens(self, length: int) -> slice | Tensor:
-        """Which token each filled slot holds."""
-        if not self.window or length <= self.window:
-            return slice(self.turn, length, self.stride)
-        return torch.arange(length - self.window, length, device=self.states.device).roll(length % self.window)
-
-    def reader(self, dtype: torch.dtype, first: int = 0) -> Callable[[slice], Sequence[Tensor]]:
-        """Reads spans of K and V as `dtype`, counting from slot `first` and around a window's end."""
-
-        def read(span: slice) -> Sequence[Tensor]:
-            start, stop = first + span.start, first + span.stop
-            slots: slice | Tensor = slice(start, stop)
-            if self.window and stop > self.window:
-                slots = torch.arange(start, stop, device=self.states.device) % self.window
-            exponents = None if self.exponents is None else self.exponents[:, :, :, slots]
-            return decode(self.states[:, :, :, slots], exponents, dtype).unbind()
-
-        return read
+    def tensors(self) -> list[Tensor]:
+        return [self.states] if self.exponents is None else [self.states, self.exponents]
 
     def first_needed(self, length: int) -> int:
         """The oldest token that the one after `length` tokens attends to."""
         return max(0, length - self.window + 1) if self.window else 0
 
-    # The interface of transformers' cache layers.
+    def spans(self, tokens: range, size: int) -> list[tuple[slice, slice]]:
+        """This rank's share of `tokens`, in at least one run of at most `size` slots: the slots and their tokens."""
+        own = range(tokens.start + (self.turn - tokens.start) % self.stride, tokens.stop, self.stride)
+        spans, slots = [], self.states.shape[3]
+        while own:
+            slot = own.start // self.stride % slots
+            count = min(len(own), size, slots - slot)
+            spans.append((slice(slot, slot + count), slice(own.start, own[count - 1] + 1, self.stride)))
+            own = own[count:]
+        return spans or [(slice(0, 0), slice(0, 0))]
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        raise TypeError(
-            "a ShardedCache may hold only a part of the tokens and cannot return them; "
-            "use it with GroupedQueryAttention or a model from tpa.from_pretrained or tpa.parallelize"
-        )
+    def read(self, rows: slice, slots: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        exponents = None if self.exponents is None else self.exponents[:, rows, :, slots]
+        k, v = from_stored(self.states[:, rows, :, slots], exponents, dtype).unbind()
+        return k, v
 
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """Everything is allocated already."""
+    def write(self, k: Tensor, v: Tensor, rows: slice, start: int) -> None:
+        """Store this rank's share of the tokens from `start` on. In a window they take the slots of older ones."""
+        new = k.shape[2]
+        for slots, tokens in self.spans(range(start + max(0, new - (self.window or new)), start + new), new):
+            if count := slots.stop - slots.start:
+                for kind, x in enumerate((k, v)):
+                    x = x if count == new else x[:, :, tokens.start - start : tokens.stop - start : self.stride]
+                    if self.exponents is not None:
+                        x, self.exponents[kind, rows, :, slots] = to_fp8(x)
+                    self.states[kind, rows, :, slots] = x
 
-    def get_seq_length(self) -> int:
-        return self.length
-
-    def get_max_length(self) -> int:
-        return self.max_tokens
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.length + query_length, 0
-
-    def reset(self) -> None:
-        self.length = self.oldest = 0
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        for store in (self.states, self.exponents):
-            if store is not None:
-                used = store[:, :, :, : self.filled(self.oldest + self.window if self.window else self.length)]
-                used.copy_(used[:, beam_idx.to(store.device)])
+    def write_or_hold(self, k: Tensor, v: Tensor, rows: slice, start: int, tentative: int) -> None:
+        """Hold back a write that would destroy tokens, until the store knows how many of the new ones stay."""
+        if not self.window or start + k.shape[2] <= self.window:
+            return self.write(k, v, rows, start)
+        skip = max(0, k.shape[2] - self.window - tentative)
+        self.held.append(Held(k[:, :, skip:].clone(), v[:, :, skip:].clone(), rows, start + skip))

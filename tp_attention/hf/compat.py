@@ -1,53 +1,122 @@
-"""Differences between transformers' releases, and every private method of it that we replace."""
+"""Differences between transformers' releases, and every private part of it that we touch."""
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from types import MethodType
 from typing import Any
 
-from transformers import GenerationMixin
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList
+
+Arguments = dict[str, Any]
+Method = Callable[..., Any]
 
 # The keyword under which a model takes its cache: `past_key_values` in 5.17, `cache` in 5.27.
 _parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _parameters else "past_key_values"
 
 
-def override(model: Any, name: str, function: Callable[..., Any]) -> None:
-    """Replace a method on one model. `function(model, original, arguments)` gets all arguments by keyword.
+def override(model: nn.Module, name: str, function: Callable[[Any, Method, Arguments], object]) -> None:
+    """Replace a method on one model. `function(model, original, arguments)` gets all arguments by keyword."""
+    setattr(model, name, _Override(model, name, function))
 
-    The signature stays, since transformers inspects it; and as a bound method it survives a deepcopy.
-    """
-    original = getattr(type(model), name)
-    positional = list(inspect.signature(original).parameters)[1:]
 
-    @wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        kwargs.update(zip(positional, args, strict=False))
+class _Override:
+    """It keeps the method's signature, which transformers inspects, and unlike a bound method it survives a pickle."""
+
+    def __init__(self, model: nn.Module, name: str, function: Callable[[Any, Method, Arguments], object]) -> None:
+        self.__self__, self.__name__, self.function = model, name, function
+        self.positional = list(self.__signature__.parameters)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(MethodType(getattr(type(self.__self__), self.__name__), self.__self__))
+
+    @property
+    def __func__(self) -> Method:
+        """For accelerate, which wraps a method's function and binds it again."""
+        function = partial(_Override._call, self)
+        vars(function)["__signature__"] = inspect.signature(getattr(type(self.__self__), self.__name__))
+        return function
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self._call(self.__self__, *args, **kwargs)
+
+    def _call(self, model: nn.Module, /, *args: object, **kwargs: object) -> object:
+        kwargs.update(zip(self.positional, args, strict=False))
         for spelling in ("cache", "past_key_values"):
             if spelling in kwargs:
                 kwargs[CACHE] = kwargs.pop(spelling)
-        return function(self, MethodType(original, self), kwargs)
-
-    setattr(model, name, MethodType(method, model))
+        return self.function(model, MethodType(getattr(type(model), self.__name__), model), kwargs)
 
 
-def adapt_generation_internals(model: Any, wrap_stopping_criteria: Callable[[Any, Any], Any]) -> None:
-    override(model, "_get_stopping_criteria", lambda self, original, kw: wrap_stopping_criteria(self, original(**kw)))
+def adapt_generation_internals(
+    model: PreTrainedModel,
+    wrap_stopping_criteria: Callable[[PreTrainedModel, StoppingCriteriaList], StoppingCriteriaList],
+    most_candidates: Callable[[PreTrainedModel], int | None],
+) -> None:
+    """`most_candidates` gives the length at which the guesses of assisted decoding must end."""
+    override(model, "_get_stopping_criteria", partial(_stopping_criteria, wrap_stopping_criteria))
+    override(model, "_get_candidate_generator", partial(_candidate_generator, most_candidates))
     # Static caches then take their head count from their first update, not from the config.
-    override(model, "_get_static_cache_init_shape", lambda *_: None)
+    override(model, "_get_static_cache_init_shape", _nothing)
     # Compiling would break at every layer, where a foreign cache's length is read.
-    override(model, "_valid_auto_compile_criteria", lambda *_: False)
+    override(model, "_valid_auto_compile_criteria", _nothing)
     # For a static cache `generate` would turn the padding mask into a query × key one.
-    model.create_masks_for_generate = lambda attention_mask, **_: attention_mask
+    model.create_masks_for_generate = _same_mask
 
 
-def enable_recomputation(model: Any) -> None:
+def ready_mask() -> Tensor:
+    """A 4-D mask, which transformers passes on in place of building one. It hides nothing, and no layer reads it."""
+    return torch.ones(1, 1, 1, 1, dtype=torch.bool, device="cpu")
+
+
+def remove_output_hooks(decoder: PreTrainedModel) -> None:
+    """One call with `output_hidden_states=True` leaves these for good. transformers adds them again when needed."""
+    if getattr(decoder, "_output_capturing_hooks_installed", False) and not torch.compiler.is_compiling():
+        for module in decoder.modules():
+            for key, hook in list(module._forward_hooks.items()):
+                if getattr(hook, "__module__", None) == "transformers.utils.output_capturing":
+                    del module._forward_hooks[key]
+        decoder._output_capturing_hooks_installed = False
+
+
+def enable_recomputation(model: PreTrainedModel) -> None:
     """Activation checkpointing, whose switch 5.27 renames."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
 
 
-def initialize(model: Any, module: Any) -> None:
+def initialize(model: PreTrainedModel, module: nn.Module) -> None:
     """Give one unsharded module of `model` the weights of an untrained model."""
     model._init_weights(module)
+
+
+def _stopping_criteria(wrap: Method, model: PreTrainedModel, original: Method, kwargs: Arguments) -> object:
+    return wrap(model, original(**kwargs))
+
+
+def _candidate_generator(
+    most_candidates: Method, model: PreTrainedModel, original: Method, kwargs: Arguments
+) -> object:
+    generator, limit = original(**kwargs), most_candidates(model)
+    guess = generator.get_candidates
+
+    def guess_within_limit(input_ids: Tensor, *args: object, **options: object) -> tuple[Tensor, Tensor | None]:
+        ids, logits = guess(input_ids, *args, **options)
+        count = max(0, limit - input_ids.shape[1])
+        return ids[:, : input_ids.shape[1] + count], logits[:, :count] if logits is not None and count else None
+
+    if limit is not None:
+        generator.get_candidates = guess_within_limit
+    return generator
+
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+def _same_mask(attention_mask: Tensor | None, **_: object) -> Tensor | None:
+    return attention_mask

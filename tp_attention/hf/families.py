@@ -1,7 +1,9 @@
 """The model families that can be sharded, as data."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
+
+from transformers import PretrainedConfig
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def register_family(model_type: str, family: Family) -> None:
     FAMILIES[model_type] = family
 
 
-def family_of(config: Any) -> Family:
+def family_of(config: PretrainedConfig) -> Family:
     """The family of a config that we can honour in full."""
     if config.model_type not in FAMILIES:
         raise ValueError(

@@ -1,141 +1,85 @@
-"""What runs around a sharded model's own `forward`: padding, packing, sequence parallelism and the loss."""
+"""What runs around a sharded model's own `forward`: the checks, the batch description and sequence parallelism."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from ..cache import ShardedCache
 from ..parallel.agreement import agree
-from ..parallel.collectives import gather_slices
-from ..parallel.loss import vocab_parallel_cross_entropy
-from ..parallel.mesh import Mesh
+from ..parallel.model_state import ModelState, state_of
 from ..parallel.randomness import share_rng
 from ..parallel.sequence import gather_sequence, split_sequence
-from ..rope import check_positions
-from ..step import Step
-from .compat import CACHE
-from .tuned import run_tuned
+from .cached import run_cached
+from .call import current_call
+from .compat import CACHE, Arguments, Method, ready_mask, remove_output_hooks
+from .inputs import BATCH, described
+from .loss import VocabParallelLoss, forward_with_split_logits
 
-Arguments = dict[str, Any]
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
 
 
-def run_decoder(decoder: Any, forward: Callable[..., Any], kwargs: Arguments) -> Any:
-    """The base model: hand the layers one `Step`, and keep transformers from building a mask."""
-    split = decoder.layers[0].self_attn.sequence_parallel and decoder.mesh.tp_size > 1
-    _refuse_options(decoder.config, kwargs, split)
-    ids, embeds, mask = kwargs.get("input_ids"), kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
-    if (ids is None) == (embeds is None):
-        raise ValueError("pass exactly one of input_ids and inputs_embeds")
-    tokens: Any = embeds if ids is None else ids
-    batch, length = tokens.shape[:2]
-    if "tpa_step" not in kwargs:  # the graph runner brings its own
-        _check_ranks(decoder, kwargs)
-        kwargs["tpa_step"] = _make_step(kwargs, batch, length, tokens.device)
-    kwargs["position_ids"] = kwargs["tpa_step"].position_ids
-    if mask is None or mask.ndim != 4:  # a 4-D mask reaches the layers untouched; an empty one says there is none
-        kwargs["attention_mask"] = tokens.new_empty(0, 0, 0, 0)
-    if decoder.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
-        kwargs["use_cache"] = False
-    if not split:
-        return forward(**kwargs)
-    embeds = decoder.embed_tokens(ids) if embeds is None else embeds
-    out = forward(**kwargs | {"input_ids": None, "inputs_embeds": split_sequence(embeds, decoder.mesh)})
-    whole = gather_sequence(out[0], decoder.mesh, length)
-    if isinstance(out, tuple):
-        return (whole, *out[1:])
-    out.last_hidden_state = whole
-    return out
-
-
-def run_language_model(model: Any, forward: Callable[..., Any], kwargs: Arguments) -> Any:
-    """The causal LM: take the loss from split logits, and send a `ShardedCache` down the tuned path."""
-    as_dict = kwargs.pop("return_dict", None)
-    if model.mesh.tp_size > 1 and set(vars(model).get("peft_config", ())) - vars(model).get("sharded_adapters", set()):
+def run_language_model(model: PreTrainedModel, forward: Method, kwargs: Arguments) -> CausalLMOutputWithPast | tuple:
+    """The causal LM."""
+    state, as_dict = state_of(model), kwargs.get("return_dict")
+    if state.mesh.tp_size > 1 and set(vars(model).get("peft_config", ())) - state.sharded_adapters:
         raise ValueError("PEFT's own functions do not shard an adapter; use tpa.get_peft_model or tpa.load_adapter")
-    if "tpa_step" not in kwargs:
-        _check_ranks(model.base_model, kwargs)
+    _check(model.base_model, state, kwargs)
     if kwargs.get("labels") is not None and isinstance(model.loss_function, VocabParallelLoss):
-        head = model.lm_head
-        head.gather_output = False
-        try:
-            out = forward(**kwargs, return_dict=True)
-        finally:
-            head.gather_output = True
-        logits = None if model.training else gather_slices(out.logits, model.mesh.tp, -1, head.shards["weight"].slices)
-        out = type(out)(**{**out, "logits": logits})
-    elif isinstance(kwargs.get(CACHE), ShardedCache):
-        out = run_tuned(model, forward, kwargs)
-    else:
-        out = forward(**kwargs, return_dict=True)
+        forward = partial(forward_with_split_logits, model)
+    kwargs["return_dict"] = True
+    out = forward(**kwargs) if kwargs.get(CACHE) is None else run_cached(model, state, forward, kwargs)
     return out if (model.config.return_dict if as_dict is None else as_dict) else out.to_tuple()
 
 
-@dataclass
-class VocabParallelLoss:
-    """transformers' causal-LM loss, on this rank's share of the logits or on whole ones."""
+def run_decoder(decoder: PreTrainedModel, forward: Method, kwargs: Arguments) -> BaseModelOutputWithPast | tuple:
+    """The base model: hand the layers one `Batch`, unless the caller has made it."""
+    state = state_of(decoder)
+    if BATCH not in kwargs:
+        _check(decoder, state, kwargs)
+        call = None if kwargs.get(CACHE) is None else current_call(state)
+        with described(kwargs, call.planned_length if call else 0) as batch:
+            return run_decoder(decoder, forward, kwargs | {BATCH: batch})
 
-    mesh: Mesh
-
-    def __call__(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        vocab_size: int,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **_: Any,
-    ) -> Tensor:
-        if shift_labels is None:
-            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        mesh = Mesh() if logits.shape[-1] == vocab_size else self.mesh
-        return vocab_parallel_cross_entropy(
-            logits, shift_labels, vocab_size, mesh, ignore_index=ignore_index, num_items_in_batch=num_items_in_batch
+    batch, mesh = kwargs[BATCH], state.mesh
+    kwargs |= {"position_ids": batch.positions, "attention_mask": ready_mask()}
+    if decoder.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
+        kwargs["use_cache"] = False
+    if split := _splits_sequence(decoder, state):
+        embeds = (
+            decoder.embed_tokens(kwargs["input_ids"])
+            if kwargs.get("inputs_embeds") is None
+            else kwargs["inputs_embeds"]
         )
+        kwargs |= {"input_ids": None, "inputs_embeds": split_sequence(embeds, mesh)}
+    out = forward(**kwargs)
+    remove_output_hooks(decoder)
+    if split and isinstance(out, tuple):
+        return (gather_sequence(out[0], mesh, batch.length), *out[1:])
+    if split:
+        out.last_hidden_state = gather_sequence(out[0], mesh, batch.length)
+    return out
 
 
-def _make_step(kwargs: Arguments, batch: int, length: int, device: torch.device) -> Step:
-    cache, positions, mask = kwargs.get(CACHE), kwargs.get("position_ids"), kwargs.get("attention_mask")
-    past = int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0  # type: ignore[union-attr]
-    find_documents = positions is not None and cache is None and (mask is None or mask.ndim == 2)
-    if positions is None:
-        positions = torch.arange(past, past + length, device=device)[None]
-    check_positions(positions, batch, length)
-    padding = None
-    if mask is not None and mask.ndim != 4:
-        if (
-            mask.ndim != 2
-            or len(mask) != batch
-            or mask.shape[1] < past + length
-            or (mask.shape[1] > length and cache is None)
-        ):
-            raise ValueError(f"attention_mask has shape {tuple(mask.shape)}; expected {(batch, past + length)} or 4-D")
-        padding = None if mask.all() else mask.to(device, torch.bool)
-    return Step(positions, padding, find_documents)
+def _splits_sequence(decoder: PreTrainedModel, state: ModelState) -> bool:
+    return state.mesh.tp_size > 1 and decoder.layers[0].self_attn.splits_sequence()
 
 
-def _check_ranks(decoder: Any, kwargs: Arguments) -> None:
+def _check(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> None:
     """Compare inputs at the first training step, which also aligns the ranks' dropout; or always, if asked to."""
-    mesh = decoder.mesh
-    first_step = decoder.training and torch.is_grad_enabled() and "inputs_checked" not in vars(decoder)
+    _refuse_options(decoder.config, kwargs, _splits_sequence(decoder, state))
+    mesh, first_step = state.mesh, decoder.training and torch.is_grad_enabled() and not state.inputs_checked
     if (first_step or mesh.check) and not torch.compiler.is_compiling():
-        agree(mesh.tp_host, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS})
+        agree(mesh.tp, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS})
         if first_step:
-            learned = (
-                getattr(layer.keys, "requires_grad", False) for layer in getattr(kwargs.get(CACHE), "layers", ())
-            )
-            if mesh.tp_size > 1 and any(learned):
+            layers = getattr(kwargs.get(CACHE), "layers", ())
+            if mesh.tp_size > 1 and any(getattr(layer.keys, "requires_grad", False) for layer in layers):
                 raise ValueError("a learned cache, as in prefix tuning, would get only a part of its gradient")
-            share_rng(mesh.tp_host, mesh.device)
-            decoder.inputs_checked = True
+            share_rng(mesh.tp, mesh.device)
+            state.inputs_checked = True
 
 
-def _refuse_options(config: Any, kwargs: Arguments, sequence_parallel: bool) -> None:
+def _refuse_options(config: PretrainedConfig, kwargs: Arguments, sequence_parallel: bool) -> None:
     if kwargs.get("output_attentions") or config.output_attentions:
         raise ValueError("output_attentions is not supported: attention weights are never built")
     if kwargs.get("is_causal") is False:

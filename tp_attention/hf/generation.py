@@ -1,33 +1,34 @@
 """What runs around transformers' `generate`, so that all ranks pick the same tokens and stop together."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
 
+import torch
 from torch import Tensor
-from transformers import GenerationMixin, StoppingCriteriaList
+from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria
 
-from ..cache import ShardedCache
+from ..cache.store import UNKNOWN
+from ..inference.sharded_cache import ShardedCache
 from ..parallel.agreement import agree
-from ..parallel.block import Block
-from ..parallel.collectives import Group
+from ..parallel.group import Group
+from ..parallel.model_state import state_of
 from ..parallel.randomness import share_rng
-from .compat import CACHE, adapt_generation_internals, override
+from .cached import say_why_no_graph
+from .call import GenerateCall, current_call, running
+from .compat import CACHE, Arguments, Method, adapt_generation_internals, override
 from .families import family_of
-from .graph import DecodeRunner
-from .tuned import planned_length
+from .inputs import as_noted, cached_length
 
 
-def install(model: Any) -> None:
+def install(model: PreTrainedModel) -> None:
     override(model, "generate", _generate)
-    adapt_generation_internals(model, _stop_together)
-    if family_of(model.config).refills_cache:
-        override(model, "prepare_inputs_for_generation", _refill_at_long_rope)
+    refills = family_of(model.config).refills_cache
+    override(model, "prepare_inputs_for_generation", _refill_at_long_rope if refills else _prepare_inputs)
+    adapt_generation_internals(model, _stop_together, _room_for_guesses)
 
 
-def _generate(model: Any, generate: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-    mesh, cache, mask = model.mesh, kwargs.get(CACHE), kwargs.get("attention_mask")
+def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> object:
+    state, cache, mask = state_of(model), kwargs.get(CACHE), kwargs.get("attention_mask")
     prompt = next(
         (kwargs[key] for key in ("inputs_embeds", "inputs", "input_ids") if kwargs.get(key) is not None), None
     )
@@ -38,78 +39,73 @@ def _generate(model: Any, generate: Callable[..., Any], kwargs: dict[str, Any]) 
     # Streamers and stopping criteria may differ between ranks; what decides the tokens may not.
     facts = {key: value for key, value in settings.items() if key not in ("max_time", "inputs")}
     facts |= {"input_ids": prompt, "the cache": type(cache).__name__}
-    past = int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0  # type: ignore[union-attr]
+    past = cached_length(cache)
     facts |= {"the cache's length": past, "logits processors": len(kwargs.get("logits_processor") or ())}
-    agree(mesh.tp_host, "generate", facts)
-    share_rng(mesh.tp_host, mesh.device)  # all ranks have the same logits, so now they sample alike
+    agree(state.mesh.tp, "generate", facts)
+    share_rng(state.mesh.tp, state.mesh.device)  # all ranks have the same logits, so now they sample alike
     if settings.get("cache_implementation") == "paged":
         raise ValueError("cache_implementation='paged' is not supported; pass a tpa.ShardedCache")
 
-    length = mask.shape[1] if mask is not None else 0 if prompt is None else prompt.shape[1]
-    with ExitStack() as stack:
-        for block in model.modules():
-            if isinstance(block, Block) and block.sequence_parallel:  # one token cannot be split
-                stack.enter_context(_setting(block, "sequence_parallel", False))
-        if isinstance(cache, ShardedCache):
-            if 0 < length <= past:
-                raise ValueError(
-                    f"the cache holds {past} tokens and the input {length}; pass the whole text, and crop the cache "
-                    "to a shorter prefix of it"
-                )
-            if settings.get("prefill_chunk_size"):
-                stack.enter_context(_setting(cache, "chunk_size", settings["prefill_chunk_size"]))
-                kwargs["prefill_chunk_size"] = None
-            kwargs["use_cache"] = True
-            if not mesh.check:
-                runner = DecodeRunner(model, cache, padded=_may_be_padded(prompt, mask, settings))
-                stack.enter_context(_setting(cache, "runner", runner))
-                stack.callback(runner.close)
-        elif settings.get("prefill_chunk_size"):
-            stack.enter_context(planned_length(model, length if mask is None else int(mask.sum(1).max())))
+    given = 1 if prompt is None else prompt.shape[1]
+    length = given if mask is None else mask.shape[1]  # a longer mask covers what the cache holds too
+    chunk_size, planned_length, changed = settings.get("prefill_chunk_size"), 0, False
+    if isinstance(cache, ShardedCache):
+        if given < length <= past:
+            raise ValueError(f"the cache holds {past} tokens and the input {length}; pass the whole text")
+        changed = cache.runner.refresh()
+        kwargs |= {"use_cache": True} | ({"prefill_chunk_size": None} if chunk_size else {})
+    elif chunk_size:
+        planned_length = length if mask is None else int(mask.sum(1).max())
+    with running(GenerateCall(state, cache, given if given == length else None, chunk_size, planned_length, changed)):
         return generate(**kwargs)
 
 
-def _may_be_padded(prompt: Tensor | None, mask: Tensor | None, settings: dict[str, Any]) -> bool:
-    if mask is not None:
-        return not mask.all()
-    pad = settings.get("pad_token_id")  # without a mask, `generate` may infer one from this token
-    return prompt is not None and pad is not None and bool((prompt == pad).any())
+def _prepare_inputs(model: PreTrainedModel, prepare: Method, kwargs: Arguments) -> Arguments:
+    """Before the first pass, when the rows are expanded and the mask is final, fit our cache to the prompt."""
+    cache, mask, call = kwargs.get(CACHE), kwargs.get("attention_mask"), current_call(state_of(model))
+    if kwargs.get("is_first_iteration") and call and cache is not None and isinstance(cache, ShardedCache):
+        call.padded = mask is not None and not mask.all()
+        if call.prompt_length is not None:
+            ids, embeds = kwargs["input_ids"], kwargs.get("inputs_embeds")
+            if embeds is not None:
+                ids = torch.full(embeds.shape[:2], UNKNOWN, device=embeds.device)
+            cache.keep_prefix(as_noted(ids, mask)[:, : call.prompt_length], call.model_changed)  # guesses may follow
+            kwargs["next_sequence_length"] = ids.shape[1] - cache.get_seq_length()
+    return prepare(**kwargs)
 
 
-def _is_plain(value: Any) -> bool:
+def _room_for_guesses(model: PreTrainedModel) -> int | None:
+    state = state_of(model)
+    say_why_no_graph(state, model.device, "assisted decoding checks several tokens at a time")
+    call = current_call(state)
+    return call.cache.max_tokens if call and isinstance(call.cache, ShardedCache) else None
+
+
+def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return type(value) in (list, tuple) and bool(value) and all(_is_plain(item) for item in value)
     return isinstance(value, Tensor | bool | int | float | str)
 
 
-@contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
 class _StopTogether(StoppingCriteriaList):
     group: Group
 
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: object) -> Tensor:
         return self.group.all_reduce(super().__call__(input_ids, scores, **kwargs).int()) > 0
 
 
-def _stop_together(model: Any, criteria: Any) -> Any:
+def _stop_together(model: PreTrainedModel, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
     """Length and EOS stop all ranks alike. Any other criterion, on any rank, costs one small collective a step."""
     unsure = any(type(criterion) not in (MaxLengthCriteria, EosTokenCriteria) for criterion in criteria)
-    if not any(model.mesh.tp_host.gather_objects(unsure)):
+    group = state_of(model).mesh.tp
+    if not any(group.gather_objects(unsure)):
         return criteria
     shared = _StopTogether(criteria)
-    shared.group = model.mesh.tp
+    shared.group = group
     return shared
 
 
-def _refill_at_long_rope(model: Any, _: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+def _refill_at_long_rope(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Arguments:
     """Phi-3 computes all keys anew when the text outgrows the short frequencies. Its own version of this method
     does so by discarding the caller's cache, even an empty one.
     """
@@ -121,4 +117,4 @@ def _refill_at_long_rope(model: Any, _: Callable[..., Any], kwargs: dict[str, An
             cache.reset()
         else:
             kwargs[CACHE] = None
-    return GenerationMixin.prepare_inputs_for_generation(model, **kwargs)
+    return _prepare_inputs(model, partial(GenerationMixin.prepare_inputs_for_generation, model), kwargs)

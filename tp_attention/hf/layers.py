@@ -1,32 +1,42 @@
 """What replaces the attention, MLP, embedding and norms inside transformers' own decoder layers."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
-from ..grouped_query import GroupedQueryAttention
+from ..attention.batch import Batch
+from ..attention.grouped_query import GroupedQueryAttention
+from ..kernels.cpu import linear, rms_norm
 from ..parallel.block import Block
 from ..parallel.collectives import sum_gradient, sum_statistic
 from ..parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from ..parallel.matmul import is_plain_inference
 from ..parallel.mesh import Mesh
 from ..parallel.replicas import sum_gradients
 from ..parallel.shards import Sharded, convert
-from ..step import Step
+from .call import is_generating
 from .compat import CACHE
 from .families import Family
 
+Stock = Any  # one of transformers' own modules, whose class differs by family
 
-class DecoderAttention(GroupedQueryAttention):
+
+class _DecoderBlock(Block):
+    def splits_sequence(self) -> bool:
+        return self.sequence_parallel and not is_generating()  # one token cannot be split
+
+
+class DecoderAttention(_DecoderBlock, GroupedQueryAttention):
     """`self_attn` for every family: `GroupedQueryAttention` with the original's weights, scale, window and norms."""
 
     q_norm: nn.Module
     k_norm: nn.Module
 
-    def __init__(self, original: Any, config: Any, family: Family, rope: nn.Module, mesh: Mesh) -> None:
+    def __init__(self, original: Stock, config: PretrainedConfig, family: Family, rope: nn.Module, mesh: Mesh) -> None:
         with torch.device("meta"):
             super().__init__(config)
         self.rope = rope
@@ -45,12 +55,11 @@ class DecoderAttention(GroupedQueryAttention):
         self.train(original.training)
 
     def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, *, tpa_step: Step, attention_mask: Tensor, **kwargs: Any
+        self, hidden_states: Tensor, *, tpa_batch: Batch, **kwargs: object
     ) -> tuple[Tensor, None]:
-        mask = attention_mask if attention_mask.numel() else None
-        return self.run(hidden_states, tpa_step, kwargs.get(CACHE), self.layer_idx, mask), None
+        return self.run(hidden_states, tpa_batch, kwargs.get(CACHE), self.layer_idx), None
 
-    def build_rope(self, config: Any) -> nn.Module:
+    def build_rope(self, config: PretrainedConfig) -> nn.Module:
         return nn.Identity()  # the layers of a model share theirs, so that its tables are made once a step
 
     def normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,7 +69,7 @@ class DecoderAttention(GroupedQueryAttention):
         if self.qk_norm == "full":
             wide = torch.promote_types(q.dtype, torch.float32)
             q_squares, k_squares = (x.to(wide).square().sum(-1, keepdim=True) / self.head_dim for x in (q, k))
-            k_squares = k_squares / self.kv_holders.size  # a shared head counts once
+            k_squares = k_squares / self.heads.kv_ranks.size  # a shared head counts once
             means = torch.stack([q_squares / self.num_heads, k_squares / self.num_kv_heads])
             q_mean, k_mean = sum_statistic(means, self.mesh.tp)
             return self.q_norm(q, q_mean), self.k_norm(k, k_mean)
@@ -78,15 +87,15 @@ class FullWidthNorm(Sharded):
         return (sum_gradient(self.weight, self.holders) * normed).to(x.dtype)
 
 
-class GatedMLP(Block):
+class GatedMLP(_DecoderBlock):
     input_names = ("gate_proj", "up_proj")
     output_name = "down_proj"
 
-    def __init__(self, original: Any, family: Family, mesh: Mesh) -> None:
+    def __init__(self, original: Stock, family: Family, mesh: Mesh) -> None:
         super().__init__()
         adopt_projections(self, original, "gate_up_proj" if family.fused else None)
         self.act_fn = original.activation_fn if family.fused else original.act_fn
-        self.shard_projections(mesh, [None, None, None])
+        self.shard_projections(mesh, [None, None, None], linear)
         self.train(original.training)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -107,21 +116,25 @@ class ScaledEmbedding(VocabParallelEmbedding):
 class NoRotary(nn.Module):
     """Stands in for the model's `rotary_emb`, whose tables nothing would read."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> None:
+    def forward(self, *args: object, **kwargs: object) -> None:
         return None
 
 
-def quick_norm(norm: Any, offset: float, original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """An RMS norm as one call in inference, where transformers' takes eight."""
-    weight = norm.weight
-    if norm.training or torch.is_grad_enabled() or weight.dtype != x.dtype:
-        return original(x)
-    if offset:  # in float32, where adding the offset loses nothing
-        return F.rms_norm(x.float(), weight.shape, offset + weight.float(), norm.eps).to(x.dtype)
-    if x.numel() == weight.numel() and is_plain_inference(x):  # one token: on CPU, `rms_norm` is many calls too
-        length = float(torch.linalg.vector_norm(x))
-        return (x * weight).mul_((length**2 / x.numel() + norm.variance_epsilon) ** -0.5)
-    return F.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
+@dataclass(eq=False)
+class QuickNorm:
+    """The `forward` of an RMS norm: one call in inference, where transformers' takes eight."""
+
+    norm: Stock
+    offset: float
+    original: Callable[[Tensor], Tensor]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        norm, weight = self.norm, self.norm.weight
+        if norm.training or torch.is_grad_enabled() or weight.dtype != x.dtype:
+            return self.original(x)
+        if self.offset:  # in float32, where adding the offset loses nothing
+            return F.rms_norm(x.float(), weight.shape, self.offset + weight.float(), norm.eps).to(x.dtype)
+        return rms_norm(x, weight, norm.variance_epsilon)
 
 
 def adopt_projections(block: Block, original: nn.Module, fused: str | None) -> None:
@@ -136,7 +149,7 @@ def adopt_projections(block: Block, original: nn.Module, fused: str | None) -> N
         for kind, parameter in whole.named_parameters():
             for layer, rows in zip(layers, parameter.detach().split(widths), strict=True):
                 setattr(layer, kind, nn.Parameter(rows, parameter.requires_grad))
-        block.stored_as = dict.fromkeys(block.input_names, fused)  # type: ignore[assignment]
+        block.stored_as = dict.fromkeys(block.input_names, fused)
     for name, layer in zip(block.input_names, layers, strict=True):
         setattr(block, name, layer)
     setattr(block, block.output_name, convert(getattr(original, block.output_name), RowParallelLinear))

@@ -3,28 +3,28 @@
 import json
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, StrictDataclassError
+from huggingface_hub.errors import StrictDataclassError
 from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from ..parallel.agreement import agree, together
 from ..parallel.block import Block
-from ..parallel.files import open_safetensors
 from ..parallel.inventory import entries
 from ..parallel.mesh import Mesh
+from ..parallel.saving.files import open_safetensors
+from ..parallel.saving.whole import load_shares, some
 from ..parallel.shards import Sharded
-from ..parallel.state import load_shares, some
 from .compat import initialize
 from .families import family_of
+from .hub import TEXT_FILES, WEIGHT_FILES, fetch
 from .model import shard_model
 
-TEXT_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
-WEIGHT_FILES = [*TEXT_FILES, "model*.safetensors"]
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -34,22 +34,33 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     sequence_parallel: bool = False,
     *,
-    model_class: Any = None,
+    model_class: type | None = None,
     revision: str | None = None,
-    **config_changes: Any,
-) -> Any:
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike | None = None,
+    subfolder: str = "",
+    local_files_only: bool = False,
+    trust_remote_code: bool | None = None,
+    **config_changes: object,
+) -> PreTrainedModel:
     """Load this rank's slices of a safetensors checkpoint onto `mesh.device`, in eval mode. Every rank must call it.
 
     `dtype` defaults to the checkpoint's. `model_class`, such as `AutoModelForSequenceClassification`, defaults to
-    the class that was saved. Other keywords change the config.
+    the class that was saved. `revision` to `local_files_only` are transformers'. Other keywords change the config.
     """
-    with together(mesh.tp_host):
-        config = read_config(fetch(name_or_folder, TEXT_FILES, revision), **config_changes)
-        folder = fetch(name_or_folder, WEIGHT_FILES, revision)
+    get = partial(
+        fetch, name_or_folder, subfolder=subfolder or "",
+        revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only,
+    )  # fmt: skip
+    with together(mesh.tp):
+        config = read_config(get(TEXT_FILES), **config_changes)
+        if trust_remote_code and getattr(config, "auto_map", None):
+            raise ValueError(f"{name_or_folder} has code of its own, which never runs here; drop trust_remote_code")
+        folder = get(WEIGHT_FILES)
         stored = stored_tensors(folder)
     config.name_or_path = str(name_or_folder)
     first_rows = {name: tensor[:1] for name, tensor in stored.items() if tensor.get_shape()}
-    agree(mesh.tp_host, "from_pretrained", first_rows)
+    agree(mesh.tp, "from_pretrained", first_rows)
     head, embedding = first_rows.get("lm_head.weight"), first_rows.get("model.embed_tokens.weight")
     if head is not None and embedding is not None and not torch.equal(head, embedding):
         config.tie_word_embeddings = False  # as transformers does, trust the weights over the config
@@ -77,7 +88,9 @@ def from_pretrained(
     return model.eval()
 
 
-def from_config(config: Any, mesh: Mesh, dtype: torch.dtype, sequence_parallel: bool = False) -> Any:
+def from_config(
+    config: PretrainedConfig, mesh: Mesh, dtype: torch.dtype, sequence_parallel: bool = False
+) -> PreTrainedModel:
     """An untrained causal LM. Weights are drawn whole, one at a time, so a seed gives the same at every TP size."""
     model = skeleton(config, mesh, dtype, sequence_parallel, transformers.AutoModelForCausalLM)
     _allocate(model, mesh.device)
@@ -102,7 +115,13 @@ def from_config(config: Any, mesh: Mesh, dtype: torch.dtype, sequence_parallel: 
     return model.eval()
 
 
-def skeleton(config: Any, mesh: Mesh, dtype: Any, sequence_parallel: bool = False, model_class: Any = None) -> Any:
+def skeleton(
+    config: PretrainedConfig,
+    mesh: Mesh,
+    dtype: torch.dtype | str | None,
+    sequence_parallel: bool = False,
+    model_class: Any = None,
+) -> PreTrainedModel:
     """The sharded model on the meta device: all shapes and no memory."""
     if model_class is None:
         saved = (config.architectures or [""])[0]
@@ -114,18 +133,7 @@ def skeleton(config: Any, mesh: Mesh, dtype: Any, sequence_parallel: bool = Fals
     return model
 
 
-def fetch(name_or_folder: str | os.PathLike, patterns: list[str], revision: str | None = None) -> Path:
-    """A local folder or config as it is, or a hub repository's matching files, downloaded once a host."""
-    if (folder := Path(name_or_folder).expanduser()).is_dir() or (folder.is_file() and folder.suffix == ".json"):
-        return folder
-    try:
-        return Path(snapshot_download(str(name_or_folder), revision=revision, allow_patterns=patterns))
-    except (HfHubHTTPError, HFValidationError, OSError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise FileNotFoundError(f"{name_or_folder} is no folder, and the hub did not provide it: {reason}") from None
-
-
-def read_config(folder: Path, **changes: Any) -> Any:
+def read_config(folder: Path, **changes: object) -> PretrainedConfig:
     """The config, from a folder or a JSON file, of a model that we can shard. No code from the folder runs."""
     path = folder / "config.json" if folder.is_dir() else folder
     try:

@@ -4,26 +4,32 @@ import copy
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
+from safetensors import safe_open
 from torch import nn
 
 from ..optional import require
 from ..parallel.agreement import roll_call, together
-from ..parallel.files import drafting, open_safetensors, write_safetensors
-from ..parallel.inventory import Entry, access_to, entries, mesh_of
+from ..parallel.block import Block
+from ..parallel.inventory import Entry, entries
 from ..parallel.layers import ColumnParallelLinear, RowParallelLinear
 from ..parallel.mesh import Mesh
+from ..parallel.model_state import access_to, mesh_of, state_of
 from ..parallel.randomness import drop_by_rank
 from ..parallel.replicas import sum_gradients
+from ..parallel.saving.files import drafting, open_safetensors, write_safetensors
+from ..parallel.saving.whole import load_shares, some, whole_tensors
 from ..parallel.shards import Sharded, convert
-from ..parallel.state import load_shares, some, whole_tensors
-from .compat import override
-from .loading import fetch
+from .compat import Arguments, Method, override
+from .hub import fetch
 
-peft = require("peft")
+if TYPE_CHECKING:
+    import peft
+else:
+    peft = require("peft")
 
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 # Any other option must keep its default, so that one which PEFT adds later is refused rather than run wrongly.
@@ -34,7 +40,7 @@ _OPTIONS = """
 """
 
 
-def get_peft_model(model: nn.Module, lora_config: Any) -> Any:
+def get_peft_model(model: nn.Module, lora_config: peft.LoraConfig) -> peft.PeftModel:
     """`peft.get_peft_model` for a sharded model. Every rank must call it, and the result's `save_pretrained`."""
     check_options(lora_config)
     _check_targets(model, lora_config)
@@ -48,14 +54,14 @@ def get_peft_model(model: nn.Module, lora_config: Any) -> Any:
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer) and isinstance(layer.base_layer, Sharded):
             _shard_factors(layer, mesh)
-    model.sharded_adapters = set(wrapped.peft_config)  # type: ignore[assignment]
+    state_of(model).sharded_adapters = set(wrapped.peft_config)
     override(wrapped, "save_pretrained", _save_pretrained)
     return wrapped.train(model.training)
 
 
-def load_adapter(model: nn.Module, name_or_folder: str | os.PathLike, is_trainable: bool = False) -> Any:
+def load_adapter(model: nn.Module, name_or_folder: str | os.PathLike, is_trainable: bool = False) -> peft.PeftModel:
     """`PeftModel.from_pretrained` for a sharded model. Every rank must call it."""
-    with together(mesh_of(model).tp_host):
+    with together(mesh_of(model).tp):
         config, file = read_adapter(name_or_folder)
     config.inference_mode = not is_trainable
     wrapped = get_peft_model(model, config)
@@ -67,7 +73,7 @@ def load_adapter(model: nn.Module, name_or_folder: str | os.PathLike, is_trainab
     return wrapped
 
 
-def read_adapter(name_or_folder: str | os.PathLike) -> tuple[Any, Any]:
+def read_adapter(name_or_folder: str | os.PathLike) -> tuple[peft.LoraConfig, safe_open]:
     """The config and the open weights of an adapter that we can shard."""
     folder = fetch(name_or_folder, ADAPTER_FILES)
     if missing := [name for name in ADAPTER_FILES if not (folder / name).exists()]:
@@ -77,7 +83,7 @@ def read_adapter(name_or_folder: str | os.PathLike) -> tuple[Any, Any]:
     return config, open_safetensors(folder / ADAPTER_FILES[1])
 
 
-def check_options(config: Any) -> None:
+def check_options(config: peft.LoraConfig) -> None:
     if type(config) is not peft.LoraConfig:
         raise ValueError(f"only LoraConfig can be sharded, not {type(config).__name__}")
     plain = peft.LoraConfig()
@@ -90,7 +96,7 @@ def check_options(config: Any) -> None:
         raise ValueError(f"init_lora_weights={config.init_lora_weights!r} cannot be sharded; use True or 'gaussian'")
 
 
-def _check_targets(model: nn.Module, config: Any) -> None:
+def _check_targets(model: nn.Module, config: peft.LoraConfig) -> None:
     if getattr(model, "peft_config", None):
         raise ValueError("this model has an adapter already; call merge_and_unload or unload first")
     for name, module in model.named_modules():
@@ -107,15 +113,17 @@ def _check_targets(model: nn.Module, config: Any) -> None:
 
 
 @contextmanager
-def _as_stored(model: Any) -> Iterator[None]:
+def _as_stored(model: nn.Module) -> Iterator[None]:
     """Show PEFT the fused projections of a checkpoint, so that the adapter fits the unsharded model too.
 
     The parts of a fused projection then share its A and split its B.
     """
     swaps = []
-    for block in [module for module in model.modules() if "stored_as" in vars(module)]:
+    for block in [module for module in model.modules() if isinstance(module, Block) and module.stored_as]:
         (fused,) = set(block.stored_as.values())
-        parts = {name: block._modules.pop(name) for name in block.stored_as}
+        parts = {name: getattr(block, name) for name in block.stored_as}
+        for name in parts:
+            delattr(block, name)
         first = next(iter(parts.values()))
         stand_in = nn.Linear(first.in_features, sum(p.out_features for p in parts.values()), False, device="meta")
         stand_in.weight = nn.Parameter(first.weight.new_empty(0))
@@ -133,7 +141,7 @@ def _as_stored(model: Any) -> Iterator[None]:
             block._modules = adapted | block._modules
 
 
-def _split_adapter(whole: Any, parts: dict[str, Any]) -> dict[str, nn.Module]:
+def _split_adapter(whole: peft.tuners.lora.LoraLayer, parts: dict[str, nn.Linear]) -> dict[str, nn.Module]:
     layers, weight = {}, whole.lora_B["default"].weight
     for (name, base), rows in zip(parts.items(), weight.split([p.out_features for p in parts.values()]), strict=True):
         layer = layers[name] = copy.deepcopy(whole)
@@ -143,13 +151,14 @@ def _split_adapter(whole: Any, parts: dict[str, Any]) -> dict[str, nn.Module]:
     return layers
 
 
-def _shard_factors(layer: Any, mesh: Mesh) -> None:
+def _shard_factors(layer: peft.tuners.lora.LoraLayer, mesh: Mesh) -> None:
     base, a, b = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
     is_row = isinstance(base, RowParallelLinear)
     cut, replicated = (convert(a, RowParallelLinear), b) if is_row else (convert(b, ColumnParallelLinear), a)
     cut.shard(mesh, base.shards["weight"].slices)
     cut.in_block, cut.sequence_parallel = base.in_block, base.sequence_parallel
-    cut.gather_output = getattr(base, "gather_output", False)
+    if isinstance(cut, ColumnParallelLinear):
+        cut.gather_output = base.gather_output
     if base.in_block or base.sequence_parallel:  # it sees this rank's share of the sum, or of the tokens
         sum_gradients(replicated, mesh)
     dropout = layer.lora_dropout["default"]
@@ -157,7 +166,7 @@ def _shard_factors(layer: Any, mesh: Mesh) -> None:
         drop_by_rank(dropout, mesh.tp)
 
 
-def _adapter_entries(wrapped: Any) -> list[Entry]:
+def _adapter_entries(wrapped: peft.PeftModel) -> list[Entry]:
     """What an adapter's file holds, under the names that it has there."""
     biases = {"all": ("bias",), "lora_only": ("base_layer.bias",)}.get(wrapped.peft_config["default"].bias, ())
     return [
@@ -167,14 +176,14 @@ def _adapter_entries(wrapped: Any) -> list[Entry]:
     ]
 
 
-def _save_pretrained(wrapped: Any, _: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+def _save_pretrained(wrapped: peft.PeftModel, _: Method, kwargs: Arguments) -> None:
     """PEFT's own would write one rank's shards, and would drop the factors of fused projections."""
     mesh, config = mesh_of(wrapped), copy.deepcopy(wrapped.peft_config["default"])
-    roll_call(mesh, mesh.world_host, "save_pretrained")
+    roll_call(mesh, mesh.world, "save_pretrained")
     gathered = whole_tensors(_adapter_entries(wrapped), mesh, access_to(wrapped).read)
     state = {name: tensor.to("cpu", copy=True) for name, tensor in gathered}
     config.inference_mode = True
-    with together(mesh.world_host):
+    with together(mesh.world):
         if mesh.rank == 0:
             with drafting(kwargs["save_directory"]) as draft:
                 write_safetensors(state, draft / ADAPTER_FILES[1], {"format": "pt"})

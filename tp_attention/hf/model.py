@@ -1,31 +1,32 @@
 """Shard a transformers model in place. Its decoder layers stay transformers' own."""
 
-from functools import partial
-from typing import Any
-
 from torch import nn
+from transformers import PreTrainedModel
 
+from ..kernels.cpu import linear
 from ..parallel.agreement import agree
 from ..parallel.heads import plan_heads
 from ..parallel.layers import ColumnParallelLinear, VocabParallelEmbedding
 from ..parallel.mesh import Mesh
+from ..parallel.model_state import ModelState, attach_state
 from ..parallel.randomness import drop_by_rank
 from ..parallel.replicas import sum_gradients
 from ..parallel.shards import convert
-from ..rope import RotaryEmbedding
+from ..positions.rope import RotaryEmbedding
 from . import forward, generation, saving
-from .compat import override
+from .compat import override, remove_output_hooks
 from .families import Family, family_of
-from .layers import DecoderAttention, GatedMLP, NoRotary, ScaledEmbedding, quick_norm
+from .layers import DecoderAttention, GatedMLP, NoRotary, QuickNorm, ScaledEmbedding
+from .loss import VocabParallelLoss
 
 
-def shard_model(model: Any, mesh: Mesh, sequence_parallel: bool) -> None:
+def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
     config, decoder = model.config, model.base_model
     family = family_of(config)
     _check_layout(model, family)
     plan_heads(config.num_attention_heads, config.num_key_value_heads, mesh.tp_size)  # refuse before changing anything
     settings = {f"config.{key}": value for key, value in config.to_dict().items() if key != "_name_or_path"}
-    agree(mesh.tp_host, "the model's set-up", settings | {"dtype": model.dtype, "sequence_parallel": sequence_parallel})
+    agree(mesh.tp, "the model's set-up", settings | {"dtype": model.dtype, "sequence_parallel": sequence_parallel})
 
     layer_types = getattr(config, "layer_types", None) or [None] * len(decoder.layers)
     ropes = {layer_type: RotaryEmbedding(config, layer_type) for layer_type in set(layer_types)}
@@ -36,7 +37,7 @@ def shard_model(model: Any, mesh: Mesh, sequence_parallel: bool) -> None:
     decoder.rotary_emb = NoRotary()
     for norm in [decoder.norm, *(m for layer in decoder.layers for m in layer.children() if m._parameters)]:
         if family.norm_offset is not None:
-            norm.forward = partial(quick_norm, norm, family.norm_offset, norm.forward)
+            norm.forward = QuickNorm(norm, family.norm_offset, norm.forward)
         if sequence_parallel:
             sum_gradients(norm, mesh)
 
@@ -46,25 +47,32 @@ def shard_model(model: Any, mesh: Mesh, sequence_parallel: bool) -> None:
 
     scaled = decoder.embed_tokens._buffers.pop("embed_scale", None) is not None
     convert(decoder.embed_tokens, ScaledEmbedding if scaled else VocabParallelEmbedding).shard(mesh)
-    model.mesh = decoder.mesh = mesh
+    state = ModelState(mesh)
+    attach_state(model, state)
+    attach_state(decoder, state)
+    remove_output_hooks(decoder)
     override(decoder, "forward", forward.run_decoder)
     override(model, "save_pretrained", saving.save_pretrained)
     override(model, "resize_token_embeddings", _refuse_resize)
     if hasattr(model, "lm_head"):
         convert(model.lm_head, ColumnParallelLinear).shard(mesh)
-        model.lm_head.gather_output = True
-        model.loss_function = forward.VocabParallelLoss(mesh)
+        model.lm_head.gather_output, model.lm_head.matmul = True, linear
+        model.loss_function = VocabParallelLoss(mesh)
         override(model, "forward", forward.run_language_model)
         generation.install(model)
 
 
-def _refuse_resize(*_: Any) -> None:
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(module, DecoderAttention) for module in model.modules())
+
+
+def _refuse_resize(*_: object) -> None:
     raise ValueError("resize_token_embeddings cannot change a sharded model; resize first, then call tpa.parallelize")
 
 
-def _check_layout(model: Any, family: Family) -> None:
+def _check_layout(model: PreTrainedModel, family: Family) -> None:
     """Refuse a model with parts that its family does not account for: they would be dropped or left whole."""
-    if "mesh" in vars(model.base_model):
+    if is_sharded(model):
         raise ValueError(f"this {type(model).__name__} is sharded already")
     inputs = (
         (["qkv_proj"], ["gate_up_proj"]) if family.fused else (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"])

@@ -2,29 +2,31 @@
 
 import copy
 import json
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
+from huggingface_hub.serialization import StateDictSplit
+from transformers import PreTrainedModel
 
 from ..parallel.agreement import roll_call, together
-from ..parallel.files import drafting, write_safetensors
-from ..parallel.inventory import access_to, by_stored_name, entries, stored_shape
-from ..parallel.state import whole_tensors
+from ..parallel.inventory import by_stored_name, entries, stored_shape
+from ..parallel.model_state import access_to, mesh_of
+from ..parallel.saving.files import drafting, write_safetensors
+from ..parallel.saving.whole import whole_tensors
+from .compat import Arguments, Method
 
 
-def save_pretrained(model: Any, _: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> None:
     """Every rank must call it. One tensor at a time is gathered, and rank 0's host memory holds one file."""
     for option in ("push_to_hub", "state_dict", "variant"):
         if kwargs.get(option):
             raise ValueError(f"save_pretrained on a sharded model does not take {option}")
     if getattr(model, "peft_config", None):
         raise ValueError("this model holds an adapter: save the PEFT model, or call merge_and_unload first")
-    mesh, folder = model.mesh, Path(kwargs["save_directory"])
-    roll_call(mesh, mesh.world_host, "save_pretrained")
+    mesh, folder = mesh_of(model), Path(kwargs["save_directory"])
+    roll_call(mesh, mesh.world, "save_pretrained")
     found = entries(model, ties=False)
     grouped = by_stored_name(found)
     outline = {
@@ -35,15 +37,15 @@ def save_pretrained(model: Any, _: Callable[..., Any], kwargs: dict[str, Any]) -
 
     writes = mesh.rank == 0
     with ExitStack() as stack:
-        with together(mesh.world_host):
+        with together(mesh.world):
             draft = stack.enter_context(drafting(folder)) if writes else folder
         for filename, names in split.filename_to_tensors.items():
             gathered = whole_tensors([part for name in names for part in grouped[name]], mesh, access_to(model).read)
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if writes}
-            with together(mesh.world_host):
+            with together(mesh.world):
                 if writes:
                     write_safetensors(tensors, draft / filename, {"format": "pt"})
-        with together(mesh.world_host):
+        with together(mesh.world):
             if writes:
                 _describe(model, draft, split)
                 new = {path.name for path in draft.iterdir()}
@@ -51,7 +53,7 @@ def save_pretrained(model: Any, _: Callable[..., Any], kwargs: dict[str, Any]) -
                 _remove_other_weights(folder, new)
 
 
-def _describe(model: Any, draft: Path, split: Any) -> None:
+def _describe(model: PreTrainedModel, draft: Path, split: StateDictSplit) -> None:
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -3,7 +3,7 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -12,18 +12,21 @@ from transformers.trainer_utils import seed_worker
 
 from ..optional import require
 from ..parallel.agreement import together
-from ..parallel.checkpoint import load_checkpoint, save_checkpoint
-from ..parallel.files import write_safetensors
-from ..parallel.inventory import mesh_of
 from ..parallel.mesh import Mesh
+from ..parallel.model_state import mesh_of
+from ..parallel.saving.checkpoint import load_checkpoint, save_checkpoint
+from ..parallel.saving.files import write_safetensors
+from ..parallel.saving.whole import full_state_dict
 from ..parallel.shards import convert
-from ..parallel.state import full_state_dict
 from ..parallel.training import clip_grad_norm_, data_parallel
 
-accelerate = require("accelerate", "trainer")
+if TYPE_CHECKING:
+    import accelerate
+else:
+    accelerate = require("accelerate", "trainer")
 
 
-class _ByReplica(accelerate.Accelerator):  # type: ignore[name-defined]
+class _ByReplica(accelerate.Accelerator):
     """Takes each TP group for one process. Batches, token counts and metrics all follow from that."""
 
     mesh: Mesh
@@ -37,7 +40,7 @@ class _ByReplica(accelerate.Accelerator):  # type: ignore[name-defined]
     def process_index(self) -> int:
         return self.mesh.dp_rank
 
-    def gather(self, tensor: Any) -> Any:
+    def gather(self, tensor: object) -> object:
         if self.mesh.tp_size == 1:
             return super().gather(tensor)
         layout = (self.mesh.dp_size, self.mesh.tp_size, -1)
@@ -45,16 +48,20 @@ class _ByReplica(accelerate.Accelerator):  # type: ignore[name-defined]
             lambda x: x.unflatten(0, layout)[:, 0].flatten(0, 1), super().gather(tensor)
         )
 
-    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(data_loader.worker_init_fn, "func", None) is seed_worker:  # random collators must agree
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: transformers.TrainingArguments) -> Any:
+        if (
+            isinstance(data_loader.worker_init_fn, partial) and data_loader.worker_init_fn.func is seed_worker
+        ):  # random collators must agree
             data_loader.worker_init_fn = partial(data_loader.worker_init_fn, rank=self.mesh.dp_rank)
         return super().prepare_data_loader(data_loader, *args, **kwargs)
 
-    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
         model = super().prepare_model(model, False, evaluation_mode=True)  # autocast, and no DDP over all ranks
         return model if evaluation_mode or self.mesh.dp_size == 1 else data_parallel(model, self.mesh)
 
-    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
+    def clip_grad_norm_(self, parameters: object, max_norm: float, norm_type: float = 2) -> Tensor:
         if self.scaler is not None:  # spreads one rank's overflow to all, so that all skip the step
             clip_grad_norm_(self.sharded_model, torch.inf)
         self.unscale_gradients()
@@ -64,14 +71,14 @@ class _ByReplica(accelerate.Accelerator):  # type: ignore[name-defined]
 class Trainer(transformers.Trainer):
     """Takes transformers' arguments, with a sharded `model`. Every rank must call its methods, `save_model` too."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: transformers.TrainingArguments) -> None:
         if kwargs.get("model_init"):
             raise ValueError("tpa.Trainer does not take model_init; pass a sharded model")
         super().__init__(*args, **kwargs)
         self.mesh = mesh = mesh_of(self.model)
-        if mesh.tp_size * mesh.dp_size != self.args.world_size or self.args.n_gpu > 1:
+        if mesh.size != self.args.world_size or self.args.n_gpu > 1:
             raise ValueError(
-                f"the model is on {mesh.tp_size * mesh.dp_size} ranks and TrainingArguments sees "
+                f"the model is on {mesh.size} ranks and TrainingArguments sees "
                 f"{max(self.args.world_size, self.args.n_gpu)}; start one rank a GPU with torchrun, shard with "
                 "tpa.init's mesh, and on CPU set use_cpu=True"
             )
@@ -82,7 +89,7 @@ class Trainer(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         convert(self.accelerator, _ByReplica).dataloader_config.dispatch_batches = False
 
-    def get_total_train_batch_size(self, args: Any) -> int:
+    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
         return super().get_total_train_batch_size(args) // self.mesh.tp_size
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -90,7 +97,7 @@ class Trainer(transformers.Trainer):
         state = None if hasattr(self.model, "save_pretrained") else full_state_dict(self.model, rank0_only=True)
         if state is None:
             self.model.save_pretrained(folder)
-        with together(self.mesh.world_host):
+        with together(self.mesh.world):
             if self.mesh.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 if state is not None:
@@ -102,15 +109,15 @@ class Trainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._save_ours(output_dir, self.optimizer)
-        with together(self.mesh.world_host):
+        with together(self.mesh.world):
             if self.mesh.rank == 0:
                 torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
 
-    def _save_ours(self, folder: str | os.PathLike, optimizer: Any) -> None:
+    def _save_ours(self, folder: str | os.PathLike, optimizer: torch.optim.Optimizer | None) -> None:
         save_checkpoint(folder, self.model, optimizer, frozen=not hasattr(self.model, "peft_config"))
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self.mesh.world_host.gather_objects(None)  # the first rank may still be writing Trainer's own files
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self.mesh.world.gather_objects(None)  # the first rank may still be writing Trainer's own files
         load_checkpoint(resume_from_checkpoint, self.model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -122,7 +129,7 @@ class Trainer(transformers.Trainer):
         self._load_from_checkpoint(self.state.best_model_checkpoint)
 
 
-def _refuse_options(args: Any) -> None:
+def _refuse_options(args: transformers.TrainingArguments) -> None:
     names = "deepspeed fsdp parallelism_config push_to_hub use_liger_kernel eval_use_gather_object auto_find_batch_size"
     given = {name: getattr(args, name, None) for name in [*names.split(), "save_on_each_node"]}
     given["accelerator_config.dispatch_batches"] = args.accelerator_config.dispatch_batches

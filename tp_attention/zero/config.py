@@ -1,5 +1,6 @@
 """Read a DeepSpeed configuration, and refuse the settings that would compute something wrong on shards."""
 
+import os
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ _CONFLICTS = {
 _PER_TENSOR_OPTIMIZERS = ("lamb", "muon", "onebit", "zeroone", "adafactor", "muadam", "musgd")
 
 
-def read_config(config: Any) -> dict[str, Any]:
+def read_config(config: dict[str, Any] | str | os.PathLike | None) -> dict[str, Any]:
     """A DeepSpeed configuration from a dict or a file."""
     if config is None:
         raise ValueError("pass config=, as a dict or the path of a ds_config.json")

@@ -1,15 +1,19 @@
 """Correct a DeepSpeed engine where its step would differ from one device's."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..optional import require
 
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 
-def correct(engine: Any) -> None:
+
+def correct(engine: "DeepSpeedEngine") -> None:
     """Apply the corrections that the engine's stage and precision need."""
     engine.clip_fp32_gradients = partial(_clip_and_record, engine)
     if type(engine.optimizer).__name__ in ("FP16_Optimizer", "FP16_UnfusedOptimizer"):
@@ -20,7 +24,7 @@ def correct(engine: Any) -> None:
         _raise_the_scale_last(engine.optimizer)
 
 
-def _undo_warm_up_step(engine: Any) -> None:
+def _undo_warm_up_step(engine: "DeepSpeedEngine") -> None:
     """ZeRO-0's 16-bit wrappers allocate the state by a step on zero gradients, which decays the weights and puts
     Adam's bias correction one step ahead.
     """
@@ -34,11 +38,11 @@ def _undo_warm_up_step(engine: Any) -> None:
     engine.optimizer.refresh_fp32_params()
 
 
-def _scale_the_loss(engine: Any) -> None:
+def _scale_the_loss(engine: "DeepSpeedEngine") -> None:
     """ZeRO-0 divides the gradients by the loss scale, but never multiplies the loss by it."""
     backward = engine.backward
 
-    def scaled_backward(loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
+    def scaled_backward(loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         steps = engine.gradient_accumulation_steps() if scale_wrt_gas else 1
         seed = engine.optimizer.loss_scale_config.cur_scale / steps
         loss = loss.to(torch.float32, copy=True)
@@ -49,11 +53,11 @@ def _scale_the_loss(engine: Any) -> None:
     engine.backward = scaled_backward
 
 
-def _raise_the_scale_last(optimizer: Any) -> None:
+def _raise_the_scale_last(optimizer: "DeepSpeedOptimizer") -> None:
     """Every stage raises the loss scale before it divides by it, which halves that step's gradients."""
     step, update_scale = optimizer.step, optimizer._update_scale
 
-    def step_then_raise(closure: Any = None) -> Any:
+    def step_then_raise(closure: object = None) -> object:
         result = step(closure)
         if not optimizer.overflow:
             if type(optimizer).__name__ == "FP16_UnfusedOptimizer":  # it alone leaves the scale in the norm
@@ -64,7 +68,7 @@ def _raise_the_scale_last(optimizer: Any) -> None:
     optimizer.step, optimizer._update_scale = step_then_raise, lambda skip: skip and update_scale(True)
 
 
-def _clip_and_record(engine: Any) -> None:
+def _clip_and_record(engine: "DeepSpeedEngine") -> None:
     """ZeRO-0 in float32 is the one case in which DeepSpeed drops the norm that it computed."""
     clip = require("deepspeed").runtime.utils.clip_grad_norm_
     engine._global_grad_norm = clip(engine.module.parameters(), engine.gradient_clipping(), mpu=engine.mpu)

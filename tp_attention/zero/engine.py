@@ -2,30 +2,40 @@
 
 import os
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from ..optional import require
-from ..parallel.inventory import mesh_of
 from ..parallel.mesh import Mesh
+from ..parallel.model_state import mesh_of, state_of
 from .checkpoint import load, save
 from .config import check_config, check_optimizer, read_config
 from .corrections import correct
-from .marks import DeepSpeedMPU, mark_for_deepspeed
+from .marks import DeepSpeedMPU, ZeroAccess, mark_for_deepspeed
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
 
 
 def initialize_deepspeed(
-    args: Any = None, model: Any = None, *, mesh: Mesh | None = None, config: Any = None, **kwargs: Any
-) -> tuple[Any, Any, Any, Any]:
+    args: object = None,
+    model: torch.nn.Module | None = None,
+    *,
+    mesh: Mesh | None = None,
+    config: dict[str, Any] | str | os.PathLike | None = None,
+    **kwargs: Any,
+) -> tuple["DeepSpeedEngine", Any, Any, Any]:
     """`deepspeed.initialize` for a sharded model; `mesh` defaults to the model's. Every rank must call it."""
+    if model is None:
+        raise ValueError("pass model=, sharded with tpa.from_pretrained or tpa.parallelize")
     mesh = mesh or mesh_of(model)
     os.environ.setdefault("DS_ACCELERATOR", mesh.device.type)
     deepspeed = require("deepspeed")
     if (device := deepspeed.get_accelerator().device_name()) != mesh.device.type:
         raise ValueError(f"DeepSpeed runs on {device} and the model does not; set DS_ACCELERATOR={mesh.device.type}")
-    if mesh.tp_size * mesh.dp_size != (dist.get_world_size() if dist.is_initialized() else 1):
+    if mesh.size != (dist.get_world_size() if dist.is_initialized() else 1):
         raise ValueError(f"{mesh} does not cover the ranks that were started; pass mesh=tpa.init(...)")
     from_args = getattr(args, "deepspeed_config", None)
     settings = read_config(config or kwargs.pop("config_params", None) or from_args)
@@ -42,14 +52,14 @@ def initialize_deepspeed(
     os.environ.setdefault("LOCAL_RANK", str(mesh.device.index or 0))
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to compile, and only inference uses it
     mark_for_deepspeed(model)
-    model.mesh = mesh
+    state_of(model).mesh = mesh
     results = deepspeed.initialize(
         args=args, model=model, mpu=DeepSpeedMPU(mesh), config=settings if config or not from_args else None, **kwargs
     )
     engine = results[0]
     check_optimizer(type(engine.basic_optimizer).__name__)
     correct(engine)
-    model.tensor_access.optimizer = engine.optimizer
+    state_of(model).engine_access = ZeroAccess(engine.optimizer)
     engine.save_checkpoint = partial(save, engine, mesh)
     engine.load_checkpoint = partial(load, engine, mesh)
     return results

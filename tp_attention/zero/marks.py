@@ -6,10 +6,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..multi_head import MultiHeadAttention
+from ..attention.multi_head import MultiHeadAttention
 from ..optional import require
-from ..parallel.inventory import Access, entries
+from ..parallel.inventory import entries
 from ..parallel.mesh import Mesh
+from ..parallel.model_state import Access, state_of
 from ..parallel.replicas import sums_gradients
 
 
@@ -25,8 +26,8 @@ class DeepSpeedMPU:
     def get_model_parallel_world_size(self) -> int:
         return self.mesh.tp_size
 
-    def get_model_parallel_group(self) -> Any:
-        return self.mesh.tp.process_group or dist.group.WORLD
+    def get_model_parallel_group(self) -> dist.ProcessGroup | None:
+        return self.mesh.tp.process_group(self.mesh.device) or dist.group.WORLD
 
     def get_data_parallel_rank(self) -> int:
         return self.mesh.dp_rank
@@ -34,8 +35,8 @@ class DeepSpeedMPU:
     def get_data_parallel_world_size(self) -> int:
         return self.mesh.dp_size
 
-    def get_data_parallel_group(self) -> Any:
-        return self.mesh.dp.process_group or dist.group.WORLD
+    def get_data_parallel_group(self) -> dist.ProcessGroup | None:
+        return self.mesh.dp.process_group(self.mesh.device) or dist.group.WORLD
 
 
 def mark_for_deepspeed(model: nn.Module) -> None:
@@ -53,7 +54,7 @@ def mark_for_deepspeed(model: nn.Module) -> None:
         if sums_gradients(module) or module in encodings:
             for parameter in (each for child in module.children() for each in child.parameters()):
                 deepspeed.zero.register_external_parameter(module, parameter)
-    model.tensor_access = _ZeroAccess()  # type: ignore[assignment]
+    state_of(model).engine_access = ZeroAccess()
 
 
 def _mark_gradient(parameter: Any) -> None:
@@ -62,8 +63,9 @@ def _mark_gradient(parameter: Any) -> None:
         parameter.grad.tensor_model_parallel = True
 
 
-class _ZeroAccess(Access):
-    optimizer: Any = None
+@dataclass(eq=False)
+class ZeroAccess(Access):
+    optimizer: object = None
 
     def read(self, tensor: Tensor) -> Tensor:
         with require("deepspeed").zero.GatheredParameters([tensor]):  # does nothing below ZeRO-3

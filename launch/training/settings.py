@@ -1,0 +1,163 @@
+"""The settings of `tp-attention train`: read from YAML and the command line, and checked before ranks start."""
+
+import difflib
+import json
+import math
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+
+from ... import configs
+
+SHIPPED = Path(configs.__file__).parent
+
+
+def _from(low: float, default: object, below: float = math.inf) -> Any:
+    return field(default=default, metadata={"range": (low, below)})
+
+
+@dataclass
+class Settings:
+    """docs/training.md describes each."""
+
+    model: str
+    data: list[str]
+    output: str
+    steps: int = _from(1, MISSING)
+    eval_data: list[str] | None = None
+    tokenizer: str | None = None
+    from_scratch: bool = False
+    model_config: dict | None = None
+    lora: dict | None = None
+    sequence_length: int = _from(2, 1024)
+    batch_size: int = _from(1, 8)
+    micro_batch_size: int = _from(1, 1)
+    seed: int = _from(0, 0, 2**32)
+    learning_rate: float = _from(0, 2e-5)
+    warmup_steps: int = _from(0, 0)
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    min_learning_rate: float = _from(0, 0.0)
+    weight_decay: float = _from(0, 0.0)
+    adam_beta1: float = _from(0, 0.9, 1)
+    adam_beta2: float = _from(0, 0.95, 1)
+    adam_epsilon: float = _from(0, 1e-8)
+    max_grad_norm: float = _from(0, 1.0)
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    tp: int | None = _from(1, None)
+    dp: int | None = _from(1, None)
+    fsdp: bool = False
+    deepspeed: str | None = None
+    sequence_parallel: bool = False
+    activation_checkpointing: bool = False
+    eval_every: int = _from(0, 100)
+    save_every: int = _from(0, 100)
+    tensorboard: bool = False
+
+    def learning_rate_at(self, step: int) -> float:
+        """For steps counted from 0."""
+        if step < self.warmup_steps:
+            return self.learning_rate * (step + 1) / self.warmup_steps
+        progress = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+        left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[self.schedule]
+        return self.min_learning_rate + left * (self.learning_rate - self.min_learning_rate)
+
+
+def read_settings(name: str, overrides: list[str]) -> Settings:
+    path = _locate(name, "the config", SHIPPED)
+    given = _parse(path.read_bytes(), str(path))
+    if not isinstance(given, dict):
+        raise ValueError(f"{path} must hold `key: value` lines")
+    for override in overrides:
+        key, is_pair, text = override.partition("=")
+        if not is_pair:
+            raise ValueError(f"{override!r} is not key=value")
+        value = _parse(text, key) if text.startswith(("[", "{")) else text
+        section, _, inner = key.partition(".")
+        given[section] = (
+            (given[section] if isinstance(given.get(section), dict) else {}) | {inner: value} if inner else value
+        )
+
+    known = {each.name: each for each in fields(Settings)}
+    for key in given.keys() - known.keys():
+        close = difflib.get_close_matches(key, known, 1)
+        raise ValueError(
+            f"unknown key {key!r}; " + (f"did you mean {close[0]!r}?" if close else "see docs/training.md")
+        )
+    values = {}
+    for key, each in known.items():
+        if key in given:
+            values[key] = value = _convert(key, given[key], each.type)
+            low, below = each.metadata.get("range", (None, None))
+            if low is not None and value is not None and not low <= value < below:
+                limit = f"at least {low}" + (f" and below {below}" if below < math.inf else "")
+                raise ValueError(f"{key} must be {limit}, got {given[key]}")
+        elif each.default is MISSING:
+            raise ValueError(f"{path} lacks the key {key!r}")
+    settings = Settings(**values)
+
+    places = (path.parent, SHIPPED)
+    settings.data = [str(_locate(file, "data", *places)) for file in settings.data]
+    settings.eval_data = [str(_locate(file, "eval_data", *places)) for file in settings.eval_data or ()] or None
+    settings.deepspeed = settings.deepspeed and str(_locate(settings.deepspeed, "deepspeed", *places))
+    settings.output = str(Path(settings.output).expanduser())
+    if not Path(settings.model).exists() and (path.parent / settings.model).exists():
+        settings.model = str(path.parent / settings.model)
+    settings.from_scratch |= settings.model.endswith(".json")
+    if settings.fsdp and settings.deepspeed:
+        raise ValueError("fsdp and deepspeed both shard the optimizer; set one of them")
+    if settings.precision == "float16" and not settings.deepspeed:
+        raise ValueError("precision: float16 needs deepspeed for its loss scaling; use bfloat16")
+    return settings
+
+
+def _parse(text: str | bytes, source: str) -> object:
+    """Every scalar as the text that was typed: YAML's own guesses make `1e-4` a string and `no` a boolean."""
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{source} is not valid YAML: {error}") from None
+
+
+def _convert(key: str, value: Any, kind: Any) -> Any:
+    if isinstance(kind, UnionType):
+        (kind,) = set(get_args(kind)) - {NoneType}
+        if value in ("", "~", "null", "None"):
+            return None
+    if kind == list[str]:
+        return [_convert(key, item, str) for item in (value if isinstance(value, list) and value else [value])]
+    if kind is dict and isinstance(value, dict):
+        return _guess(value)
+    if isinstance(value, str) and value:
+        if kind is str or (get_origin(kind) is Literal and value in get_args(kind)):
+            return value
+        if kind is bool and value.lower() in ("true", "yes", "on", "false", "no", "off"):
+            return value.lower() in ("true", "yes", "on")
+        number = _guess(value)
+        if kind in (int, float) and type(number) in (int, float) and math.isfinite(number) and kind(number) == number:
+            return kind(number)
+    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a section"}
+    raise ValueError(f"{key} must be {names.get(kind) or 'one of ' + ', '.join(get_args(kind))}, got {value!r}")
+
+
+def _guess(value: Any) -> Any:
+    """For values whose type only transformers or PEFT knows."""
+    if isinstance(value, dict):
+        return {key: _guess(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_guess(item) for item in value]
+    for parse in (int, float, lambda text: json.loads(text.lower()) if text.isalpha() else text):
+        try:
+            return parse(value)
+        except ValueError:
+            pass
+    return value
+
+
+def _locate(name: str, key: str, *folders: Path) -> Path:
+    for folder in (Path(), *folders):
+        if (path := folder / Path(name).expanduser()).is_file():
+            return path.resolve()
+    raise FileNotFoundError(f"{key} names {name}, which is no file")

@@ -1,0 +1,114 @@
+"""Ranks that communicate, and their plain collectives. `collectives.py` has the differentiable ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .transports import Transport
+from .transports.process_group import ProcessGroupTransport
+from .transports.shared_memory import SharedMemory
+
+Value = TypeVar("Value")
+UNPICKLABLE = "a sharded module cannot be pickled; save full_state_dict(module) or use save_checkpoint"
+
+
+class CollectiveError(RuntimeError):
+    """A collective failed because of another rank: it died, stalled or made a different call."""
+
+
+@dataclass(eq=False)
+class Group:
+    """A tensor travels by the transport for its device. Without any, nothing is sent and only shapes are right."""
+
+    ranks: tuple[int, ...] = (0,)  # global numbers
+    rank: int = 0  # this process's index in `ranks`
+    host: ProcessGroupTransport | None = None  # gloo whatever the device, so that checks never wait for a GPU's queue
+    shared: SharedMemory | None = None  # in place of gloo, where all ranks are on one host
+    device: ProcessGroupTransport | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def is_silent(self) -> bool:
+        return self.host is None or len(self.ranks) == 1
+
+    def __deepcopy__(self, memo: dict) -> "Group":
+        return self
+
+    def __reduce__(self) -> tuple:
+        if self.size > 1:
+            raise TypeError(UNPICKLABLE)
+        return Group, ()
+
+    def process_group(self, device: torch.device) -> dist.ProcessGroup | None:
+        """For libraries that communicate by themselves, with tensors on `device`."""
+        transport = self.host if device.type == "cpu" else self.device
+        return None if transport is None else transport.group
+
+    def all_reduce(self, x: Tensor, in_place: bool = False) -> Tensor:
+        """The sum over ranks, bit-equal on all of them."""
+        if self.is_silent:
+            return x
+        # gloo corrupts a view that is not contiguous.
+        out = x if in_place and x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
+        self._call("all_reduce", self._transport(x).all_reduce, out)
+        return out
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, stacked on a new first dimension."""
+        if self.is_silent:
+            return x.expand(self.size, *x.shape).contiguous()
+        out = x.new_empty(self.size, *x.shape)
+        self._call("all_gather", self._transport(x).all_gather, out, x.contiguous())
+        return out
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """The sum over ranks of `x[self.rank]`."""
+        if self.is_silent:
+            return x[self.rank].clone()
+        out = x.new_empty(x.shape[1:])
+        self._call("reduce_scatter", self._transport(x).reduce_scatter, out, x.contiguous())
+        return out
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Row r of the result is rank r's `x[self.rank]`."""
+        if self.is_silent:
+            return x[self.rank].expand_as(x).contiguous()
+        out = x.new_empty(x.shape)
+        self._call("all_to_all", self._transport(x).all_to_all, out, x.contiguous())
+        return out
+
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrite `x` with the first rank's."""
+        if not self.is_silent:
+            self._call("broadcast", dist.broadcast, x, self.ranks[0], self.process_group(x.device))
+
+    def gather_objects(self, value: Value) -> list[Value]:
+        """Every rank's picklable `value`. For set-up and checks."""
+        values = [value] * self.size
+        if self.host is not None and self.size > 1:
+            self._call("all_gather_object", dist.all_gather_object, values, value, self.host.group)
+        return values
+
+    def dead_ranks(self) -> list[int]:
+        """Those that are known to have exited."""
+        return [] if self.shared is None else self.shared.dead_ranks()
+
+    def _transport(self, x: Tensor) -> Transport:
+        if x.is_cpu and not torch.compiler.is_compiling() and self.shared is not None:
+            return self.shared
+        transport = self.host if x.is_cpu else self.device
+        assert transport is not None
+        return transport
+
+    def _call(self, name: str, collective: Callable[..., object], *args: object) -> None:
+        try:
+            collective(*args)
+        except RuntimeError as error:
+            raise CollectiveError(f"{name} among ranks {list(self.ranks)} failed: {error}") from error

@@ -1,0 +1,75 @@
+"""The one place where we keep what we know of a model that is not ours."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from .mesh import Mesh
+from .shards import Sharded
+
+_ATTRIBUTE = "tp_attention"  # on the model itself, so that it follows copies and pickles
+
+
+class Access:
+    """Reads and writes a TP rank's share of a tensor, which data parallelism may have cut again.
+
+    This one knows FSDP2. An engine that keeps parameters elsewhere puts its own in the model's state.
+    """
+
+    def read(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        return None if parameter.grad is None else self.read(parameter.grad)
+
+    def write(self, tensor: Tensor, value: Tensor) -> None:
+        if isinstance(tensor, DTensor):
+            value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        tensor.detach().copy_(value)
+
+    def finish_writing(self) -> None:
+        """Called once after a series of writes."""
+
+
+@dataclass(eq=False)
+class ModelState:
+    mesh: Mesh
+    engine_access: Access | None = None  # set once DeepSpeed holds the parameters
+    inputs_checked: bool = False  # the ranks have compared a training batch
+    sharded_adapters: set[str] = field(default_factory=set)
+    warned: set[str] = field(default_factory=set)  # what is said once
+
+
+def own_state(module: nn.Module) -> ModelState | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+def attach_state(module: nn.Module, state: ModelState) -> None:
+    vars(module)[_ATTRIBUTE] = state
+
+
+def state_of(model: nn.Module) -> ModelState:
+    """That of `model` or of the model that it wraps. One that has none yet gets one."""
+    if (state := _find(model)) is None:
+        attach_state(model, state := ModelState(mesh_of(model)))
+    return state
+
+
+def mesh_of(model: nn.Module) -> Mesh:
+    """The mesh that `model` is sharded or replicated over, or else one of a single rank."""
+    for module in model.modules():
+        holder = own_state(module) or module
+        if isinstance(holder, ModelState | Sharded) and holder.mesh is not Sharded.mesh:
+            return holder.mesh
+    return Sharded.mesh
+
+
+def access_to(model: nn.Module) -> Access:
+    state = _find(model)
+    return (state and state.engine_access) or Access()
+
+
+def _find(model: nn.Module) -> ModelState | None:
+    return next(filter(None, map(own_state, model.modules())), None)

@@ -1,0 +1,1 @@
+"""Weights and optimizer state into and out of a sharded model."""

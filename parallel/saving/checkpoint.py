@@ -1,0 +1,147 @@
+"""Checkpoints that load at any layout. docs/checkpoints.md has the format."""
+
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from ..agreement import roll_call, together
+from ..inventory import Entry, entries, local_part
+from ..model_state import access_to, mesh_of
+from ..randomness import generators
+from .files import replacing, sync
+from .optimizer_state import check_optimizer, describe_optimizer, restore_optimizer
+from .pieces import Piece, is_cut, piece_of, read_index, read_pieces, share_shape, tensors_in, write_pieces
+from .whole import some
+
+FORMAT, VERSION, MANIFEST = "tp-attention checkpoint", 1, "checkpoint.json"
+
+
+def save_checkpoint(
+    folder: str | os.PathLike,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    extra: object = None,
+    frozen: bool = True,
+) -> None:
+    """Save weights, optimizer state and random state. Every rank must call it, on a folder that all of them see.
+
+    The checkpoint that `folder` holds stays until the new one is whole. `extra` is anything that JSON can hold.
+    `frozen=False` leaves out the parameters that do not train, as under LoRA.
+    """
+    folder, mesh, read = Path(folder), mesh_of(model), access_to(model).read
+    roll_call(mesh, mesh.world, "save_checkpoint")
+    found = _chosen(model, frozen)
+    pieces = {
+        f"model/{entry.name}": piece_of(entry, mesh, entry.tensor if is_cut(entry) else read(entry.tensor).cpu())
+        for entry in found
+    }
+    for kind, generator in generators(mesh.device).items():
+        pieces[f"random/{mesh.dp_rank}/{kind}"] = Piece.all_of(generator.get_state())
+    manifest = {"format": FORMAT, "version": VERSION, "frozen": frozen, "extra": json.loads(json.dumps(extra))}
+    with together(mesh.world):
+        manifest["optimizer"] = optimizer and describe_optimizer(optimizer, found, mesh, pieces)
+
+    data = folder / mesh.world.gather_objects(f"shards-{uuid.uuid4().hex[:8]}")[0]
+    try:
+        write_pieces(pieces, data, mesh.world)
+    except OSError:
+        shutil.rmtree(data, ignore_errors=True)
+        raise
+    with together(mesh.world):
+        if mesh.rank == 0:
+            _commit(folder, data, manifest)
+
+
+def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
+    """Restore what `save_checkpoint` saved, at any TP × DP, and return its `extra`. Every rank must call it.
+
+    Nothing changes until every rank has read all of its share.
+    """
+    folder, mesh = Path(folder), mesh_of(model)
+    roll_call(mesh, mesh.world, "load_checkpoint")
+    with together(mesh.world):
+        manifest = read_manifest(folder)
+        stored = tensors_in(read_index(folder / manifest["shards"]))
+        found = {entry.name: entry for entry in _chosen(model, manifest["frozen"])}
+        _check_weights(folder, found, stored)
+        if optimizer is not None:
+            check_optimizer(folder, manifest["optimizer"], optimizer, list(found.values()))
+        pieces = {}
+        for key, tensor in stored.items():
+            kind, name, *_ = key.split("/")
+            if kind == "model" or (kind == "optimizer" and optimizer is not None and tensor.size):
+                share = torch.empty(share_shape(found[name]), dtype=tensor.properties.dtype)
+                pieces[key] = piece_of(found[name], mesh, share)
+            elif (kind == "optimizer" and optimizer is not None) or (kind, name) == ("random", str(mesh.dp_rank)):
+                pieces[key] = Piece.all_of(torch.empty(tensor.size, dtype=tensor.properties.dtype))
+        read_pieces(pieces, folder / manifest["shards"])
+
+    access = access_to(model)
+    for name, entry in found.items():
+        share = pieces.pop(f"model/{name}").tensor
+        local_part(entry.tensor).copy_(share) if is_cut(entry) else access.write(entry.tensor, share)
+    access.finish_writing()
+    for kind, generator in generators(mesh.device).items():
+        if state := pieces.get(f"random/{mesh.dp_rank}/{kind}"):
+            generator.set_state(state.tensor)
+    if optimizer is not None:
+        restore_optimizer(optimizer, manifest["optimizer"], found, pieces)
+    return manifest["extra"]
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The description of a checkpoint whose files are all there."""
+    path = folder / MANIFEST
+    if not path.exists():
+        raise FileNotFoundError(f"{folder} holds no complete checkpoint: it has no {MANIFEST}")
+    try:
+        manifest = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ValueError(f"{path} does not describe a {FORMAT}")
+    if manifest["version"] > VERSION:
+        raise ValueError(f"{folder} has checkpoint format {manifest['version']}; this release reads up to {VERSION}")
+    for name, size in manifest["files"].items():
+        file = folder / manifest["shards"] / name
+        if not file.exists():
+            raise FileNotFoundError(f"the checkpoint is incomplete: {file} is missing")
+        if file.stat().st_size != size:
+            raise ValueError(f"{file} is truncated or changed: it has {file.stat().st_size} bytes, not {size}")
+    return manifest
+
+
+def _commit(folder: Path, data: Path, manifest: dict[str, Any]) -> None:
+    names = {".metadata", *(place.relative_path for place in read_index(data).storage_data.values())}
+    files = {name: (data / name).stat().st_size for name in sorted(names)}  # fails if ranks share no file system
+    sync(data / ".metadata")  # torch syncs it before it has flushed it
+    sync(data)
+    with replacing(folder / MANIFEST) as draft:
+        draft.write_text(json.dumps(manifest | {"shards": data.name, "files": files}, indent=1))
+    for stale in folder.glob("shards-" + "[0-9a-f]" * 8):
+        if stale != data:
+            shutil.rmtree(stale, ignore_errors=True)
+
+
+def _chosen(model: nn.Module, frozen: bool) -> list[Entry]:
+    found = entries(model, ties=False)
+    return [e for e in found if frozen or e.tensor.requires_grad or not isinstance(e.tensor, nn.Parameter)]
+
+
+def _check_weights(folder: Path, found: dict[str, Entry], stored: dict[str, TensorStorageMetadata]) -> None:
+    shapes = {key.removeprefix("model/"): tuple(t.size) for key, t in stored.items() if key.startswith("model/")}
+    if missing := [name for name in found if name not in shapes]:
+        raise ValueError(f"{folder} is another model's checkpoint: it lacks {some(missing)}")
+    if unexpected := [name for name in shapes if name not in found]:
+        raise ValueError(f"{folder} is another model's checkpoint: this one has no {some(unexpected)}")
+    for name, entry in found.items():
+        if shapes[name] != entry.shape:
+            raise ValueError(f"{name} has shape {shapes[name]} in {folder}, and {entry.shape} in this model")

@@ -1,0 +1,172 @@
+"""Decode steps that replay: from a CUDA graph, or else from a recording of the kernels in Triton's interpreter."""
+
+import os
+import time
+import warnings
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch.nn.modules.module import register_module_forward_hook
+
+import tp_attention as tpa
+from tests import replay
+from tests.models import assert_generates, left_padded, model_pair, tokens
+from tests.targets import cases
+from tp_attention.kernels import graph
+from tp_attention.parallel import CollectiveError
+
+FP8 = torch.float8_e4m3fn
+
+
+@contextmanager
+def reasons_given():
+    reasons = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield reasons
+    reasons += [str(each.message) for each in caught if "without a CUDA graph" in str(each.message)]
+
+
+def replayed(mesh, target, family, path):
+    model, reference = model_pair(mesh, family, (4, 1), head_dim=64 if target.device == "cuda" else 8)
+    cache, padded = tpa.ShardedCache(target.put(model), 30, 3), left_padded(11)
+    cache.chunk_size = 4
+    with replay.counted() as counts, reasons_given() as reasons:
+        text = assert_generates(target, model, reference, padded, 4, cache)
+        cache.save(path)
+        cache.reset()
+        with torch.inference_mode():
+            assert_generates(target, model, reference, left_padded(7, (2, 0)), 3, cache)
+        cache.load(path)
+        mask = torch.cat([padded["attention_mask"], torch.ones(2, 4, dtype=torch.long)], 1)
+        assert_generates(target, model, reference, {"input_ids": text, "attention_mask": mask}, 2, cache)
+        shown = dict(counts)
+        cache.reset()
+        assert_generates(target, model, reference, {"input_ids": tokens(1, 3)}, 4, cache)  # fewer rows, no padding
+    assert not reasons
+    assert not target.replays or (shown, counts) == ({"captures": 1, "replays": 7}, {"captures": 2, "replays": 10})
+
+
+@cases(
+    "ranks family",
+    interpreted=[(1, "gemma2"), (2, "qwen2")],
+    gpu=[(1, "llama"), (1, "gemma2")],
+    gpu_float32=[(3, "qwen2")],
+    gpu_bfloat16=[(2, "gemma2")],
+)
+def test_steps_replay_and_a_later_call_on_the_same_cache_captures_nothing(target, ranks, family, tmp_path):
+    target.run(ranks, replayed, family, tmp_path / "cache")
+
+
+def beams_and_fp8(mesh, target):
+    model, reference = model_pair(mesh, "qwen2", (4, 1), head_dim=64)
+    ids, options = tokens(1, 7), {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    caches = tpa.ShardedCache(target.put(model), 12, 2), tpa.ShardedCache(model, 12, 1, FP8)
+    with replay.counted() as counts:
+        beams = model.generate(target.put(ids), max_new_tokens=4, num_beams=2, past_key_values=caches[0])
+        out = model.generate(target.put(ids), past_key_values=caches[1], **options)
+    assert target.is_narrow or torch.equal(beams.cpu(), reference.generate(ids, max_new_tokens=4, num_beams=2))
+    exact = reference(out.sequences[:, :-1].cpu()).logits[0, -4:]
+    assert 0 < (torch.cat(out.logits).cpu() - exact).norm() < 0.1 * exact.norm()
+    assert not target.replays or counts["replays"] == 6
+
+
+@cases("", interpreted=[()], gpu=[()])
+def test_beams_and_an_fp8_cache_replay_too(target):
+    target.run(1, beams_and_fp8)
+
+
+def changes(mesh, target):
+    import peft
+
+    model, reference = model_pair(mesh, heads=(4, 1), head_dim=16, num_hidden_layers=1)
+    cache, batch = tpa.ShardedCache(target.put(model), 9), {"input_ids": tokens(1, 4)}
+
+    def captures():
+        with replay.counted() as counts:
+            assert_generates(target, model, reference, batch, 2, cache)
+        assert counts["replays"]
+        return counts["captures"]
+
+    assert (captures(), captures()) == (1, 0)
+    model(**target.put(batch), output_hidden_states=True)
+    captures()
+    for each in (model, reference):
+        each.lm_head.weight.data = each.lm_head.weight.data.flip(0)
+    assert captures() == 1
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    model, reference = tpa.get_peft_model(model, config), peft.get_peft_model(reference, config).eval()
+    tpa.load_full_state_dict(model, reference.state_dict())
+    assert (captures(), captures()) == (1, 0)
+    with model.disable_adapter(), reference.disable_adapter():
+        assert captures() == 1
+    for each in (model, reference):
+        each.get_base_model().model.layers[0].self_attn.v_proj.scaling["default"] = 3.0
+    assert captures() == 1
+
+
+@pytest.mark.skipif(not find_spec("peft"), reason="needs PEFT")
+@cases("", interpreted=[()], gpu_float32=[()])
+def test_new_weights_and_adapters_are_captured_anew_and_hidden_states_end_nothing(target):
+    target.run(1, changes)
+
+
+class Reading(torch.nn.SiLU):
+    def forward(self, x):
+        return super().forward(x) + 0 * x.sum().item()
+
+
+def obstacles(mesh, target):
+    model, reference = model_pair(mesh, heads=(4, 1), head_dim=16, num_hidden_layers=1)
+    cache, batch = tpa.ShardedCache(target.put(model), 9), {"input_ids": tokens(1, 4)}
+
+    def said(cache=cache, **options):
+        with reasons_given() as reasons:
+            for _ in range(2):
+                assert_generates(target, model, reference, batch, 2, cache, **options)
+        (reason,) = reasons
+        return reason
+
+    assert "DynamicCache is no tpa.ShardedCache" in said(None)
+    assert "hidden states" in said(output_hidden_states=True)
+    with model.model.norm.register_forward_hook(lambda *_: None):
+        assert "model.norm has a forward hook" in said()
+    with register_module_forward_hook(lambda *_: None):
+        assert "global forward hook" in said()
+    mesh.check = True
+    assert "check=True" in said()
+    mesh.check, model.model.layers[0].mlp.act_fn = False, Reading()
+    assert "its capture failed" in said()
+    assert mesh.device.type == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream()
+    model.model.layers[0].mlp.act_fn = torch.nn.SiLU()
+    with replay.counted() as counts:
+        model.generate(**target.put(batch), max_new_tokens=2, do_sample=True, past_key_values=cache)
+    assert counts["replays"]
+
+
+@cases("", interpreted=[()], gpu_float32=[()])
+def test_each_reason_for_decoding_without_a_graph_is_said_once_and_a_failed_capture_harms_nothing(target):
+    target.run(1, obstacles, apart=True)  # a failed capture could spoil the cases after it
+
+
+def stalled(mesh, target):
+    model = target.put(model_pair(mesh, heads=(4, 2), head_dim=16, num_hidden_layers=1)[0])
+    cache, ids = tpa.ShardedCache(model, 9), target.put(tokens(1, 4))
+    model.generate(ids, max_new_tokens=2, past_key_values=cache)
+    cache.reset()
+    mesh.timeout, start = 1, time.monotonic()
+    if target.device == "cpu":  # where a replay is over when it returns
+        graph.Graph.is_done = lambda _: False
+    elif mesh.rank == 1:
+        graph.Graph.replay = lambda _: os._exit(time.sleep(20) or 0)
+    with pytest.raises(CollectiveError, match=r"decode step among ranks \[0, 1\] failed.*within 1 s"):
+        model.generate(ids, max_new_tokens=2, past_key_values=cache)
+    mesh.close()
+    return time.monotonic() - start
+
+
+@cases("", interpreted=[()], gpu_float32=[()])
+def test_the_timeout_bounds_a_replay_that_waits_for_a_stalled_peer(target):
+    assert target.run(2, stalled, may_die=True, closes=False)[0] < 20

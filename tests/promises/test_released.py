@@ -1,0 +1,119 @@
+"""The two promises: what a release wrote still opens, and what its manual shows still runs.
+
+Each release is taken from git's history and run as it was. Add a commit here when it is released.
+"""
+
+import io
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.launch.commands import ROOT, command, finish, metrics, start
+from tests.models import SMOL, close
+from tests.promises import stored
+from tests.ranks import run_ranks
+from tests.test_docs import as_a_script
+from tp_attention.launch import cli
+from tp_attention.launch.ranks import host_store
+from tp_attention.launch.training.settings import read_settings
+
+RELEASES = ["2ce94a0"]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs git's history")]
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request, tmp_path_factory):
+    tree = tmp_path_factory.mktemp(request.param)
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    tarfile.open(fileobj=io.BytesIO(archive)).extractall(tree, filter="data")  # noqa: SIM115
+    return tree
+
+
+def old(release, *argv):
+    """Python with that release, on two ranks."""
+    _store, shared = host_store(2)
+    shared |= {"PYTHONPATH": str(release), "OMP_NUM_THREADS": "1"}
+    ranks = [start(sys.executable, *argv, cwd=release, **shared, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
+    first, second = map(finish, ranks)
+    assert first.status == second.status == 0, first.err + second.err
+    return first
+
+
+@pytest.fixture(scope="module")
+def written(release, offline_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("written")
+    shutil.copytree(offline_folder, folder / "model")
+    old(release, stored.__file__, folder)
+    assert json.loads((folder / "surface.json").read_text())["file"].startswith(str(release))
+    return folder
+
+
+def test_checkpoints_caches_adapters_and_exports_go_on_as_they_did(written):
+    close(run_ranks(2, stored.going_on, written, False)[0], torch.load(written / "expected.pt"))
+
+
+def test_every_name_is_still_there_and_takes_the_same_arguments(written):
+    now = stored.surface()
+    for name, parameters in json.loads((written / "surface.json").read_text())["names"].items():
+        named = [each for each in parameters if not each[1].startswith("VAR")]
+        positional = [each[0] for each in named if each[1] == "POSITIONAL_OR_KEYWORD"]
+        assert [each[0] for each in now[name]][: len(positional)] == positional, name
+        assert all(each in now[name] for each in named), name
+        spreads = len(named) < len(parameters)  # what these passed on may have a name now
+        assert spreads or all(each in named for each in now[name] if each[2] == "required"), name
+
+
+def test_a_run_folder_resumes_on_its_token_file_to_the_weights_that_the_release_reaches(
+    release, offline_folder, tmp_path
+):
+    shutil.copy(release / "configs" / "sample-train.jsonl", tmp_path / "data.jsonl")
+    (tmp_path / "run.yaml").write_text(
+        f"model: {offline_folder}\ndata: data.jsonl\noutput: {tmp_path / 'ours'}\nsequence_length: 256\nbatch_size: 2\n"
+        "learning_rate: 1e-2\nadam_epsilon: 1e-3\nschedule: constant\nsteps: 4\n"
+    )
+    argv = ["train", tmp_path / "run.yaml", "--json"]
+    old(release, "-m", "tp_attention", *argv, "steps=2")
+    shutil.copytree(tmp_path / "ours", tmp_path / "theirs")
+    theirs = old(release, "-m", "tp_attention", *argv, f"output={tmp_path / 'theirs'}").json
+    before = metrics(tmp_path / "ours")
+    assert command(*argv, ranks=3).json.keys() >= theirs.keys() and metrics(tmp_path / "ours")[:2] == before
+    close(*(load_file(tmp_path / name / "final" / "model.safetensors") for name in ("ours", "theirs")))
+    assert {path.name for path in tmp_path.glob("*/data/*.bin")} == {next(tmp_path.glob("theirs/data/*.bin")).name}
+
+
+def test_a_cache_that_the_command_saved_answers_with_the_same_fields_and_tokens(release, offline_folder, tmp_path):
+    argv = ["generate", "--model", offline_folder, "--max-new-tokens", 6, "--json", "--prompt"]
+    old(release, "-m", "tp_attention", *argv, "A long document.", "--save-cache", tmp_path / "kv")
+    argv += ["Why?", "--load-cache", tmp_path / "kv"]
+    theirs, ours = old(release, "-m", "tp_attention", *argv).json, command(*argv, ranks=3).json
+    assert all(ours[key] == value or key.endswith("per_second") for key, value in theirs.items())
+    assert ours["reused_tokens"] > 16
+
+
+def test_its_manuals_programs_run(release, folder, tmp_path):
+    pages = [release / "README.md", *release.glob("docs/*.md")]
+    programs = ["\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)) for page in pages]
+    assert sum(map(bool, programs)) >= 6
+    for index, code in enumerate(filter(None, programs)):
+        (tmp_path / str(index)).mkdir()
+        run_ranks(2, as_a_script, code.replace(SMOL, str(folder)), tmp_path / str(index))
+
+
+def test_its_commands_parse_and_its_configs_are_read(release):
+    text = "".join(page.read_text() for page in [release / "README.md", *release.glob("docs/*.md")])
+    shell = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    commands = re.findall(r"tp[-_]attention ((?:generate|train|plan|verify|bench)\b.*)", shell)
+    assert len({cli.parse(shlex.split(each, comments=True)).command for each in commands}) == 5
+    flags = set(re.findall(r'add\("(--[a-z-]+)"', (release / "launch" / "cli.py").read_text()))
+    subcommands = cli.build_parser()._subparsers._group_actions[0].choices.values()
+    assert len(flags) > 20 and flags <= set(re.findall(r"--[a-z-]+", "".join(p.format_help() for p in subcommands)))
+    for config in release.glob("configs/*.yaml"):
+        assert read_settings(str(config), ["data=sample-train.jsonl"]).output.endswith(config.stem)

@@ -1,0 +1,1 @@
+"""The two attention modules, and the core, masks and batch description beneath them."""

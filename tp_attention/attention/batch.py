@@ -1,0 +1,80 @@
+"""The one description of a batch: made once a forward pass, and read by every layer."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ..cache.store import Placement
+from ..positions.rope import RotaryEmbedding, Rotation
+
+
+class Batch:
+    """Padded, packed and cached batches differ only in which of these are None."""
+
+    def __init__(
+        self,
+        positions: Tensor,
+        *,
+        padding: Tensor | None = None,
+        documents: list[list[int]] | None = None,
+        mask: Tensor | None = None,
+        placement: Placement | None = None,
+        planned_length: int = 0,
+    ) -> None:
+        self.positions, self.length = positions, positions.shape[-1]  # (B or 1, Q)
+        self.padding = padding  # (B, all tokens so far), False for padding
+        self.documents = documents  # from `find_documents`
+        self.mask = mask  # the caller's own, for all heads and all tokens so far; it alone governs
+        self.placement = placement  # where the new tokens go in a store of ours
+        self.planned_length = planned_length  # of the whole prompt, if this is a chunk of it
+        self._rotations: dict[tuple[nn.Module, torch.dtype], Rotation] = {}
+
+    @property
+    def uses_kernels(self) -> bool:
+        """Whether this is a decode step that the Triton kernels take."""
+        return self.placement is not None and self.placement.uses_kernels and self.mask is None
+
+    def rotate(self, rope: nn.Module, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, float]:
+        """What `rope` returns for these positions. The layers that share one of ours share its tables too."""
+        if type(rope) is not RotaryEmbedding or rope._forward_hooks or rope._forward_pre_hooks:
+            return rope(q, k, self.positions)
+        if torch.compiler.is_compiling():
+            rotation = rope.rotation(self.positions, q.dtype, self.planned_length)
+        elif (known := self._rotations.get((rope, q.dtype))) is not None:
+            rotation = known
+        else:
+            rotation = self._rotations[rope, q.dtype] = rope.rotation(self.positions, q.dtype, self.planned_length)
+        if self.uses_kernels:
+            from ..kernels.rotary import rotate
+
+            return *rotate(q, k, *rotation), rope.attention_scaling
+        return rotation(q), rotation(k), rope.attention_scaling
+
+
+def find_documents(position_ids: Tensor, padding: Tensor | None = None) -> list[list[int]] | None:
+    """Per row, the lengths of the documents that are packed into it; None if no row has two. Reads them on the host.
+
+    A document starts where the position falls. One of a single token shows as 0 after 0, which counts only in a row
+    that repeats no other position: there the repeats are meant.
+    """
+    positions, length = torch.atleast_2d(position_ids), position_ids.shape[-1]
+    if length < 2:
+        return None
+    if padding is None:
+        previous, compared = positions[:, :-1], torch.ones_like(positions[:, 1:], dtype=torch.bool)
+    else:  # padding has arbitrary positions: compare each real token with the real one before it
+        last_real = (torch.arange(length, device=padding.device) * padding).cummax(1).values[:, :-1]
+        positions = positions.to(padding.device).expand_as(padding)
+        previous, compared = positions.gather(1, last_real), padding[:, 1:] & padding.gather(1, last_real)
+    repeats = compared & (positions[:, 1:] == previous)
+    repeats_are_meant = (repeats & (previous != 0)).any(1, keepdim=True)
+    restarts = (compared & (positions[:, 1:] < previous)) | (repeats & ~repeats_are_meant)
+    if torch.compiler.is_compiling():  # a graph cannot take its shapes from the data
+        torch._assert_async(~restarts.any(), "packed documents need eager attention; position_ids restart here")
+        return None
+    starts: list[list[int]] = [[0] for _ in positions]
+    found = restarts.nonzero().tolist()
+    for row, column in found:
+        starts[row].append(column + 1)
+    return [[stop - start for start, stop in pairwise([*row, length])] for row in starts] if found else None

@@ -1,0 +1,67 @@
+"""What both attention modules share: projections cut by the head plan."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from ..kernels.cpu import linear
+from ..parallel.agreement import agree
+from ..parallel.block import Block
+from ..parallel.heads import HeadShare, plan_heads
+from ..parallel.layers import ColumnParallelLinear, RowParallelLinear
+from ..parallel.mesh import Mesh
+from ..parallel.randomness import rank_rng
+
+
+class HeadBlock(Block):
+    input_names = ("q_proj", "k_proj", "v_proj")
+
+    def __init__(self, hidden_size: int, num_heads: int, num_kv_heads: int, head_dim: int, bias: bool) -> None:
+        super().__init__()
+        self.plan = plan_heads(num_heads, num_kv_heads, 1)
+        self.hidden_size, self.head_dim = hidden_size, head_dim
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
+        self.q_proj = ColumnParallelLinear(hidden_size, num_heads * head_dim, bias)
+        self.k_proj = ColumnParallelLinear(hidden_size, num_kv_heads * head_dim, bias)
+        self.v_proj = ColumnParallelLinear(hidden_size, num_kv_heads * head_dim, bias)
+        setattr(self, self.output_name, RowParallelLinear(num_heads * head_dim, hidden_size, bias))
+        self._inputs_checked = False
+
+    def shard(self, mesh: Mesh) -> None:
+        self.plan = plan_heads(self.num_heads, self.num_kv_heads, mesh.tp_size)
+        q, kv = (
+            tuple(range(heads.start * self.head_dim, heads.stop * self.head_dim) for heads in by_rank)
+            for by_rank in zip(*self.plan, strict=True)
+        )
+        self.shard_projections(mesh, [q, kv, kv, q], linear)
+        self.heads = HeadShare(self.plan, mesh.tp, self.k_proj.holders)
+        self.local_heads, self.local_kv_heads = self.heads.q, self.heads.kv
+
+    def extra_repr(self) -> str:
+        return f"heads={self.num_heads}/{self.num_kv_heads}, local={len(self.local_heads)}/{len(self.local_kv_heads)}"
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        """(B, Q, H × D) -> (B, H, Q, D)"""
+        return x.view(x.shape[0], x.shape[1], x.shape[2] // self.head_dim, self.head_dim).transpose(1, 2)
+
+    def join_heads(self, out: Tensor) -> Tensor:
+        """(B, H, Q, D) -> (B, Q, E): the output projection and the all-reduce."""
+        return self.join(out.transpose(1, 2).flatten(2))
+
+    def dropout_rng(self, dropout: float, like: Tensor) -> AbstractContextManager:
+        """Heads on different ranks must not drop alike."""
+        return rank_rng(self.mesh.tp, like) if dropout else nullcontext()
+
+    def check_inputs(self, sequences: dict[str, Tensor], **others: object) -> None:
+        """Check shapes and, at the first training step (always under `init(check=True)`), that the ranks agree."""
+        for name, x in sequences.items():
+            if x.ndim != 3 or x.shape[2] != self.hidden_size:
+                raise ValueError(f"{name} has shape {tuple(x.shape)}; expected (batch, length, {self.hidden_size})")
+        if torch.compiler.is_compiling():
+            return
+        first_step = self.training and torch.is_grad_enabled() and not self._inputs_checked
+        if first_step or self.mesh.check:
+            facts = {name: x.shape if self.sequence_parallel else x for name, x in sequences.items()}
+            agree(self.mesh.tp, f"the inputs of {type(self).__name__}", facts | others)
+            self._inputs_checked |= first_step

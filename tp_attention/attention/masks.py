@@ -1,0 +1,85 @@
+"""Which keys each query sees, as a rule from which any tile of the mask can be made."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Mask(NamedTuple):
+    """A key is seen if every field allows it. `Mask()` hides nothing, and `Mask(0)` is causal."""
+
+    offset: int | None = None  # query i sees the keys up to i + offset
+    window: int | None = None  # and only the last `window` of those
+    given: Tensor | None = None  # (B or 1, H or 1, Q or 1, K): True attends, or additive
+    bias: Callable[[slice, slice], Tensor] | None = None  # (queries, keys) -> that tile of a term of the scores
+    documents: Sequence[Sequence[int]] | None = None  # for each row, or for all: the lengths of what is packed in it
+
+    def keys(self, queries: slice, count: int) -> slice:
+        """The span of `count` keys that `queries` can see at all."""
+        if self.offset is None:
+            return slice(0, count)
+        stop = max(0, min(count, queries.stop + self.offset))
+        return slice(min(stop, max(0, queries.start + self.offset - self.window + 1)) if self.window else 0, stop)
+
+    def band(self, queries: slice, keys: slice) -> tuple[int | None, int | None]:
+        """The lowest and highest visible diagonal of a tile; None for an edge that hides nothing."""
+        if self.offset is None:
+            return None, None
+        high = queries.start + self.offset - keys.start
+        low = high - self.window + 1 if self.window else None
+        return (
+            low if low is not None and low + queries.stop - queries.start > 1 else None,
+            high if high < keys.stop - keys.start - 1 else None,
+        )
+
+    def needs_built_mask(self, queries: slice, keys: slice) -> bool:
+        """Whether SDPA would need a queries × keys tensor that nobody has made yet."""
+        low, high = self.band(queries, keys)
+        if self.bias is not None or low is not None:
+            return True
+        return high is not None and (high != 0 or self.given is not None)
+
+    def tile(self, queries: slice, keys: slice, like: Tensor) -> tuple[Tensor | None, bool]:
+        """SDPA's `attn_mask` and `is_causal` for one tile."""
+        low, high = self.band(queries, keys)
+        mask = self.given
+        if mask is not None:
+            mask = mask[:, :, queries if mask.shape[2] > 1 else slice(None), keys]
+            mask = mask.to(like.dtype) if mask.is_floating_point() else mask
+        if not self.needs_built_mask(queries, keys):
+            return mask, high is not None
+        if self.bias is not None:
+            mask = _combine(mask, self.bias(queries, keys).to(like.dtype))
+        if low is not None or high is not None:
+            band = like.new_ones(1, 1, queries.stop - queries.start, keys.stop - keys.start, dtype=torch.bool)
+            band = band if high is None else band.tril(high)
+            mask = _combine(mask, band if low is None else band.triu(low))
+        return mask, False
+
+
+def hide(scores: Tensor, mask: Tensor) -> Tensor:
+    """Apply a boolean or additive mask."""
+    return scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
+
+
+def _combine(first: Tensor | None, second: Tensor) -> Tensor:
+    if first is None:
+        return second
+    if first.is_floating_point():
+        return hide(first, second)
+    return hide(second, first) if second.is_floating_point() else first & second
+
+
+def whole_mask(mask: Tensor, name: str, q: Tensor, heads: int, keys: int) -> Tensor:
+    """Check a user's mask, which covers all heads, and give it four dimensions. Three mean (batch, queries, keys)."""
+    given, full = tuple(mask.shape), (q.shape[0], heads, q.shape[2], keys)
+    mask = mask[:, None] if mask.ndim == 3 else mask[(None,) * (4 - mask.ndim)]
+    if mask.ndim != 4 or any(size not in (1, whole) for size, whole in zip(mask.shape, full, strict=True)):
+        raise ValueError(f"{name} has shape {given}; expected one that broadcasts to (batch, heads, q, kv) = {full}")
+    return mask.to(q.device, mask.dtype if mask.is_floating_point() else torch.bool).expand(-1, -1, -1, keys)
+
+
+def for_heads(mask: Tensor | None, heads: range) -> Tensor | None:
+    return mask if mask is None or mask.shape[1] == 1 else mask[:, heads.start : heads.stop]

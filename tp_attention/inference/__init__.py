@@ -1,0 +1,1 @@
+"""`ShardedCache`, its file, and the runner that replays its decode steps."""

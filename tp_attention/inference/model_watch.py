@@ -1,0 +1,47 @@
+"""A replay runs no Python. This finds what in a model needs some, and what a recording has taken for granted."""
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..attention.grouped_query import GroupedQueryAttention
+from ..parallel.mesh import Mesh
+from ..positions.rope import RotaryEmbedding
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def why_no_replay(model: nn.Module, mesh: Mesh) -> str | None:
+    if mesh.check:
+        return "init(check=True) compares the inputs of every step"
+    if not mesh.tp.is_silent and mesh.device.type == "cuda" and "nccl" not in dist.get_backend():
+        return "the ranks do not communicate through NCCL"
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "a global forward hook is registered"
+    if model.training:
+        return "the model is in training mode"
+    for name, module in model.named_modules():
+        if module._forward_hooks or module._forward_pre_hooks:  # FSDP2 and ZeRO-3 gather parameters in theirs
+            return f"{name or 'the model'} has a forward hook"
+        if isinstance(module, GroupedQueryAttention) and type(module.rope) is not RotaryEmbedding:
+            return f"{name} has a rope of your own"
+        if isinstance(module, RotaryEmbedding) and module.rope_type == "dynamic":
+            return "dynamic RoPE reads the length on the host"
+    return None
+
+
+def snapshot(model: nn.Module) -> list[object]:
+    """Differs once a module, weight, hook or setting is another, such as an adapter's scale or its being merged."""
+    owners = [*model.modules(), *filter(None, [getattr(model, "config", None)])]
+    return [(id(owner), type(owner), _describe(vars(owner))) for owner in owners]
+
+
+def _describe(value: object) -> object:
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, dict):
+        return [(key, _describe(item)) for key, item in value.items()] if value else None
+    if isinstance(value, list | tuple | set):
+        return [_describe(item) for item in value]
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.dtype, value.is_inference() or value._version
+    return id(value)

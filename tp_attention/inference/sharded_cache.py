@@ -1,0 +1,90 @@
+"""`ShardedCache`: a store for one model, with the runner that decodes from it."""
+
+import os
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ..attention.grouped_query import GroupedQueryAttention
+from ..cache.interface import StoreCache
+from ..cache.layer import FP8, LayerShape
+from ..cache.store import UNKNOWN, Store
+from ..parallel.inventory import unwrap
+from ..parallel.model_state import mesh_of
+from ..positions.rope import RotaryEmbedding
+from . import cache_file
+from .runner import DecodeRunner
+
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, FP8)
+
+
+class ShardedCache(StoreCache):
+    """A transformers `Cache` for inference that is written in place and stores no token twice.
+
+    `model` is a sharded transformers model, or any module that contains `GroupedQueryAttention` layers; these are
+    numbered in the order of `model.modules()`. It takes batches of up to `batch_size` rows of `max_tokens` each.
+    `dtype` defaults to the model's, and may be `torch.float8_e4m3fn`.
+    """
+
+    def __init__(self, model: nn.Module, max_tokens: int, batch_size: int = 1, dtype: torch.dtype | None = None):
+        self.model, self.mesh = unwrap(model), mesh_of(model)
+        self.attentions = [module for module in model.modules() if isinstance(module, GroupedQueryAttention)]
+        if not self.attentions:
+            raise ValueError(f"{type(model).__name__} has no GroupedQueryAttention; pass it to tpa.parallelize first")
+        if max_tokens < 1 or batch_size < 1:
+            raise ValueError(f"max_tokens and batch_size must be positive, got {max_tokens} and {batch_size}")
+        weight = self.attentions[0].q_proj.weight
+        if (dtype := dtype or weight.dtype) not in _DTYPES:
+            raise ValueError(f"a cache cannot be stored as {dtype}; use one of {', '.join(map(str, _DTYPES))}")
+        shapes = [LayerShape(each.heads, each.head_dim, each.window) for each in self.attentions]
+        super().__init__(Store(shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype))
+        self.runner = DecodeRunner(self.model, self.store, self.mesh)
+        self.chunk_size = 4096 if weight.is_cuda else 512  # a transformers model feeds prompts in pieces of this many
+        self.on_prefill: Callable[[int], object] | None = None  # called with the tokens of each finished piece
+
+    def __deepcopy__(self, memo: dict) -> "ShardedCache":
+        twin = ShardedCache(self.model, self.max_tokens, self.batch_size, self.store.dtype)
+        twin.chunk_size, twin.runner.seen = self.chunk_size, self.runner.seen
+        twin.store.copy_from(self.store, torch.arange(self.batch_size, device="cpu"))
+        return twin
+
+    def save(self, path: str | os.PathLike, notes: dict[str, str] | None = None) -> None:
+        """Write one safetensors file that loads at any TP size, with your `notes`. Every rank must call it."""
+        cache_file.save(self.store, self.model, path, notes or {})
+
+    def load(self, path: str | os.PathLike) -> dict[str, str]:
+        """Replace the contents with a saved cache of the same model and return its notes. Every rank must call it."""
+        return cache_file.load(self.store, self.model, path)
+
+    def keep_prefix(self, prompt: Tensor, model_changed: bool) -> None:
+        """Keep only what serves `prompt`: (rows, length) ids as the store notes them. Its last token is never kept.
+
+        Tokens whose ids the cache did not see, or the prompt does not give, are taken to match.
+        """
+        store, past, (rows, length) = self.store, self.get_seq_length(), prompt.shape
+        if not past or rows > self.batch_size:
+            return
+        shared = min(rows, store.rows), min(past, length)
+        held, wanted = (x[: shared[0], : shared[1]] for x in (store.ids, prompt.to(store.device)))
+        unknown = (held == UNKNOWN) | (wanted == UNKNOWN)
+        differences = ((held != wanted) & ~unknown).any(0).nonzero()
+        common = int(differences[0]) if len(differences) else shared[1]
+        if common == past < length and rows == store.rows:
+            return
+        if not len(differences) and unknown.any():
+            raise ValueError(
+                f"the cache holds {past} tokens and the input {length}, in {store.rows} and {rows} rows; pass the "
+                "whole text, and crop the cache to a shorter prefix of it or reset it"
+            )
+        rope_differs = any(
+            isinstance(each.rope, RotaryEmbedding) and each.rope.depends_on_length(max(past, length))
+            for each in self.attentions
+        )
+        keep = 0 if model_changed or rope_differs or rows > store.rows else min(common, length - 1)
+        if reason := store.why_no_crop(keep):
+            raise ValueError(
+                f"this prompt can use only the first {keep} of the {past} tokens in the cache, which cannot go back "
+                f"there: {reason}; call cache.reset(), or load a copy of that length"
+            )
+        store.crop(keep, rows)

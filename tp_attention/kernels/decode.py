@@ -1,0 +1,142 @@
+"""The decode kernel: store one token a row, and attend over all stored tokens, split over the GPU.
+
+Each KV head is read once for its whole group. The plain twin is `attention.cached.decode`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+MAX_SPLITS = 256
+
+
+def append_and_attend(
+    q: Tensor, k: Tensor, v: Tensor, states: Tensor, exponents: Tensor | None, lengths: Tensor, turn: int, stride: int,
+    padding: Tensor | None, scale: float, softcap: float | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output and log-sum-exp of q (B, H, 1, D), after k and v (B, KV, 1, D) have become token `lengths[row]`.
+
+    `states` is (2, B or more, KV, slots, D), and holds every `stride`-th token from `turn` on, round and round.
+    """
+    (batch, heads, _, size), (_, _, kv_heads, slots, _) = q.shape, states.shape
+    k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (k, v))
+    block_d = max(16, triton.next_power_of_2(size))
+    block_k = max(16, min(128, 16384 // (block_d * q.itemsize)))  # tiles of K and V that pipeline in shared memory
+    # The grid cannot depend on the length, so it is sized to fill the GPU, and each program finds its own span.
+    units = torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 8
+    splits = max(1, min(2 * units // (batch * kv_heads), triton.cdiv(slots, block_k), MAX_SPLITS))
+    outs = q.new_empty(batch, heads, splits, size, dtype=torch.float32)
+    lses = q.new_empty(batch, heads, splits, dtype=torch.float32)
+    padding = None if padding is None else padding.contiguous().view(torch.uint8)
+    split_kernel[batch * kv_heads, splits](
+        q.contiguous(), k, v, *states, *((q, q) if exponents is None else exponents),
+        q if padding is None else padding, lengths, outs, lses,
+        *k.stride()[:2], *v.stride()[:2], 0 if padding is None else padding.stride(0), slots, turn, scale,
+        KV=kv_heads, GROUP=heads // kv_heads, D=size, STRIDE=stride, SOFTCAP=float(softcap or 0),
+        BLOCK_G=max(16, triton.next_power_of_2(heads // kv_heads)), BLOCK_K=block_k, BLOCK_D=block_d,
+        FP8=exponents is not None, PADDED=padding is not None, num_warps=4, num_stages=3,
+    )  # fmt: skip
+    out = q.new_empty(q.shape, dtype=q.dtype if stride == 1 else torch.float32)
+    lse = lses.new_empty(batch, heads, 1)
+    merge_kernel[batch * heads, triton.cdiv(size, 32)](
+        outs, lses, out, lse, splits, D=size, BLOCK_S=triton.next_power_of_2(splits), BLOCK_D=32
+    )
+    return out, lse
+
+
+@triton.jit
+def _store(
+    source: tl.tensor, target: tl.tensor, exponent: tl.tensor, d: tl.tensor, D: tl.constexpr, FP8: tl.constexpr
+) -> None:
+    value = tl.load(source + d, d < D, 0.0).to(tl.float32)
+    if FP8:  # as in `to_fp8`
+        power = tl.maximum((tl.max(tl.abs(value), 0).to(tl.int32, bitcast=True) >> 23) - 134, -126)
+        value = value * ((127 - power) << 23).to(tl.float32, bitcast=True)
+        # Round to fp8's grid here, so that the cast is exact: Triton's interpreter loses the carry when it rounds.
+        grid = tl.maximum((tl.abs(value).to(tl.int32, bitcast=True) >> 23), 121)
+        shift = (((grid + 20) << 23) | (1 << 22)).to(tl.float32, bitcast=True)
+        value = (value + shift) - shift
+        tl.store(exponent, power.to(tl.int8))
+    tl.store(target + d, value.to(target.dtype.element_ty), d < D)
+
+
+@triton.jit(do_not_specialize=["k_row", "k_head", "v_row", "v_head", "padding_row", "slots", "turn"])
+def split_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    key_exponents: tl.tensor, value_exponents: tl.tensor, padding: tl.tensor, lengths: tl.tensor,
+    outs: tl.tensor, lses: tl.tensor,
+    k_row: int, k_head: int, v_row: int, v_head: int, padding_row: int, slots: int, turn: int, scale: float,
+    KV: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, STRIDE: tl.constexpr, SOFTCAP: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_D: tl.constexpr, FP8: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each span of slots of each KV head of each row: an online softmax over the span."""
+    head, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    row, kv = head // KV, head % KV
+    past = tl.load(lengths + row)
+    written = (past + STRIDE - turn) // STRIDE  # more than `slots` once a window has wrapped
+    filled = tl.minimum(written, slots)
+    span = tl.cdiv(tl.cdiv(filled, splits), BLOCK_K) * BLOCK_K
+    stop = tl.minimum(filled, (split + 1) * span)
+
+    g, d = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)
+    newest = past // STRIDE % slots
+    if (past % STRIDE == turn) & (newest >= split * span) & (newest < stop):  # no other program reads that slot
+        target = head * slots + newest
+        _store(k + row * k_row + kv * k_head, keys + target * D, key_exponents + target, d, D, FP8)
+        _store(v + row * v_row + kv * v_head, values + target * D, value_exponents + target, d, D, FP8)
+    tl.debug_barrier()  # this program's other threads do
+
+    in_group = (g[:, None] < GROUP) & (d[None, :] < D)
+    query = tl.load(q + (head * GROUP + g[:, None]) * D + d[None, :], in_group, 0.0)
+    peak = tl.full([BLOCK_G], -1e30, tl.float32)  # finite, so that a span of nothing but padding gives no NaN
+    total = tl.zeros([BLOCK_G], tl.float32)
+    out = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
+    for start in range(split * span, stop, BLOCK_K):
+        slot = start + tl.arange(0, BLOCK_K)
+        seen = slot < stop
+        place = head * slots + slot
+        tile, in_tile = place[:, None] * D + d[None, :], seen[:, None] & (d[None, :] < D)
+        key = tl.load(keys + tile, in_tile, 0.0).to(query.dtype)
+        value = tl.load(values + tile, in_tile, 0.0).to(query.dtype)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        if FP8:
+            scores *= tl.exp2(tl.load(key_exponents + place, seen, 0).to(tl.float32))[None, :]
+        if SOFTCAP > 0:
+            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
+        if PADDED:
+            token = (slot + (written - 1 - slot) // slots * slots) * STRIDE + turn
+            seen = seen & (tl.load(padding + row * padding_row + token, seen, 0) != 0)
+        scores = tl.where(seen[None, :], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        if FP8:  # scale the weights, not V, and relative to the tile's largest, so that float16 keeps their digits
+            powers = tl.load(value_exponents + place, seen, -126).to(tl.float32)
+            top = tl.max(powers, 0)
+            weights *= tl.exp2(powers - top)[None, :]
+            out = out * decay[:, None] + tl.dot(weights.to(query.dtype), value, input_precision="ieee") * tl.exp2(top)
+        else:
+            out = tl.dot(weights.to(query.dtype), value, out * decay[:, None], input_precision="ieee")
+
+    result, divisor = (head * GROUP + g) * splits + split, tl.maximum(total, 1e-30)
+    tl.store(outs + result[:, None] * D + d[None, :], out / divisor[:, None], in_group)
+    tl.store(lses + result, tl.where(total > 0, peak + tl.log(divisor), float("-inf")), g < GROUP)
+
+
+@triton.jit
+def merge_kernel(
+    outs: tl.tensor, lses: tl.tensor, out: tl.tensor, lse: tl.tensor, splits: int,
+    D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each block of channels of each query head of each row: merge the spans by log-sum-exp."""
+    head = tl.program_id(0).to(tl.int64)
+    s, d = tl.arange(0, BLOCK_S), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    parts = tl.load(outs + (head * splits + s[:, None]) * D + d[None, :], (s[:, None] < splits) & (d[None, :] < D), 0.0)
+    sums = tl.load(lses + head * splits + s, s < splits, float("-inf"))
+    peak = tl.maximum(tl.max(sums, 0), -1e30)
+    weights = tl.exp(sums - peak)
+    total = tl.sum(weights, 0)
+    divisor = tl.maximum(total, 1e-30)
+    tl.store(out + head * D + d, (tl.sum(parts * weights[:, None], 0) / divisor).to(out.dtype.element_ty), d < D)
+    tl.store(lse + head, tl.where(total > 0, peak + tl.log(divisor), float("-inf")))

@@ -1,0 +1,68 @@
+"""Capture and replay of one CUDA graph."""
+
+import gc
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+
+class CaptureError(RuntimeError):
+    """The work runs, but not as a graph."""
+
+
+def is_available(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Graph:
+    """Runs `work` once for real, which compiles its kernels and starts its communicators, and then records it."""
+
+    def __init__(self, work: Callable[[], Tensor]) -> None:
+        self._graph, self._done = torch.cuda.CUDAGraph(), torch.cuda.Event()
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        # Casts that autocast cached would be freed under the graph.
+        autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+        with torch.cuda.stream(stream), autocast:  # unlike `torch.cuda.graph`, this restores the stream on any error
+            work()
+            torch.cuda.synchronize()
+            self._out = self._record(work)
+
+    def replay(self) -> Tensor:
+        """A copy of the result. Nothing waits for it."""
+        self._graph.replay()
+        self._done.record()
+        return self._out.clone()
+
+    def is_done(self) -> bool:
+        return self._done.query()
+
+    def reset(self) -> None:
+        self._graph.reset()
+
+    def _record(self, work: Callable[[], Tensor]) -> Tensor:
+        pool, collects = torch.cuda.graph_pool_handle(), gc.isenabled()
+        gc.disable()  # freeing another graph meanwhile would spoil this one
+        try:
+            self._graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog makes CUDA calls too
+            try:
+                return work()
+            finally:
+                self._graph.capture_end()
+        except RuntimeError as error:
+            _leave_capture(pool)
+            raise CaptureError(str(error.__context__ or error).strip().partition("\n")[0]) from error
+        finally:
+            if collects:
+                gc.enable()
+
+
+def _leave_capture(pool: tuple[int, int]) -> None:
+    """If `capture_end` raises, the allocator and the random generator may still take themselves for capturing."""
+    index = torch.cuda.current_device()
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(index, pool)
+    generator = torch.cuda.default_generators[index]
+    generator.graphsafe_set_state(generator.clone_state())
