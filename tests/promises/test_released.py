@@ -26,13 +26,15 @@ from tp_attention.launch.ranks import host_store
 from tp_attention.launch.training.settings import read_settings
 
 RELEASES = ["2ce94a0"]
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs git's history")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=RELEASES)
 def release(request, tmp_path_factory):
     tree = tmp_path_factory.mktemp(request.param)
-    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, stdout=subprocess.PIPE).stdout
+    if not archive:
+        pytest.skip(f"this copy lacks commit {request.param}; run git fetch --unshallow")
     tarfile.open(fileobj=io.BytesIO(archive)).extractall(tree, filter="data")  # noqa: SIM115
     return tree
 
