@@ -115,7 +115,7 @@ class Bench:
         def sdpa(layer: Any, folded: bool) -> Tensor:
             queries = q.view(*k.shape[:2], -1, size) if folded else q
             return F.scaled_dot_product_attention(
-                queries, *layer.read(slice(None), held, q.dtype), enable_gqa=not folded
+                queries, *layer.read(slice(0, batch), held, q.dtype), enable_gqa=not folded
             ).view_as(q)
 
         with cache.extend(batch, 1) as placement:

@@ -1,16 +1,18 @@
 """Column-parallel projections, local work and a row-parallel projection, with one collective at each end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self, TypeGuard
+from typing import Self, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .layers import ColumnParallelLinear, Matmul, ParallelLinear
+from .layers import ColumnParallelLinear, Matmul, ParallelLinear, RowParallelLinear
 from .mesh import Mesh
 from .replicas import sums_gradients
 from .sequence import enter, leave
 from .shards import Sharded
+
+Layer = TypeVar("Layer", bound=ParallelLinear)
 
 
 class Block(Sharded):
@@ -39,14 +41,19 @@ class Block(Sharded):
         """Apply the named input projections to `x`: in inference, as one GEMM where that changes nothing."""
         layers = [self._checked(name) for name in names]
         x, gathered = enter(x, self.mesh.tp, self.splits_sequence(), length)
-        if not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and (packed := _packed(layers)):
+        if _is_inference() and (packed := _packed(layers)):
             matmul, weight, bias, widths = packed
             return matmul(x, weight, bias).split_with_sizes(widths, -1)
-        return [layer(x, gathered=gathered) if gathered and _is_ours(layer) else layer(x) for layer in layers]
+        return [layer(x, gathered=gathered) if gathered and _takes_gathered(layer) else layer(x) for layer in layers]
 
     def join(self, x: Tensor) -> Tensor:
         """Apply the output projection and add up the ranks' results."""
-        return leave(self._checked(self.output_name)(x), self.mesh.tp, self.splits_sequence())
+        layer = self._checked(self.output_name)
+        if _is_inference() and _is_plain(layer, RowParallelLinear) and layer._parameters["bias"] is None:
+            partial = layer.matmul(x, layer.weight, None)  # a module's call costs as much as a small product
+        else:
+            partial = layer(x)
+        return leave(partial, self.mesh.tp, self.splits_sequence())
 
     def pack(self) -> None:
         """Lay the input projections' weights end to end in one buffer."""
@@ -78,20 +85,34 @@ class Block(Sharded):
         return layer
 
 
-def _is_ours(layer: nn.Module) -> TypeGuard[ColumnParallelLinear]:
+def _is_inference() -> bool:
+    """Whether nothing records or watches the calls of modules."""
+    watched = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or watched)
+
+
+def _is_plain(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
+    """Whether calling it would do nothing but multiply."""
+    return type(layer) is kind and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
+
+
+def _takes_gathered(layer: nn.Module) -> bool:
     return type(layer) is ColumnParallelLinear and "forward" not in layer.__dict__
 
 
 def _packed(layers: Sequence[nn.Module]) -> tuple[Matmul, Tensor, Tensor | None, list[int]] | None:
     """One product for all `layers`, and their widths, if none is wrapped or hooked and the views hold."""
-    plain = [layer for layer in layers if _is_ours(layer) and not (layer._forward_hooks or layer._forward_pre_hooks)]
-    if len(plain) < len(layers):
-        return None
-    weights, biases = ([layer._parameters[kind] for layer in plain] for kind in ("weight", "bias"))
+    weights, biases = [], []
+    for layer in layers:
+        if not _is_plain(layer, ColumnParallelLinear):
+            return None
+        weights.append(layer._parameters["weight"])
+        biases.append(layer._parameters["bias"])
+        matmul = layer.matmul
     weight, bias = _adjacent(weights), _adjacent(biases)
-    if weight is None or (bias is None and any(each is not None for each in biases)):
+    if weight is None or (bias is None and any([each is not None for each in biases])):
         return None
-    return plain[0].matmul, weight, bias, [each.shape[0] for each in weights if each is not None]
+    return matmul, weight, bias, [each.shape[0] for each in weights if each is not None]
 
 
 def _adjacent(parameters: Sequence[Tensor | None]) -> Tensor | None:

@@ -52,7 +52,7 @@ def attach_state(module: nn.Module, state: ModelState) -> None:
 
 def state_of(model: nn.Module) -> ModelState:
     """That of `model` or of the model that it wraps. One that has none yet gets one."""
-    if (state := _find(model)) is None:
+    if (state := own_state(model) or _find(model)) is None:
         attach_state(model, state := ModelState(mesh_of(model)))
     return state
 

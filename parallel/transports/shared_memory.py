@@ -70,11 +70,13 @@ class SharedMemory:
             piece.copy_(total)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
-        done, rows = 0, out.view(len(out), x.numel())
-        for piece, parts in self._in_pieces("all_gather", x):
-            for row, part in zip(rows, parts, strict=True):
-                row[done : done + piece.numel()] = part.view(-1)
-            done += piece.numel()
+        if x.nbytes <= SLOT_BYTES:
+            torch.stack(self._exchange(x, _label("all_gather", x)), out=out)
+            return
+        targets = out.view(len(out), -1).split(SLOT_BYTES // x.itemsize, 1)
+        for target, (_, parts) in zip(targets, self._in_pieces("all_gather", x), strict=True):
+            for row, part in zip(target, parts, strict=True):
+                row.copy_(part)
 
     def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
         self.all_reduce(total := x.clone())
@@ -85,7 +87,7 @@ class SharedMemory:
         out.copy_(every[:, self._rank])
 
     def _in_pieces(self, name: str, x: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        label = f"{name} of {tuple(x.shape)} {x.dtype}"
+        label = _label(name, x)
         for piece in (x,) if x.nbytes <= SLOT_BYTES else x.view(-1).split(SLOT_BYTES // x.itemsize):
             yield piece, self._exchange(piece, label)
 
@@ -136,3 +138,7 @@ class SharedMemory:
         with torch.inference_mode(False):  # these views outlive the caller's mode
             slots = torch.frombuffer(self._memory, dtype=dtype, offset=SLOT_BYTES).view(2, len(self._ranks), -1)
             return [[slot[: shape.numel()].view(shape) for slot in side] for side in slots]
+
+
+def _label(name: str, x: Tensor) -> str:
+    return f"{name} of {tuple(x.shape)} {x.dtype}"

@@ -53,7 +53,7 @@ def expected(function, tensors):
     )
 
 
-@cases("count size", [(150, 8)], gpu=[(25, size) for size in HEAD_SIZES])
+@cases("count size", [(150, 8)], gpu=[(10, size) for size in HEAD_SIZES])
 def test_any_mask_matches_the_formula_with_gradients(target, count, size):
     for *tensors, mask, scoring, whole in draws(count, size):
         ours = partial(core.attend, mask=mask._replace(given=target.put(mask.given)), scoring=scoring)

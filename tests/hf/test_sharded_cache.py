@@ -61,7 +61,7 @@ def questions(mesh):
     assert pieces == [4, 4, 4, 4, 3, 3] and widths == [1] * 30
     before = cache.layers[0].keys.clone().nan_to_num()
     with pytest.raises(ValueError, match="max_tokens=24"):
-        model.generate(torch.cat([document, tokens(1, 12)], 1), max_new_tokens=1, past_key_values=cache)
+        model.generate(tokens(1, 25, 9), max_new_tokens=1, past_key_values=cache)
     assert cache.get_seq_length() == 13 and torch.equal(cache.layers[0].keys.nan_to_num(), before)
     cache.reset()
     with pytest.raises(ValueError, match=r"24 \+ 1 tokens exceed max_tokens=24"):

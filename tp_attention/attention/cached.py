@@ -93,7 +93,8 @@ def _over_stored(q: Tensor, layer: Layer, rows: slice, tokens: range, mask: Mask
             k, v = layer.read(rows, slots, q.dtype)
             return attend(q, k, v, Mask(offset, mask.window, given), scoring, return_lse=True)
 
-        return reduce(merge, (over(*span) for span in layer.spans(tokens, size)))
+        spans = layer.spans(tokens, size) or [(slice(0, 0), slice(0, 0))]  # this rank may have none of them
+        return reduce(merge, [over(*span) for span in spans])
 
     return _across_ranks(q, layer, over_own_tokens)
 
@@ -105,9 +106,10 @@ def _across_ranks(q: Tensor, layer: Layer, over_own_tokens: Callable[[Tensor, ra
     group, by_rank = layer.heads.kv_ranks, layer.heads.q_by_kv_rank
     out, lse = over_own_tokens(concatenate(q, group, 1, by_rank), range(by_rank[0].start, by_rank[-1].stop))
     sizes = [len(heads) for heads in by_rank]
-    results = torch.cat([out.to(lse.dtype), lse[..., None]], -1).split(sizes, 1)
+    results = torch.cat([out, lse[..., None]], -1).split_with_sizes(sizes, 1)  # in the wider dtype
     parts = group.all_to_all(torch.stack([pad_to(result, 1, max(sizes)) for result in results]))
-    return reduce(merge, (Part(part[..., :-1], part[..., -1]) for part in parts[:, :, : len(layer.heads.q)]))
+    parts = parts.narrow(2, 0, sizes[group.rank])
+    return reduce(merge, map(Part, parts[..., :-1].unbind(), parts[..., -1].unbind()))
 
 
 def _refuse_backward(gradient: Tensor) -> None:

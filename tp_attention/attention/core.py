@@ -46,10 +46,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, return
 def merge(first: Part, second: Part) -> Part:
     """Attention over the keys of both parts, exactly, in at least float32."""
     floor = torch.finfo(first.lse.dtype).min  # where both are -inf, their difference would be NaN
-    a, b = first.lse.clamp(min=floor), second.lse.clamp(min=floor)
+    a, b = first.lse.clamp(min=floor), second.lse
     lse = torch.logaddexp(a, b)
     out = torch.lerp(first.out.to(lse.dtype), second.out.to(lse.dtype), (b - a).sigmoid()[..., None])
-    return Part(out, lse.masked_fill(lse == floor, -torch.inf))
+    return Part(out, F.threshold(lse, floor, -torch.inf))
 
 
 def weigh(scores: Tensor, v: Tensor, dropout: float) -> Part:
@@ -76,7 +76,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, with_
         return _block(q, k, v, mask, scoring, everything, False)
     beyond_kernels = scoring.softcap or scoring.dropout or learned or mask.bias or torch.compiler.is_compiling()
     if has_lse_kernel(q) and not beyond_kernels:
-        return _Tiled.apply(*(x.to(computed_in(x)) for x in (q, k, v)), mask, scoring.scale)[: 1 + with_lse]
+        if not q.dtype == k.dtype == v.dtype == computed_in(q):  # autocast does not know the private ops
+            q, k, v = (x.to(computed_in(x)) for x in (q, k, v))
+        out, lse, *_ = (_Tiled.apply if torch.is_grad_enabled() else _by_tiles)(q, k, v, mask, scoring.scale)
+        return (out, lse) if with_lse else (out,)
     blocks = []
     for queries, rows in zip(_cut(q.shape[2], BLOCK), q.split(BLOCK, 2), strict=True):
         arguments = (rows, k, v, mask, scoring, queries, with_lse)  # backward builds each block's scores again
@@ -104,8 +107,7 @@ def _block(
 ) -> Sequence[Tensor]:
     """One SDPA call, or the formula where that cannot do it. `q` holds only the `queries`."""
     keys = mask.keys(queries, k.shape[2])
-    if keys.stop - keys.start < k.shape[2]:
-        k, v = k[:, :, keys], v[:, :, keys]
+    k, v = _span(k, keys), _span(v, keys)
     tile, causal = mask.tile(queries, keys, q)
     if scoring.softcap is None and k.shape[2] > 0 and not with_lse:
         return (sdpa(q, k, v, tile, causal, scoring.scale, scoring.dropout),)
@@ -117,22 +119,29 @@ def _block(
     return weigh(scores if tile is None else hide(scores, tile), v, scoring.dropout)[: 1 + with_lse]
 
 
+def _by_tiles(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor, list[tuple]]:
+    """The fused kernels on tiles of queries × keys, merged; and what backward needs to know of each tile."""
+    blocks, tiles = [], []
+    for queries, spans in _tiles(mask, q.shape[2], k.shape[2]):
+        parts = []
+        for keys in spans:
+            tile = _span(q, queries), _span(k, keys), _span(v, keys), *mask.tile(queries, keys, q)
+            out, lse, carried = sdpa_forward(*tile, scale)
+            parts.append(Part(out, lse))
+            tiles.append((queries, keys, carried))
+        out, lse = reduce(merge, parts) if parts else weigh(q[:, :, queries, :0], v[:, :, :0], 0.0)
+        blocks.append((out if out.dtype == q.dtype else out.to(q.dtype), lse))
+    out, lse = _join(blocks, 2)
+    return out, lse, tiles
+
+
 class _Tiled(torch.autograd.Function):
-    """The fused kernels on tiles of queries × keys, merged. Backward gives each tile the merged result."""
+    """`_by_tiles`, whose backward gives each tile the merged result."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, ...]:
-        blocks, ctx.tiles = [], []
-        for queries, spans in _tiles(mask, q.shape[2], k.shape[2]):
-            parts = []
-            for keys in spans:
-                tile = q[:, :, queries], k[:, :, keys], v[:, :, keys], *mask.tile(queries, keys, q)
-                out, lse, carried = sdpa_forward(*tile, scale)
-                parts.append(Part(out, lse))
-                ctx.tiles.append((queries, keys, carried))
-            out, lse = reduce(merge, parts) if parts else weigh(q[:, :, queries, :0], v[:, :, :0], 0.0)
-            blocks.append((out.to(q.dtype), lse))
-        results = tuple(x.detach() for x in _join(blocks, 2))
+        out, lse, ctx.tiles = _by_tiles(q, k, v, mask, scale)
+        results = out.detach(), lse.detach()
         ctx.save_for_backward(q, k, v, *results)
         ctx.mask, ctx.scale = mask, scale
         ctx.set_materialize_grads(False)
@@ -164,15 +173,18 @@ class _Tiled(torch.autograd.Function):
 
 def _tiles(mask: Mask, q_len: int, k_len: int) -> Iterator[tuple[slice, list[slice]]]:
     """Blocks of queries, each with its spans of keys. Cutting at the diagonal leaves little or no mask to build."""
-    everything = slice(0, q_len)
-    has_band = mask.band(everything, slice(0, k_len)) != (None, None)
-    builds = has_band and (mask.window or mask.given is not None or (mask.offset or 0) < 0)
-    for queries in _cut(q_len, BLOCK if builds else max(1, q_len)):
+    if mask.offset is None or not q_len:  # no tile is empty: the CPU kernel would die
+        yield slice(0, q_len), [slice(0, k_len)] if q_len and k_len else []
+        return
+    for queries in _cut(q_len, BLOCK if mask.window or mask.given is not None or mask.offset < 0 else q_len):
         keys = mask.keys(queries, k_len)
-        diagonal = keys.stop if mask.offset is None or mask.window else queries.start + mask.offset
-        diagonal = min(max(diagonal, keys.start), keys.stop)
+        diagonal = keys.stop if mask.window else min(max(queries.start + mask.offset, 0), keys.stop)
         spans = slice(keys.start, diagonal), slice(diagonal, keys.stop)
-        yield queries, [span for span in spans if span.stop > span.start and q_len]  # the CPU kernel dies on none
+        yield queries, [span for span in spans if span.stop > span.start]
+
+
+def _span(x: Tensor, tokens: slice) -> Tensor:
+    return x if tokens.stop - tokens.start == x.shape[2] else x[:, :, tokens]
 
 
 def _fold(x: Tensor, kv_heads: int) -> Tensor:

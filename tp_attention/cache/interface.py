@@ -64,7 +64,7 @@ class _LayerView(CacheLayerMixin):
         super().__init__()
         self.store, self.index = store, index
         self.is_sliding, self.is_initialized = store.layers[index].window is not None, True
-        self.keys, self.values = store.layers[index].states
+        self.keys, self.values = store.layers[index].keys, store.layers[index].values
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object

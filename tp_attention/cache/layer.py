@@ -54,8 +54,10 @@ class Layer:
         self.heads, group = shape.heads, shape.heads.kv_ranks
         self.window = shape.window if shape.window and shape.window < max_tokens else None
         self.turn, self.stride = (0, 1) if self.window else (group.rank, group.size)
-        size = (2, rows, len(self.heads.kv), slots_needed(max_tokens, shape.window, group.size), shape.head_dim)
-        self.states = torch.empty(size, dtype=dtype, device=device)  # K, then V
+        self.slots = slots_needed(max_tokens, shape.window, group.size)
+        size = (2, rows, len(self.heads.kv), self.slots, shape.head_dim)
+        self.states = torch.empty(size, dtype=dtype, device=device)
+        self.keys, self.values = self.states
         self.exponents = torch.empty(size[:-1], dtype=torch.int8, device=device) if dtype == FP8 else None
         self.held: list[Held] = []
 
@@ -68,17 +70,18 @@ class Layer:
         return max(0, length - self.window + 1) if self.window else 0
 
     def spans(self, tokens: range, size: int) -> list[tuple[slice, slice]]:
-        """This rank's share of `tokens`, in at least one run of at most `size` slots: the slots and their tokens."""
-        own = range(tokens.start + (self.turn - tokens.start) % self.stride, tokens.stop, self.stride)
-        spans, slots = [], self.states.shape[3]
-        while own:
-            slot = own.start // self.stride % slots
-            count = min(len(own), size, slots - slot)
-            spans.append((slice(slot, slot + count), slice(own.start, own[count - 1] + 1, self.stride)))
-            own = own[count:]
-        return spans or [(slice(0, 0), slice(0, 0))]
+        """This rank's share of `tokens`, in runs of at most `size` slots: the slots, and their tokens."""
+        spans, token, stride = [], tokens.start + (self.turn - tokens.start) % self.stride, self.stride
+        while token < tokens.stop:
+            slot = token // stride % self.slots
+            count = min(-((token - tokens.stop) // stride), size, self.slots - slot)
+            spans.append((slice(slot, slot + count), slice(token, token + (count - 1) * stride + 1, stride)))
+            token += count * stride
+        return spans
 
     def read(self, rows: slice, slots: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        if self.states.dtype == dtype:
+            return _view(self.keys, rows, slots), _view(self.values, rows, slots)
         exponents = None if self.exponents is None else self.exponents[:, rows, :, slots]
         k, v = from_stored(self.states[:, rows, :, slots], exponents, dtype).unbind()
         return k, v
@@ -86,13 +89,13 @@ class Layer:
     def write(self, k: Tensor, v: Tensor, rows: slice, start: int) -> None:
         """Store this rank's share of the tokens from `start` on. In a window they take the slots of older ones."""
         new = k.shape[2]
-        for slots, tokens in self.spans(range(start + max(0, new - (self.window or new)), start + new), new):
-            if count := slots.stop - slots.start:
-                for kind, x in enumerate((k, v)):
-                    x = x if count == new else x[:, :, tokens.start - start : tokens.stop - start : self.stride]
-                    if self.exponents is not None:
-                        x, self.exponents[kind, rows, :, slots] = to_fp8(x)
-                    self.states[kind, rows, :, slots] = x
+        for slots, tokens in self.spans(range(start + new - min(new, self.window or new), start + new), new):
+            for kind, (target, x) in enumerate(((self.keys, k), (self.values, v))):
+                if slots.stop - slots.start < new:
+                    x = x[:, :, tokens.start - start : tokens.stop - start : self.stride]
+                if self.exponents is not None:
+                    x, self.exponents[kind, rows, :, slots] = to_fp8(x)
+                _view(target, rows, slots).copy_(x)
 
     def write_or_hold(self, k: Tensor, v: Tensor, rows: slice, start: int, tentative: int) -> None:
         """Hold back a write that would destroy tokens, until the store knows how many of the new ones stay."""
@@ -100,3 +103,9 @@ class Layer:
             return self.write(k, v, rows, start)
         skip = max(0, k.shape[2] - self.window - tentative)
         self.held.append(Held(k[:, :, skip:].clone(), v[:, :, skip:].clone(), rows, start + skip))
+
+
+def _view(x: Tensor, rows: slice, slots: slice) -> Tensor:
+    """`x[rows, :, slots]`, in one call where that does: a decode step makes four a layer."""
+    x = x.narrow(2, slots.start, slots.stop - slots.start)
+    return x if rows.stop - rows.start == x.shape[0] else x[rows]

@@ -54,15 +54,15 @@ class Store:
     @property
     def rows(self) -> int:
         """How many sequences are in use."""
-        return int(np.flatnonzero(self.lengths.any(0)).max(initial=-1)) + 1
+        return next((row for row in range(self.sequences, 0, -1) if any(self.lengths[:, row - 1].tolist())), 0)
 
     def check_room(self, rows: int, new: int, layers: slice = slice(None)) -> None:
         if rows > self.sequences:
             raise ValueError(f"got {rows} rows (beams count) for a cache with batch_size={self.sequences}")
-        lengths = self.lengths[layers, :rows]
-        if (lengths != lengths[0]).any():
+        by_layer = (lengths := self.lengths[layers, :rows]).tolist()  # lists are quicker at this size
+        if by_layer.count(by_layer[0]) < len(by_layer):
             raise ValueError(f"the cache's layers hold {lengths.min()} to {lengths.max()} tokens; crop or reset it")
-        if (length := lengths.max()) + new > self.max_tokens:
+        if (length := max(by_layer[0])) + new > self.max_tokens:
             raise ValueError(f"the cache is full: {length} + {new} tokens exceed max_tokens={self.max_tokens}")
 
     @contextmanager
@@ -72,17 +72,18 @@ class Store:
         """Place `new` tokens after each of the first `rows` sequences. They count only if the body ends normally."""
         self.check_room(rows, new, layers)
         self.settle()
-        (lengths, oldest), windows = self._counts[:, layers, :rows], self._windows[layers]
+        lengths, oldest = self.lengths[layers, :rows], self.oldest[layers, :rows]
         placement = Placement(self, _runs(lengths[0].tolist()), tentative, new == 1 and not self.why_no_kernels)
         for run, past in placement.runs:
             if not layers.start:
                 self.ids[run, past : past + new] = UNKNOWN if ids is None else ids[run]
             if placement.uses_kernels:
                 self.device_lengths[run].fill_(past)
+        after = lengths + new, np.maximum(oldest, lengths + (new - tentative) - self._windows[layers])
         if new == 1:  # it is written at once, over a token that even a second try does not need
-            np.maximum(oldest, lengths + 1 - windows, out=oldest)
+            oldest[:] = after[1]
         yield placement
-        self._counts[:, layers, :rows] = lengths + new, np.maximum(oldest, lengths + new - tentative - windows)
+        self._counts[:, layers, :rows] = after
         if not tentative:
             self.settle()
 

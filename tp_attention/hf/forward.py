@@ -45,7 +45,9 @@ def run_decoder(decoder: PreTrainedModel, forward: Method, kwargs: Arguments) ->
     kwargs |= {"position_ids": batch.positions, "attention_mask": ready_mask()}
     if decoder.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
         kwargs["use_cache"] = False
-    if split := _splits_sequence(decoder, state):
+    if split := mesh.tp_size > 1 and next(iter(decoder.layers)).self_attn.splits_sequence():
+        if kwargs.get("output_hidden_states") or decoder.config.output_hidden_states:
+            raise ValueError("output_hidden_states is not supported with sequence_parallel=True")
         embeds = (
             decoder.embed_tokens(kwargs["input_ids"])
             if kwargs.get("inputs_embeds") is None
@@ -61,13 +63,9 @@ def run_decoder(decoder: PreTrainedModel, forward: Method, kwargs: Arguments) ->
     return out
 
 
-def _splits_sequence(decoder: PreTrainedModel, state: ModelState) -> bool:
-    return state.mesh.tp_size > 1 and decoder.layers[0].self_attn.splits_sequence()
-
-
 def _check(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> None:
     """Compare inputs at the first training step, which also aligns the ranks' dropout; or always, if asked to."""
-    _refuse_options(decoder.config, kwargs, _splits_sequence(decoder, state))
+    _refuse_options(decoder.config, kwargs)
     mesh, first_step = state.mesh, decoder.training and torch.is_grad_enabled() and not state.inputs_checked
     if (first_step or mesh.check) and not torch.compiler.is_compiling():
         agree(mesh.tp, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS})
@@ -79,7 +77,7 @@ def _check(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> No
             state.inputs_checked = True
 
 
-def _refuse_options(config: PretrainedConfig, kwargs: Arguments, sequence_parallel: bool) -> None:
+def _refuse_options(config: PretrainedConfig, kwargs: Arguments) -> None:
     if kwargs.get("output_attentions") or config.output_attentions:
         raise ValueError("output_attentions is not supported: attention weights are never built")
     if kwargs.get("is_causal") is False:
@@ -88,5 +86,3 @@ def _refuse_options(config: PretrainedConfig, kwargs: Arguments, sequence_parall
         raise ValueError("an attention_mask per layer type is not supported; pass a 2-D or a 4-D one")
     if kwargs.get("cu_seq_lens_q") is not None and kwargs.get("position_ids") is None:
         raise ValueError("cu_seq_lens_q is not read; mark packed documents with position_ids that restart")
-    if sequence_parallel and (kwargs.get("output_hidden_states") or config.output_hidden_states):
-        raise ValueError("output_hidden_states is not supported with sequence_parallel=True")

@@ -62,8 +62,9 @@ def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> ob
 
 def _prepare_inputs(model: PreTrainedModel, prepare: Method, kwargs: Arguments) -> Arguments:
     """Before the first pass, when the rows are expanded and the mask is final, fit our cache to the prompt."""
-    cache, mask, call = kwargs.get(CACHE), kwargs.get("attention_mask"), current_call(state_of(model))
-    if kwargs.get("is_first_iteration") and call and cache is not None and isinstance(cache, ShardedCache):
+    cache, mask = kwargs.get(CACHE), kwargs.get("attention_mask")
+    call = current_call(state_of(model)) if kwargs.get("is_first_iteration") else None
+    if call and cache is not None and isinstance(cache, ShardedCache):
         call.padded = mask is not None and not mask.all()
         if call.prompt_length is not None:
             ids, embeds = kwargs["input_ids"], kwargs.get("inputs_embeds")

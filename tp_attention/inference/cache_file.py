@@ -82,7 +82,8 @@ def load(store: Store, model: nn.Module, path: str | os.PathLike) -> dict[str, s
 
 def _gather(group: Group, layer: Layer, tensor: Tensor, tokens: range) -> Tensor | None:
     """All heads of `tokens`, in order, on the first rank's CPU."""
-    pieces = [tensor[:, :, :, slots].cpu().view(torch.uint8) for slots, _ in layer.spans(tokens, len(tokens))]
+    runs = [slots for slots, _ in layer.spans(tokens, len(tokens))] or [slice(0, 0)]
+    pieces = [tensor[:, :, :, slots].cpu().view(torch.uint8) for slots in runs]
     own, held = torch.cat(pieces, 3), len(tokens)  # as bytes, since gloo has no fp8
     places = group.gather_objects((layer.heads.kv, slice(layer.turn, held, layer.stride), own.shape[3]))
     own = pad_to(pad_to(own, 2, max(len(place[0]) for place in places)), 3, max(place[2] for place in places))

@@ -63,7 +63,7 @@ class ShardedCache(StoreCache):
         Tokens whose ids the cache did not see, or the prompt does not give, are taken to match.
         """
         store, past, (rows, length) = self.store, self.get_seq_length(), prompt.shape
-        if not past or rows > self.batch_size:
+        if not past or rows > self.batch_size or length > self.max_tokens:  # the pass refuses what cannot fit
             return
         shared = min(rows, store.rows), min(past, length)
         held, wanted = (x[: shared[0], : shared[1]] for x in (store.ids, prompt.to(store.device)))

@@ -40,7 +40,7 @@ def sdpa_forward(
     shape, blind = (*q.shape[:3], v.shape[3]), None if mask is None else _blind(mask)
     kernel, q, k, v, mask = _choose(q, k, v, mask, causal)
     if kernel == "cpu":
-        out, lse, *rest = aten._scaled_dot_product_flash_attention_for_cpu(
+        out, lse, *rest = torch._scaled_dot_product_flash_attention_for_cpu(
             q, k, v, 0.0, causal, attn_mask=mask, scale=scale
         )
     elif kernel == "flash":
@@ -48,7 +48,7 @@ def sdpa_forward(
     else:
         out, lse, *rest = aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, 0.0, causal, scale=scale)
     carried = (lse.shape[2], *rest)
-    out, lse = _restore(out, shape), lse[:, :, : q.shape[2]].reshape(shape[:3])
+    out, lse = _restore(out, shape), (lse if lse.shape[2] == q.shape[2] else lse[:, :, : q.shape[2]]).reshape(shape[:3])
     if blind is not None:  # the ops report a log-sum-exp of 0 for those
         out, lse = out.masked_fill(blind[..., None], 0), lse.masked_fill(blind, -torch.inf)
     return out, lse, carried
