@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import tp_attention as tpa
-from tests.models import SMOL, close, left_padded, model_pair, tokens
+from tests.models import SMOL, close, left_padded, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks, traced
 
 LOGITS = {"output_logits": True, "return_dict_in_generate": True}
@@ -162,23 +162,22 @@ def test_a_static_cache_gets_neither_a_compiled_model_nor_a_built_mask():
 def guessed(mesh, family):
     model, reference = model_pair(mesh, family)
     ids = torch.cat([tokens(1, 4)] * 3, 1)
-    assistant = copy.deepcopy(reference)
-    assistant.lm_head.weight.data += torch.randn_like(assistant.lm_head.weight) * 0.05  # right only sometimes
-    assistant.generation_config.update(num_assistant_tokens=7, assistant_confidence_threshold=0.0)
+    similar = copy.deepcopy(reference)
+    similar.lm_head.weight.data += torch.randn_like(similar.lm_head.weight) * 0.05  # right only sometimes
+    ways = [{"prompt_lookup_num_tokens": 3}, {"prompt_lookup_num_tokens": 9}]
+    for assistant in (tpa.parallelize(similar, mesh), tiny_model()):
+        assistant.generation_config.update(num_assistant_tokens=7, assistant_confidence_threshold=0.0)
+        ways.append({"assistant_model": assistant})
     for count in (2, 21):
         expected, passes = reference.generate(ids, max_new_tokens=count), []
-        for options in (
-            {"prompt_lookup_num_tokens": 3},
-            {"prompt_lookup_num_tokens": 9},
-            {"assistant_model": assistant},
-        ):
+        for options in ways:
             exact_fit, after_a_document = (tpa.ShardedCache(model, 11 + count) for _ in range(2))
             exact_fit.on_prefill, exact_fit.chunk_size = passes.append, 5
             model(ids[:, :7], past_key_values=after_a_document)
             for cache in (None, exact_fit, after_a_document):
                 out = model.generate(ids, max_new_tokens=count, past_key_values=cache, **options)
                 assert torch.equal(out, expected), (count, options, cache)
-    assert len(passes) > 12  # there were guesses to check
+    assert len(passes) > 16  # there were guesses to check
 
 
 @pytest.mark.parametrize(("ranks", "family"), [(1, "mistral"), (3, "qwen2"), (2, "llama")])

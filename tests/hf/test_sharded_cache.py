@@ -194,6 +194,15 @@ def test_a_prefix_is_computed_again_after_the_weights_have_changed_or_where_rope
     assert_generates(CPU, model, reference, {"input_ids": ids[:, :9]}, 3, cache)
 
 
+def test_chunks_and_steps_run_under_autocast_where_a_norm_widens_q_and_k():
+    model, reference = model_pair(tpa.Mesh(), "qwen3")
+    cache, batch = tpa.ShardedCache(model, 12, 2), left_padded(12, (0, 0))
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        logits, theirs = feed(model, cache, batch, [6, 5, 1]), reference(**batch).logits
+    exact = reference(**batch).logits
+    assert (logits - exact).norm() < 3 * (theirs - exact).norm()
+
+
 def test_misuse_is_refused():
     model, reference = model_pair(tpa.Mesh())
     with pytest.raises(ValueError, match="batch_size=1"):

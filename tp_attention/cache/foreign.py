@@ -17,6 +17,8 @@ def update_foreign(
         if not sliding and past + new > layer.max_cache_len:
             raise ValueError(f"{past} + {new} tokens exceed the static cache's max_cache_len={layer.max_cache_len}")
         k, v = cache.update(k, v, layer_idx)
+        if not isinstance(layer, StaticLayer):  # while guesses are open, 5.17 returns more than it announces
+            first = past + new - k.shape[2]
         window = layer.get_max_length() if sliding else None
         return k, v, past - first, window, None if padding is None else padding[:, first:]
     k, v = cache.update(k, v, layer_idx)
