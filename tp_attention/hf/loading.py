@@ -5,7 +5,7 @@ import os
 import warnings
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import transformers
@@ -27,6 +27,13 @@ from .model import shard_model
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
+if TYPE_CHECKING:
+
+    class LoadedModel(PreTrainedModel):
+        """What type checkers are told of a loaded model. Most can generate, which `PreTrainedModel` does not say."""
+
+        def generate(self, inputs: torch.Tensor | None = None, *args: Any, **kwargs: Any) -> Any: ...
+
 
 def from_pretrained(
     name_or_folder: str | os.PathLike,
@@ -42,7 +49,7 @@ def from_pretrained(
     local_files_only: bool = False,
     trust_remote_code: bool | None = None,
     **config_changes: object,
-) -> PreTrainedModel:
+) -> "LoadedModel":
     """Load this rank's slices of a safetensors checkpoint onto `mesh.device`, in eval mode. Every rank must call it.
 
     `dtype` defaults to the checkpoint's. `model_class`, such as `AutoModelForSequenceClassification`, defaults to
@@ -85,7 +92,7 @@ def from_pretrained(
     load_shares(model, [entry for entry in found if entry.name not in new], source, shapes)
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return model.eval()
+    return cast("LoadedModel", model.eval())
 
 
 def from_config(
