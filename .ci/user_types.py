@@ -3,7 +3,7 @@
 from typing import assert_type
 
 import torch
-from transformers import LlamaConfig
+from transformers import LlamaConfig, TrainingArguments
 
 import tp_attention as tpa
 from tp_attention import ShardedCache, init
@@ -21,6 +21,7 @@ cache = ShardedCache(model, max_tokens=64)
 assert_type(cache.nbytes, int)
 model.generate(torch.ones(1, 1), max_new_tokens=4, past_key_values=cache)
 model.train().save_pretrained("folder")
+tpa.Trainer(model, TrainingArguments("run"), train_dataset=[], eval_dataset=None)
 
 tpa.form_pretrained("name", mesh)  # type: ignore[attr-defined]
 tpa.init(tp="2")  # type: ignore[arg-type]

@@ -48,10 +48,8 @@ class _ByReplica(accelerate.Accelerator):
             lambda x: x.unflatten(0, layout)[:, 0].flatten(0, 1), super().gather(tensor)
         )
 
-    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: transformers.TrainingArguments) -> Any:
-        if (
-            isinstance(data_loader.worker_init_fn, partial) and data_loader.worker_init_fn.func is seed_worker
-        ):  # random collators must agree
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(data_loader.worker_init_fn, "func", None) is seed_worker:  # random collators must agree
             data_loader.worker_init_fn = partial(data_loader.worker_init_fn, rank=self.mesh.dp_rank)
         return super().prepare_data_loader(data_loader, *args, **kwargs)
 
@@ -71,7 +69,7 @@ class _ByReplica(accelerate.Accelerator):
 class Trainer(transformers.Trainer):
     """Takes transformers' arguments, with a sharded `model`. Every rank must call its methods, `save_model` too."""
 
-    def __init__(self, *args: Any, **kwargs: transformers.TrainingArguments) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("model_init"):
             raise ValueError("tpa.Trainer does not take model_init; pass a sharded model")
         super().__init__(*args, **kwargs)
