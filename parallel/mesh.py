@@ -103,7 +103,8 @@ class Mesh:
     def _ranks_along(self, *axes: Axis) -> list[list[int]]:
         grid = torch.arange(self.size, device="cpu").view(*self.axes.values())
         inner = [index for index, name in enumerate(self.axes) if name in axes]
-        return grid.movedim(inner, list(range(-len(inner), 0))).flatten(-len(inner))[None].flatten(0, -2).tolist()
+        group_size = math.prod(grid.shape[index] for index in inner)
+        return grid.movedim(inner, list(range(-len(inner), 0))).reshape(-1, group_size).tolist()
 
     def _group(self, partition: list[list[int]]) -> Group:
         key = tuple(map(tuple, partition))

@@ -12,9 +12,13 @@ import tp_attention as tpa
 ROOT = Path(__file__).parent.parent
 
 
+def module_of(path):
+    return "tp_attention." + ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("tp_attention.")
+
+
 def imports(folder):
     for path in (ROOT / folder).rglob("*.py"):
-        package = ".".join(["tp_attention", *path.relative_to(ROOT).parent.parts[folder == "tp_attention" :]])
+        package = module_of(path).rpartition(".")[0]
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from ((path, alias.name) for alias in node.names)
@@ -43,8 +47,7 @@ LIBRARIES = {"triton": ["kernels"], "peft": ["hf"], "accelerate": ["hf"], "deeps
 
 
 def folder_of(path):
-    parts = path.relative_to(ROOT).with_suffix("").parts
-    return parts[parts[0] == "tp_attention"]
+    return module_of(path).split(".")[1]
 
 
 def all_imports():
@@ -60,17 +63,9 @@ def test_no_import_runs_upward():
 
 
 def test_no_files_import_each_other_in_a_circle():
-    def module(path):
-        return ".".join(
-            [
-                "tp_attention",
-                *path.relative_to(ROOT).with_suffix("").parts[path.parts[len(ROOT.parts)] == "tp_attention" :],
-            ]
-        )
-
     needs = defaultdict(set)
     for path, _, name in all_imports():
-        needs[module(path)] |= {".".join(name), ".".join(name[:-1])}
+        needs[module_of(path)] |= {".".join(name), ".".join(name[:-1])}
     assert len(list(TopologicalSorter(needs).static_order())) > 80
 
 

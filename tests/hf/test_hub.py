@@ -15,10 +15,14 @@ print(tpa.from_pretrained(sys.argv[1], tpa.Mesh(), cache_dir=sys.argv[2]).config
 """
 
 
-def test_a_cached_model_loads_offline_though_its_repository_has_files_that_were_never_fetched(tmp_path):
+def cache_a_small_model(tmp_path):
     snapshot = snapshot_download(SMOL, allow_patterns=["config.json"], cache_dir=tmp_path)  # and the list of files
     tiny_model().save_pretrained(tmp_path / "small")
     shutil.copytree(tmp_path / "small", snapshot, dirs_exist_ok=True)
+
+
+def test_a_cached_model_loads_offline_though_its_repository_has_files_that_were_never_fetched(tmp_path):
+    cache_a_small_model(tmp_path)
     options = {"cache_dir": tmp_path, "local_files_only": True, "token": False, "trust_remote_code": False}
     close(tpa.full_state_dict(tpa.from_pretrained(SMOL, tpa.Mesh(), **options)), dict(tiny_model().state_dict()))
     with pytest.raises(FileNotFoundError, match="the hub did not provide it"):
@@ -27,9 +31,7 @@ def test_a_cached_model_loads_offline_though_its_repository_has_files_that_were_
 
 @pytest.mark.slow
 def test_so_it_does_under_hf_hub_offline(tmp_path):
-    snapshot = snapshot_download(SMOL, allow_patterns=["config.json"], cache_dir=tmp_path)
-    tiny_model().save_pretrained(tmp_path / "small")
-    shutil.copytree(tmp_path / "small", snapshot, dirs_exist_ok=True)
+    cache_a_small_model(tmp_path)
     assert finish(start(sys.executable, "-c", OFFLINE, SMOL, tmp_path, HF_HUB_OFFLINE="1")).json == 6
 
 
