@@ -12,15 +12,15 @@ from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from ..agreement import roll_call, together
+from ..group import Group
 from ..inventory import Entry, entries, local_part
 from ..model_state import access_to, mesh_of
 from ..randomness import generators
-from .files import replacing, sync
+from .checksums import check_files, checksum
+from .manifest import MANIFEST, begin, commit, read_manifest
 from .optimizer_state import check_optimizer, describe_optimizer, restore_optimizer
 from .pieces import Piece, is_cut, piece_of, read_index, read_pieces, share_shape, tensors_in, write_pieces
 from .whole import some
-
-FORMAT, VERSION, MANIFEST = "tp-attention checkpoint", 1, "checkpoint.json"
 
 
 def save_checkpoint(
@@ -45,19 +45,23 @@ def save_checkpoint(
     }
     for kind, generator in generators(mesh.device).items():
         pieces[f"random/{mesh.dp_rank}/{kind}"] = Piece.all_of(generator.get_state())
-    manifest = {"format": FORMAT, "version": VERSION, "frozen": frozen, "extra": json.loads(json.dumps(extra))}
+    manifest = {"frozen": frozen, "extra": json.loads(json.dumps(extra))}
     with together(mesh.world):
         manifest["optimizer"] = optimizer and describe_optimizer(optimizer, found, mesh, pieces)
 
     data = folder / mesh.world.gather_objects(f"shards-{uuid.uuid4().hex[:8]}")[0]
     try:
+        with together(mesh.world):
+            if mesh.rank == 0:
+                begin(data)
         write_pieces(pieces, data, mesh.world)
+        manifest |= _describe_files(data, mesh.world)
     except OSError:
         shutil.rmtree(data, ignore_errors=True)
         raise
     with together(mesh.world):
         if mesh.rank == 0:
-            _commit(folder, data, manifest)
+            commit(data, manifest)
 
 
 def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
@@ -67,8 +71,8 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: torc
     """
     folder, mesh = Path(folder), mesh_of(model)
     roll_call(mesh, mesh.world, "load_checkpoint")
+    manifest = checked_manifest(folder, mesh.world)
     with together(mesh.world):
-        manifest = read_manifest(folder)
         stored = tensors_in(read_index(folder / manifest["shards"]))
         found = {entry.name: entry for entry in _chosen(model, manifest["frozen"])}
         _check_weights(folder, found, stored)
@@ -97,38 +101,31 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: torc
     return manifest["extra"]
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """The description of a checkpoint whose files are all there."""
-    path = folder / MANIFEST
-    if not path.exists():
-        raise FileNotFoundError(f"{folder} holds no complete checkpoint: it has no {MANIFEST}")
-    try:
-        manifest = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise ValueError(f"{path} does not describe a {FORMAT}")
-    if manifest["version"] > VERSION:
-        raise ValueError(f"{folder} has checkpoint format {manifest['version']}; this release reads up to {VERSION}")
-    for name, size in manifest["files"].items():
-        file = folder / manifest["shards"] / name
-        if not file.exists():
-            raise FileNotFoundError(f"the checkpoint is incomplete: {file} is missing")
-        if file.stat().st_size != size:
-            raise ValueError(f"{file} is truncated or changed: it has {file.stat().st_size} bytes, not {size}")
+def checked_manifest(folder: Path, group: Group) -> dict[str, Any]:
+    """The description of a checkpoint whose files are as they were written. Each rank reads some of them."""
+    with together(group):
+        manifest = read_manifest(folder / MANIFEST)
+        data = folder / manifest["shards"]
+        for name, size in manifest["files"].items():
+            if not (file := data / name).exists():
+                raise FileNotFoundError(f"the checkpoint is incomplete: {file} is missing")
+            if file.stat().st_size != size:
+                raise ValueError(f"{file} is truncated or changed: it has {file.stat().st_size} bytes, not {size}")
+        check_files(data, dict(list(manifest.get("checksums", {}).items())[group.rank :: group.size]))
     return manifest
 
 
-def _commit(folder: Path, data: Path, manifest: dict[str, Any]) -> None:
-    names = {".metadata", *(place.relative_path for place in read_index(data).storage_data.values())}
-    files = {name: (data / name).stat().st_size for name in sorted(names)}  # fails if ranks share no file system
-    sync(data / ".metadata")  # torch syncs it before it has flushed it
-    sync(data)
-    with replacing(folder / MANIFEST) as draft:
-        draft.write_text(json.dumps(manifest | {"shards": data.name, "files": files}, indent=1))
-    for stale in folder.glob("shards-" + "[0-9a-f]" * 8):
-        if stale != data:
-            shutil.rmtree(stale, ignore_errors=True)
+def _describe_files(data: Path, group: Group) -> dict[str, dict]:
+    with together(group):
+        for name in () if group.rank else {place.relative_path for place in read_index(data).storage_data.values()}:
+            (data / name).stat()  # fails if the ranks share no file system
+        own = [*data.glob(f"__{group.rank}_*.distcp"), *([] if group.rank else [data / ".metadata"])]
+        found = {path.name: (path.stat().st_size, checksum(path)) for path in own}
+    found = {name: facts for each in group.gather_objects(found) for name, facts in each.items()}
+    return {
+        "files": {name: size for name, (size, _) in found.items()},
+        "checksums": {name: value for name, (_, value) in found.items()},
+    }
 
 
 def _chosen(model: nn.Module, frozen: bool) -> list[Entry]:

@@ -81,11 +81,11 @@ def read_pieces(pieces: dict[str, Piece], folder: Path) -> None:
 
 def read_index(folder: Path) -> Metadata:
     """What a folder holds. torch stores that as a pickle, of which we accept its own few classes and nothing else."""
-    try:
-        with (folder / ".metadata").open("rb") as file:
+    with (folder / ".metadata").open("rb") as file:
+        try:
             return _IndexUnpickler(file).load()
-    except (pickle.UnpicklingError, EOFError, AttributeError, TypeError) as error:
-        raise ValueError(f"{folder / '.metadata'} is no checkpoint index: {error}") from None
+        except Exception as error:  # a bad pickle can raise anything
+            raise ValueError(f"{file.name} is no checkpoint index: {error}") from None
 
 
 def tensors_in(index: Metadata) -> dict[str, TensorStorageMetadata]:

@@ -4,6 +4,7 @@ import pickle
 import resource
 import signal
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from tests.ranks import run_ranks
 from tests.targets import CPU, cases
 from tests.training import adam, fit
 from tp_attention.parallel import agreement
-from tp_attention.parallel.saving import checkpoint, pieces
+from tp_attention.parallel.saving import manifest as manifests
+from tp_attention.parallel.saving import pieces
 
 
 def start(mesh, fsdp=False, family="phi3", **changes):
@@ -87,14 +89,14 @@ def interrupted(mesh, folder, fault):
             tpa.save_checkpoint(folder, model, optimizer)
         return
     if mesh.rank == 0:
-        owner, name = (pieces._Saver, "resolve_data") if fault == "killed writing" else (checkpoint, "sync")
+        owner, name = (pieces._Saver, "resolve_data") if fault == "killed writing" else (manifests, "sync")
         setattr(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(RuntimeError):
         tpa.save_checkpoint(folder, model, optimizer)
 
 
 @pytest.mark.parametrize("fault", ["killed writing", "killed committing", "full disk"])
-def test_a_failed_save_leaves_the_last_good_checkpoint(fault, tmp_path):
+def test_a_failed_save_leaves_the_last_good_checkpoint(fault, tmp_path, monkeypatch):
     run_ranks(2, interrupted, tmp_path, fault, may_die=True)
     model, optimizer = start(tpa.Mesh())
     fit(model, optimizer, range(1), tpa.Mesh())
@@ -102,8 +104,31 @@ def test_a_failed_save_leaves_the_last_good_checkpoint(fault, tmp_path):
     expected = dict(tiny_model("phi3", tie_word_embeddings=True).state_dict())
     close(tpa.full_state_dict(model), expected)
     close(tpa.full_state_dict(tpa.from_pretrained(tmp_path / "export", tpa.Mesh())), expected)
+    counts, write = [], pieces._Saver.resolve_data
+    monkeypatch.setattr(
+        pieces._Saver, "resolve_data", lambda *args: counts.append(len(list(tmp_path.glob("shards-*")))) or write(*args)
+    )
     tpa.save_checkpoint(tmp_path, model)
-    assert len(list(tmp_path.glob("shards-*"))) == 1
+    assert max(counts) == 2 and len(list(tmp_path.glob("shards-*"))) == 1
+
+
+@pytest.mark.parametrize("fate", ["deleted", "damaged", "copied"])
+def test_a_save_deletes_no_shards_but_those_that_it_replaces(fate, tmp_path):
+    model, path, kept = start(tpa.Mesh())[0], tmp_path / "checkpoint.json", tmp_path / "best.json"
+    tpa.save_checkpoint(tmp_path, model, extra="first")
+    text = path.read_text()
+    if fate == "deleted":
+        path.unlink()
+    elif fate == "damaged":
+        path.write_text("mine")
+    else:
+        kept.write_text(text)
+    with pytest.warns(UserWarning, match="moved to") if fate == "damaged" else nullcontext():
+        for _ in range(2):
+            tpa.save_checkpoint(tmp_path, model)
+    assert fate != "damaged" or (tmp_path / "earlier-1" / path.name).read_text() == "mine"
+    path.write_text(text)
+    assert tpa.load_checkpoint(tmp_path, model) == "first" and len(list(tmp_path.glob("shards-*"))) == 2
 
 
 class Evil:
@@ -122,7 +147,8 @@ def damage(folder, fault):
         shard.unlink()
     if fault == "pickle":
         manifest["files"][".metadata"] = (data / ".metadata").write_bytes(pickle.dumps(Evil()))
-    path.write_text(json.dumps(manifest | {"version": 1 + (fault == "newer")}))
+    del manifest["checksums"], manifest["tp-attention checksum"]  # as in format 1, where the other checks matter
+    path.write_text(json.dumps(manifest | {"version": 3 if fault == "newer" else 1}))
     if fault == "no manifest":
         path.unlink()
 
@@ -134,7 +160,7 @@ def damage(folder, fault):
         ("overwritten", {}, "is damaged"),
         ("missing", {}, r"incomplete: .*__0_0\.distcp"),
         ("no manifest", {}, "no complete checkpoint"),
-        ("newer", {}, "format 2"),
+        ("newer", {}, "format 3"),
         ("pickle", {}, "asks for posix.mkdir"),
         (None, {"intermediate_size": 51}, r"gate_proj\.weight has shape \(50, 36\)"),
         (None, {"num_hidden_layers": 3}, r"lacks model\.layers\.2"),

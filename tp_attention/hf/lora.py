@@ -20,7 +20,7 @@ from ..parallel.mesh import Mesh
 from ..parallel.model_state import access_to, mesh_of, state_of
 from ..parallel.randomness import drop_by_rank
 from ..parallel.replicas import sum_gradients
-from ..parallel.saving.files import drafting, open_safetensors, write_safetensors
+from ..parallel.saving.files import drafting, open_safetensors, read_json, write_safetensors
 from ..parallel.saving.whole import load_shares, some, whole_tensors
 from ..parallel.shards import Sharded, convert
 from .compat import Arguments, Method, override
@@ -78,6 +78,7 @@ def read_adapter(name_or_folder: str | os.PathLike) -> tuple[peft.LoraConfig, sa
     folder = fetch(name_or_folder, ADAPTER_FILES)
     if missing := [name for name in ADAPTER_FILES if not (folder / name).exists()]:
         raise FileNotFoundError(f"{name_or_folder} is no adapter in safetensors: it has no {missing[0]}")
+    read_json(folder / ADAPTER_FILES[0])  # PEFT's errors do not name the file
     config = peft.PeftConfig.from_pretrained(str(folder))
     check_options(config)
     return config, open_safetensors(folder / ADAPTER_FILES[1])
