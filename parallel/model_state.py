@@ -21,6 +21,11 @@ class Access:
         tensor = tensor.detach()
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
+    def stored(self, tensor: Tensor) -> Tensor:
+        """The elements that this process has at hand, without communication."""
+        tensor = tensor.detach()
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
     def gradient(self, parameter: Tensor) -> Tensor | None:
         return None if parameter.grad is None else self.read(parameter.grad)
 
@@ -37,7 +42,8 @@ class Access:
 class ModelState:
     mesh: Mesh
     engine_access: Access | None = None  # set once DeepSpeed holds the parameters
-    inputs_checked: bool = False  # the ranks have compared a training batch
+    training_passes: int = 0
+    first_samples: dict[str, Tensor] = field(default_factory=dict)  # of the weights, to tell how far they have moved
     sharded_adapters: set[str] = field(default_factory=set)
     warned: set[str] = field(default_factory=set)  # what is said once
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .group import Group
 from .heads import split_evenly
 from .mesh import Mesh
+from .wrappers import check_deepspeed, watch_for_wrappers
 
 Kind = TypeVar("Kind")
 
@@ -54,6 +55,8 @@ class Sharded(nn.Module):
 
     def cut(self, mesh: Mesh, dims: dict[str, int], slices: tuple[range, ...] | None = None) -> None:
         """Cut each named parameter along its dimension, into `slices` or else evenly."""
+        if not mesh.tp.is_silent:
+            watch_for_wrappers()
         shards = {}
         for name, dim in dims.items():
             if (parameter := getattr(self, name)) is None:
@@ -70,6 +73,10 @@ class Sharded(nn.Module):
         copies = [list(ranks) for _, ranks in groupby(range(mesh.tp_size), slices.__getitem__)]
         self.mesh, self.shards = mesh, shards
         self.holders = mesh.subgroup(copies) if len(copies) < mesh.tp_size else Group()
+
+    def set_deepspeed_parallelism(self, *_: object) -> None:
+        """DeepSpeed calls this on any module that has it, just before it broadcasts the weights."""
+        check_deepspeed(self.mesh)
 
     def full_shape(self, name: str) -> tuple[int, ...]:
         return tuple(getattr(self, name).shape)

@@ -7,6 +7,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from ..parallel.agreement import agree
+from ..parallel.drift import count_pass, is_training
 from ..parallel.model_state import ModelState, state_of
 from ..parallel.randomness import share_rng
 from ..parallel.sequence import gather_sequence, split_sequence
@@ -42,6 +43,8 @@ def run_decoder(decoder: PreTrainedModel, forward: Method, kwargs: Arguments) ->
             return run_decoder(decoder, forward, kwargs | {BATCH: batch})
 
     batch, mesh = kwargs[BATCH], state.mesh
+    if is_training(decoder):
+        count_pass(decoder, state)
     kwargs |= {"position_ids": batch.positions, "attention_mask": ready_mask()}
     if decoder.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
         kwargs["use_cache"] = False
@@ -66,7 +69,7 @@ def run_decoder(decoder: PreTrainedModel, forward: Method, kwargs: Arguments) ->
 def _check(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> None:
     """Compare inputs at the first training step, which also aligns the ranks' dropout; or always, if asked to."""
     _refuse_options(decoder.config, kwargs)
-    mesh, first_step = state.mesh, decoder.training and torch.is_grad_enabled() and not state.inputs_checked
+    mesh, first_step = state.mesh, is_training(decoder) and not state.training_passes
     if (first_step or mesh.check) and not torch.compiler.is_compiling():
         agree(mesh.tp, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS})
         if first_step:
@@ -74,7 +77,6 @@ def _check(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> No
             if mesh.tp_size > 1 and any(getattr(layer.keys, "requires_grad", False) for layer in layers):
                 raise ValueError("a learned cache, as in prefix tuning, would get only a part of its gradient")
             share_rng(mesh.tp, mesh.device)
-            state.inputs_checked = True
 
 
 def _refuse_options(config: PretrainedConfig, kwargs: Arguments) -> None:

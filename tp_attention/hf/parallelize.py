@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from ..kernels.cpu import linear
 from ..parallel.agreement import agree
 from ..parallel.block import Block
+from ..parallel.drift import watch
 from ..parallel.inventory import entries
 from ..parallel.layers import ParallelLinear
 from ..parallel.mesh import Mesh
@@ -35,6 +36,8 @@ def parallelize(model: Model, mesh: Mesh, sequence_parallel: bool = False) -> Mo
             "GroupedQueryAttention, MultiHeadAttention or layer from tpa.parallel"
         )
     entries(model)  # refuses a tie between a sharded and a replicated weight
+    if not is_sharded(model):
+        watch(model)
     return model
 
 

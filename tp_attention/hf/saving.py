@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel
 from ..parallel.agreement import roll_call, together
 from ..parallel.inventory import by_stored_name, entries, stored_shape
 from ..parallel.model_state import access_to, mesh_of
-from ..parallel.saving.files import drafting, write_safetensors
+from ..parallel.saving.files import drafting, move_aside, write_safetensors
 from ..parallel.saving.whole import whole_tensors
 from .compat import Arguments, Method
 
@@ -22,7 +23,8 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
     """Every rank must call it. One tensor at a time is gathered, and rank 0's host memory holds one file."""
     for option in ("push_to_hub", "state_dict", "variant"):
         if kwargs.get(option):
-            raise ValueError(f"save_pretrained on a sharded model does not take {option}")
+            advice = "; if transformers' Trainer passed it, use tpa.Trainer" * (option == "state_dict")
+            raise ValueError(f"save_pretrained on a sharded model does not take {option}{advice}")
     if getattr(model, "peft_config", None):
         raise ValueError("this model holds an adapter: save the PEFT model, or call merge_and_unload first")
     mesh, folder = mesh_of(model), Path(kwargs["save_directory"])
@@ -66,7 +68,10 @@ def _describe(model: PreTrainedModel, draft: Path, split: StateDictSplit) -> Non
 
 
 def _remove_other_weights(folder: Path, new: set[str]) -> None:
-    """An earlier save that was split differently would shadow this one."""
+    """An earlier save that was split differently would shadow this one, and transformers would apply an adapter."""
+    if (folder / "adapter_config.json").exists():
+        aside = move_aside([*folder.glob("adapter_model.*"), folder / "adapter_config.json"], folder)
+        warnings.warn(f"{folder} held an adapter, which would change the new model; it is now in {aside}", stacklevel=2)
     for pattern in ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"):
         for path in folder.glob(pattern):
             if path.name not in new:

@@ -1,6 +1,5 @@
 """transformers' `Trainer` for a sharded model."""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,10 +14,12 @@ from ..parallel.agreement import together
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import mesh_of
 from ..parallel.saving.checkpoint import load_checkpoint, save_checkpoint
-from ..parallel.saving.files import write_safetensors
+from ..parallel.saving.checksums import check_files, checksum
+from ..parallel.saving.files import drafting, replacing, write_pickle, write_safetensors
 from ..parallel.saving.whole import full_state_dict
 from ..parallel.shards import convert
 from ..parallel.training import clip_grad_norm_, data_parallel
+from ..parallel.wrappers import check_elementwise
 
 if TYPE_CHECKING:
     import accelerate
@@ -59,6 +60,11 @@ class _ByReplica(accelerate.Accelerator):
         model = super().prepare_model(model, False, evaluation_mode=True)  # autocast, and no DDP over all ranks
         return model if evaluation_mode or self.mesh.dp_size == 1 else data_parallel(model, self.mesh)
 
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self.mesh.tp_size > 1:  # however it was made
+            check_elementwise(optimizer)
+        return super().prepare_optimizer(optimizer, *args, **kwargs)
+
     def clip_grad_norm_(self, parameters: object, max_norm: float, norm_type: float = 2) -> Tensor:
         if self.scaler is not None:  # spreads one rank's overflow to all, so that all skip the step
             clip_grad_norm_(self.sharded_model, torch.inf)
@@ -81,6 +87,8 @@ class Trainer(transformers.Trainer):
                 "tpa.init's mesh, and on CPU set use_cpu=True"
             )
         self.accelerator.mesh, self.accelerator.sharded_model = mesh, self.model
+        for optimizer in (self.optimizer, *(self.optimizer_cls_and_kwargs or ())[:1]) if mesh.tp_size > 1 else ():
+            check_elementwise(optimizer)
 
     def create_accelerator_and_postprocess(self) -> None:
         _refuse_options(self.args)
@@ -97,22 +105,25 @@ class Trainer(transformers.Trainer):
             self.model.save_pretrained(folder)
         with together(self.mesh.world):
             if self.mesh.rank == 0:
-                folder.mkdir(parents=True, exist_ok=True)
                 if state is not None:
-                    write_safetensors(state, folder / "model.safetensors", {"format": "pt"})
+                    with replacing(folder / "model.safetensors") as draft:
+                        write_safetensors(state, draft, {"format": "pt"})
                 if self.processing_class is not None:
-                    self.processing_class.save_pretrained(folder)
+                    with drafting(folder) as draft:
+                        self.processing_class.save_pretrained(draft)
         if _internal_call and self.args.save_only_model:
             self._save_ours(folder, None)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        self._save_ours(output_dir, self.optimizer)
+        checksums = {}
         with together(self.mesh.world):
-            if self.mesh.rank == 0:
-                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
+            if self.mesh.rank == 0:  # whose `extra` is the one that is saved
+                write_pickle(self.lr_scheduler.state_dict(), path := Path(output_dir, "scheduler.pt"))
+                checksums[path.name] = checksum(path)
+        self._save_ours(output_dir, self.optimizer, checksums)
 
-    def _save_ours(self, folder: str | os.PathLike, optimizer: torch.optim.Optimizer | None) -> None:
-        save_checkpoint(folder, self.model, optimizer, frozen=not hasattr(self.model, "peft_config"))
+    def _save_ours(self, folder: str | Path, optimizer: torch.optim.Optimizer | None, extra: object = None) -> None:
+        save_checkpoint(folder, self.model, optimizer, extra=extra, frozen=not hasattr(self.model, "peft_config"))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self.mesh.world.gather_objects(None)  # the first rank may still be writing Trainer's own files
@@ -120,7 +131,7 @@ class Trainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and Path(checkpoint, "scheduler.pt").exists():
-            load_checkpoint(checkpoint, self.model, self.optimizer)
+            check_files(Path(checkpoint), load_checkpoint(checkpoint, self.model, self.optimizer) or {})
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
 
     def _load_best_model(self) -> None:

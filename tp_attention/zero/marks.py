@@ -71,6 +71,12 @@ class ZeroAccess(Access):
         with require("deepspeed").zero.GatheredParameters([tensor]):  # does nothing below ZeRO-3
             return tensor.detach().clone()
 
+    def stored(self, tensor: Any) -> Tensor:
+        if getattr(tensor, "ds_tensor", None) is None:
+            return tensor.detach()
+        start = dist.get_rank(tensor.ds_process_group) * tensor.ds_tensor.numel()
+        return tensor.ds_tensor.detach()[: max(0, tensor.ds_numel - start)]  # without ZeRO-3's padding
+
     def gradient(self, parameter: Tensor) -> Tensor | None:
         return require("deepspeed").utils.safe_get_full_grad(parameter) if parameter.requires_grad else None
 
