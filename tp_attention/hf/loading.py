@@ -1,8 +1,8 @@
 """Build a sharded transformers model without ever holding the whole of it."""
 
-import json
 import os
 import warnings
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -15,9 +15,10 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from ..parallel.agreement import agree, together
 from ..parallel.block import Block
+from ..parallel.group import Group
 from ..parallel.inventory import entries
 from ..parallel.mesh import Mesh
-from ..parallel.saving.files import open_safetensors
+from ..parallel.saving.files import open_safetensors, read_json
 from ..parallel.saving.whole import load_shares, some
 from ..parallel.shards import Sharded
 from .compat import initialize
@@ -26,6 +27,10 @@ from .hub import TEXT_FILES, WEIGHT_FILES, fetch
 from .model import shard_model
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+LARGEST = {
+    "num_hidden_layers": 2**10, "num_attention_heads": 2**10, "num_key_value_heads": 2**10, "head_dim": 2**16,
+    "hidden_size": 2**20, "intermediate_size": 2**24, "vocab_size": 2**24,
+}  # fmt: skip
 
 if TYPE_CHECKING:
 
@@ -68,8 +73,8 @@ def from_pretrained(
     config.name_or_path = str(name_or_folder)
     first_rows = {name: tensor[:1] for name, tensor in stored.items() if tensor.get_shape()}
     agree(mesh.tp, "from_pretrained", first_rows)
-    head, embedding = first_rows.get("lm_head.weight"), first_rows.get("model.embed_tokens.weight")
-    if head is not None and embedding is not None and not torch.equal(head, embedding):
+    head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
+    if config.tie_word_embeddings and head and embedding and _differ(head, embedding, mesh.tp):
         config.tie_word_embeddings = False  # as transformers does, trust the weights over the config
     if dtype in (None, "auto"):
         dtype = config.dtype or next(row.dtype for row in first_rows.values() if row.is_floating_point())
@@ -88,6 +93,13 @@ def from_pretrained(
         initialize(model, head_module)
         for parameter in head_module.parameters():
             mesh.tp.broadcast(parameter.detach())
+    used = {name.removeprefix(prefix) for name in source}
+    if config.tie_word_embeddings:  # a model without a head has all of it in the embedding
+        used.add("lm_head.weight")
+    if unused := [name for name in stored if name not in used and not name.endswith("rotary_emb.inv_freq")]:
+        warnings.warn(f"{type(model).__name__} does not use the checkpoint's {some(unused)}", stacklevel=2)
+    if (folder / "adapter_config.json").exists():
+        warnings.warn(f"the adapter in {name_or_folder} is not applied; tpa.load_adapter does that", stacklevel=2)
     shapes = {name: tuple(tensor.get_shape()) for name, tensor in source.items()}
     load_shares(model, [entry for entry in found if entry.name not in new], source, shapes)
     if model.can_generate() and (folder / "generation_config.json").exists():
@@ -143,10 +155,8 @@ def skeleton(
 def read_config(folder: Path, **changes: object) -> PretrainedConfig:
     """The config, from a folder or a JSON file, of a model that we can shard. No code from the folder runs."""
     path = folder / "config.json" if folder.is_dir() else folder
-    try:
-        settings = json.loads(path.read_bytes())
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    settings = read_json(path)
+    check_sizes(settings | changes)
     family_of(transformers.PretrainedConfig(model_type=settings.get("model_type")))
     try:
         kind = transformers.CONFIG_MAPPING[settings["model_type"]]
@@ -159,16 +169,30 @@ def read_config(folder: Path, **changes: object) -> PretrainedConfig:
     return config
 
 
+def check_sizes(settings: Mapping[str, object]) -> None:
+    """Even a model without weights would take hours, or all memory, to build at an absurd size."""
+    for key, most in LARGEST.items():
+        if isinstance(size := settings.get(key), int | float) and not 0 < size <= most:
+            raise ValueError(f"{key} must be from 1 to {most}, got {size}")
+
+
 def stored_tensors(folder: Path) -> dict[str, Any]:
     """Every tensor of a checkpoint as a lazy slice, by name."""
     if (folder / WEIGHTS).exists():
         names = [WEIGHTS]
     elif (folder / WEIGHTS_INDEX).exists():
-        names = sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+        names = sorted(set(read_json(folder / WEIGHTS_INDEX)["weight_map"].values()))
     else:
         raise FileNotFoundError(f"{folder} has no {WEIGHTS} and no {WEIGHTS_INDEX}; only safetensors are read")
     files = [open_safetensors(folder / name) for name in names]
     return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
+
+
+def _differ(first: Any, second: Any, group: Group) -> bool:
+    """Whether two tensors in files do. The ranks take turns at their rows."""
+    shape = first.get_shape()
+    pieces = [slice(start, min(start + 1024, shape[0])) for start in range(0, shape[0], 1024)][group.rank :: group.size]
+    return shape != second.get_shape() or any(group.gather_objects(any(not first[p].equal(second[p]) for p in pieces)))
 
 
 def _allocate(model: nn.Module, device: torch.device) -> None:

@@ -2,33 +2,49 @@
 
 import json
 import os
-import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 
-from ..attention.grouped_query import GroupedQueryAttention
 from ..cache.layer import Layer, from_stored
 from ..cache.store import Store
 from ..parallel.agreement import roll_call, together
 from ..parallel.collectives import pad_to
 from ..parallel.group import Group
-from ..parallel.inventory import entries
-from ..parallel.model_state import access_to, mesh_of
+from ..parallel.model_state import mesh_of
+from ..parallel.saving.checksums import BLANK, SEAL, check_version, seal
 from ..parallel.saving.files import open_safetensors, replacing, write_safetensors
+from .identity import difference, first_identity, settings_of, weights_of
 
-FORMAT, VERSION = "tp-attention cache", 1
+FORMAT, VERSION = "tp-attention cache", 2
 
 
 def read_header(path: str | os.PathLike) -> dict[str, Any]:
-    header = json.loads((open_safetensors(path).metadata() or {}).get(FORMAT, "null"))
-    if header is None:
+    """Of a file that is as it was written."""
+    metadata = open_safetensors(path).metadata() or {}
+    if FORMAT not in metadata:
         raise ValueError(f"{path} is not a saved ShardedCache")
-    if header["version"] > VERSION:
-        raise ValueError(f"{path} has cache format {header['version']}; this release reads up to {VERSION}")
+    try:
+        header = dict(json.loads(metadata[FORMAT]))
+    except (ValueError, TypeError, RecursionError):
+        header = {}
+    check_version(path, "cache", header.get("version"), VERSION, SEAL in metadata)
+    for key, kind in {"length": int, "batch_size": int, "notes": dict, "model": dict}.items():
+        if type(header.get(key)) is not kind or (kind is int and header[key] < 0):
+            raise ValueError(f"{path} is damaged: its header has no valid {key}")
     return header
+
+
+def check_target(path: str | os.PathLike) -> None:
+    """A save replaces an earlier cache, even a damaged one, and nothing else."""
+    if os.path.exists(path) and os.path.getsize(path):
+        with open(path, "rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            if size > 10**8 or f'"{FORMAT}"'.encode() not in file.read(size):
+                raise FileExistsError(f"{path} exists and is no saved cache, so it is not replaced; use another name")
 
 
 def save(store: Store, model: nn.Module, path: str | os.PathLike, notes: dict[str, str]) -> None:
@@ -37,7 +53,8 @@ def save(store: Store, model: nn.Module, path: str | os.PathLike, notes: dict[st
     store.settle()
     rows, length = store.rows or store.sequences, int(store.lengths[0, 0])
     store.check_room(rows, 0)
-    header = {"version": VERSION, "model": _identity(model), "length": length, "batch_size": rows, "notes": notes}
+    identity = settings_of(model) | weights_of(model)
+    header = {"version": VERSION, "model": identity, "length": length, "batch_size": rows, "notes": notes}
     tensors = {"token_ids": store.ids[:rows, :length].cpu()}
     for index, layer in enumerate(store.layers):
         tokens = range(int(store.oldest[index].max()), length)
@@ -46,24 +63,27 @@ def save(store: Store, model: nn.Module, path: str | os.PathLike, notes: dict[st
                 tensors[f"layers.{index}.{name}"] = whole
     with together(mesh.tp):
         if mesh.tp_rank == 0:
+            check_target(path)
             with replacing(Path(path)) as draft:
-                write_safetensors(tensors, draft, {FORMAT: json.dumps(header)})
+                write_safetensors(tensors, draft, {FORMAT: json.dumps(header), SEAL: BLANK})
+                seal(draft)
 
 
 def load(store: Store, model: nn.Module, path: str | os.PathLike) -> dict[str, str]:
     mesh = mesh_of(model)
     roll_call(mesh, mesh.tp, "ShardedCache.load")
-    identity = _identity(model)
     with together(mesh.tp):
         header, file = read_header(path), open_safetensors(path)
-        rows, length = header["batch_size"], header["length"]
-        for aspect, value in identity.items():
-            if header["model"][aspect] != value:
-                raise ValueError(f"{path} was saved from another model: its {aspect} differ")
+    rows, length = header["batch_size"], header["length"]
+    identity = first_identity(model) if header["version"] == 1 else settings_of(model) | weights_of(model)
+    with together(mesh.tp):
+        if reason := difference({"weights": None} | header["model"], identity):
+            raise ValueError(f"{path} was saved from another model: {reason}")
         if rows > store.sequences:
             raise ValueError(f"{path} has batch_size={rows}, and this cache {store.sequences}")
         if length > store.max_tokens:
             raise ValueError(f"{path} holds {length} tokens, more than max_tokens={store.max_tokens}")
+        _check_tensors(path, file, store, rows, length)
     store.crop(0)
     names, oldest = set(file.keys()), []
     for index, layer in enumerate(store.layers):
@@ -96,18 +116,17 @@ def _gather(group: Group, layer: Layer, tensor: Tensor, tokens: range) -> Tensor
     return whole.view(tensor.dtype)
 
 
-def _identity(model: nn.Module) -> dict[str, int]:
-    """Checksums of all that decides K and V, equal at every TP size and for bfloat16 weights held in float32."""
-    mesh, read = mesh_of(model), access_to(model).read
-    sums: dict[str, int] = {}
-    for entry in entries(model, buffers=False, ties=False):
-        bits = read(entry.tensor).bfloat16().view(torch.int16)
-        sums[entry.name] = sum(int(rows.sum()) for rows in bits.flatten().split(1 << 24)) if entry.is_owned(mesh) else 0
-    weights = [sum(shares) for shares in zip(*mesh.tp.gather_objects(list(sums.values())), strict=True)]
-    layers = [
-        [m.num_heads, m.num_kv_heads, m.head_dim, m.window, m.softcap, m.scaling, getattr(m.rope, "settings", None)]
-        for m in model.modules()
-        if isinstance(m, GroupedQueryAttention)
-    ]
-    facts = {"attention or RoPE settings": layers, "weights": sorted(weights)}
-    return {aspect: zlib.crc32(json.dumps(value, sort_keys=True).encode()) for aspect, value in facts.items()}
+def _check_tensors(path: str | os.PathLike, file: safe_open, store: Store, rows: int, length: int) -> None:
+    """Format 1 has no checksum, so its header may not describe its tensors."""
+    shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    fits = shapes.get("token_ids", [rows, length]) == [rows, length]
+    for index, layer in enumerate(store.layers):
+        name = f"layers.{index}.states"
+        shape = shapes.get(name, [])
+        expected = [2, rows, layer.heads.plan[-1].kv.stop, *shape[3:4], layer.states.shape[-1]]
+        fits = fits and shape == expected and len(shape) == 5
+        fits = fits and length - layer.first_needed(length) <= shape[3] <= length
+        is_fp8 = fits and file.get_slice(name).get_dtype() == "F8_E4M3"
+        fits = fits and shapes.get(f"layers.{index}.exponents") == (shape[:4] if is_fp8 else None)
+    if not fits:
+        raise ValueError(f"{path} is damaged: its tensors are not those of {rows} rows of {length} tokens")

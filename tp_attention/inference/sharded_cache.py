@@ -34,11 +34,20 @@ class ShardedCache(StoreCache):
             raise ValueError(f"{type(model).__name__} has no GroupedQueryAttention; pass it to tpa.parallelize first")
         if max_tokens < 1 or batch_size < 1:
             raise ValueError(f"max_tokens and batch_size must be positive, got {max_tokens} and {batch_size}")
+        if max_tokens * batch_size >= 2**31:
+            raise ValueError(f"max_tokens × batch_size must be below 2**31, got {max_tokens} × {batch_size}")
         weight = self.attentions[0].q_proj.weight
         if (dtype := dtype or weight.dtype) not in _DTYPES:
             raise ValueError(f"a cache cannot be stored as {dtype}; use one of {', '.join(map(str, _DTYPES))}")
         shapes = [LayerShape(each.heads, each.head_dim, each.window) for each in self.attentions]
-        super().__init__(Store(shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype))
+        try:
+            super().__init__(Store(shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype))
+        except RuntimeError as error:
+            if "allocate" not in str(error):
+                raise
+            raise torch.OutOfMemoryError(
+                f"a cache of max_tokens={max_tokens} and batch_size={batch_size} does not fit; see `tp-attention plan`"
+            ) from error
         self.runner = DecodeRunner(self.model, self.store, self.mesh)
         self.chunk_size = 4096 if weight.is_cuda else 512  # a transformers model feeds prompts in pieces of this many
         self.on_prefill: Callable[[int], object] | None = None  # called with the tokens of each finished piece
