@@ -159,6 +159,7 @@ def resume(mesh, folder, stage, saves):
         return None
     fit_engine(engine, range(2, 4), mesh)
     engine.save_pretrained(folder / "whole")
+    assert engine.save_16bit_model(folder)
     return tpa.full_state_dict(engine)
 
 
@@ -167,6 +168,7 @@ def test_a_checkpoint_resumes_exactly_at_its_layout_only_and_whole_weights_can_b
     unbroken, resumed = (run_ranks(4, resume, tmp_path, stage, saves, tp=2)[0] for saves in (True, False))
     assert all(torch.equal(unbroken[name], resumed[name]) for name in unbroken)
     close(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "whole").state_dict()), unbroken)
+    close(torch.load(tmp_path / "pytorch_model.bin"), unbroken)
     run_ranks(2, resume, tmp_path, stage, False, tp=1)
 
 
@@ -229,6 +231,9 @@ def test_the_mpu_and_the_marks_work_by_hand_and_deepspeeds_own_arguments_pass_th
         ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}, "zero_hpz_partition_size"),
         ({"optimizer": {"type": "Lamb"}}, "Lamb works on whole tensors"),
         ({"torch_autocast": {"enabled": True, "dtype": "float16"}}, "torch_autocast.dtype"),
+        ({"gradient_clipping": "auto"}, '"auto" for gradient_clipping'),
+        ({"zero_optimization": {"stage": "auto"}}, '"auto" for zero_optimization.stage'),
+        ({"bf16": {"enabled": "auto"}}, '"auto" for bf16.enabled'),
     ],
 )
 def test_settings_that_would_compute_something_wrong_are_refused_by_name(change, message):

@@ -5,6 +5,8 @@ Each token is an int32: its id, and the flags below. A checksum follows the last
 
 import hashlib
 import json
+import os
+import sys
 import zlib
 from collections.abc import Iterator
 from functools import lru_cache
@@ -66,6 +68,9 @@ def pack(files: list[str], tokenizer: PreTrainedTokenizerBase, length: int, fold
     path = folder / f"tokens-1-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.bin"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
+        if path.exists() and os.environ.get("LOCAL_RANK", "0") == "0" and not _is_intact(path):  # once a host
+            print(f"warning: {path} is damaged: its checksum is wrong, so it is made anew", file=sys.stderr)
+            path.unlink()
         if not path.exists():
             with replacing(path) as draft, draft.open("wb") as out:
                 checksum = 0
@@ -76,6 +81,13 @@ def pack(files: list[str], tokenizer: PreTrainedTokenizerBase, length: int, fold
                     raise ValueError(f"{', '.join(files)}: there is no text to learn from")
                 out.write(np.uint32(checksum).tobytes())
     return path
+
+
+def _is_intact(path: Path) -> bool:
+    if path.stat().st_size <= 4:
+        return False
+    data = np.memmap(path, np.uint8, "r")
+    return np.uint32(zlib.crc32(data[:-4].data)).tobytes() == data[-4:].tobytes()
 
 
 def _fill_rows(runs: Iterator[Run], length: int) -> Iterator[bytes]:
@@ -106,7 +118,7 @@ def _read(file: str, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
                     yield from _row(json.loads(line), tokenizer) if line.strip() else ()
                 except json.JSONDecodeError as error:
                     raise ValueError(f"{file}, line {number}: not JSON ({error.msg}, column {error.colno})") from None
-                except ValueError as error:
+                except (ValueError, RecursionError) as error:
                     raise ValueError(f"{file}, line {number}: {error}") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text ({error.reason})") from None

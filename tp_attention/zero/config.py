@@ -1,11 +1,14 @@
 """Read a DeepSpeed configuration, and refuse the settings that would compute something wrong on shards."""
 
 import os
+from collections import Counter
+from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from ..optional import require
+from ..parallel.wrappers import check_elementwise
 
 # Each of these shards the model again, or forms groups of adjacent ranks, which here hold different slices.
 _CONFLICTS = {
@@ -21,7 +24,8 @@ _CONFLICTS = {
     "zero_optimization.zero_quantized_gradients": False,
 }
 
-_PER_TENSOR_OPTIMIZERS = ("lamb", "muon", "onebit", "zeroone", "adafactor", "muadam", "musgd")
+# For ZeRO's sizes, DeepSpeed reads "auto" as its default. For these it crashes, or trains otherwise than was meant.
+_NEED_VALUES = ("train_", "gradient_", "optimizer.", "scheduler.", "bf16.", "bfloat16.", "fp16.", "amp.")
 
 
 def read_config(config: dict[str, Any] | str | os.PathLike | None) -> dict[str, Any]:
@@ -33,8 +37,11 @@ def read_config(config: dict[str, Any] | str | os.PathLike | None) -> dict[str, 
     hjson = require("hjson", "deepspeed")  # DeepSpeed's own reader, which allows comments
 
     try:
-        settings = hjson.loads(Path(config).read_text("utf-8-sig"), object_pairs_hook=dict)
-    except ValueError as error:
+        text = Path(config).read_text("utf-8-sig")
+        settings = hjson.loads(text, object_pairs_hook=_without_repeats)
+        if not settings and "{" not in text:
+            raise ValueError("it is empty")
+    except (ValueError, RecursionError, IndexError) as error:
         raise ValueError(f"{config} is no DeepSpeed configuration: {error}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{config} is no DeepSpeed configuration: it holds no JSON object")
@@ -59,9 +66,34 @@ def check_config(settings: dict[str, Any]) -> None:
             "under ZeRO-0, torch_autocast in float16 skips an overflowed step on some ranks only; "
             "set torch_autocast.dtype to bfloat16, or use fp16.enabled"
         )
-    check_optimizer(setting(settings, "optimizer.type") or "")
+    check_elementwise(str(setting(settings, "optimizer.type")))
+    for path in automatic(settings):
+        if path.startswith(_NEED_VALUES) or path == "zero_optimization.stage":
+            raise ValueError(
+                f'the DeepSpeed config has "auto" for {path}, which only `tp-attention train` and transformers\' '
+                "Trainer fill in; give it a value"
+            )
 
 
-def check_optimizer(name: str) -> None:
-    if any(kind in name.lower() for kind in _PER_TENSOR_OPTIMIZERS):
-        raise ValueError(f"{name} works on whole tensors and would see only shards; set the optimizer to AdamW or Lion")
+def automatic(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """The dotted path of each "auto"."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from automatic(value, f"{prefix}{key}.")
+        elif isinstance(value, str) and value == "auto":
+            yield f"{prefix}{key}"
+
+
+def put(settings: dict[str, Any], path: str, value: object) -> None:
+    *sections, key = path.split(".")
+    for section in sections:
+        if not isinstance(settings := settings.setdefault(section, {}), dict):
+            raise ValueError(f"{section} in the DeepSpeed config must be a section, got {settings!r}")
+    settings[key] = value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} stands twice")
+    return dict(pairs)

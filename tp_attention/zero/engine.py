@@ -10,8 +10,9 @@ import torch.distributed as dist
 from ..optional import require
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import mesh_of, state_of
-from .checkpoint import load, save
-from .config import check_config, check_optimizer, read_config
+from ..parallel.wrappers import check_elementwise
+from .checkpoint import load, save, save_whole_weights
+from .config import check_config, read_config
 from .corrections import correct
 from .marks import DeepSpeedMPU, ZeroAccess, mark_for_deepspeed
 
@@ -43,7 +44,7 @@ def initialize_deepspeed(
     if kwargs.get("mesh_param"):
         raise ValueError("mesh_param is DeepSpeed's sequence parallelism; shard with sequence_parallel=True instead")
     if isinstance(kwargs.get("optimizer"), torch.optim.Optimizer):
-        check_optimizer(type(kwargs["optimizer"]).__name__)
+        check_elementwise(kwargs["optimizer"])
 
     if not dist.is_initialized():  # one plain process: DeepSpeed would go looking for MPI
         dist.init_process_group(
@@ -57,9 +58,11 @@ def initialize_deepspeed(
         args=args, model=model, mpu=DeepSpeedMPU(mesh), config=settings if config or not from_args else None, **kwargs
     )
     engine = results[0]
-    check_optimizer(type(engine.basic_optimizer).__name__)
+    check_elementwise(engine.basic_optimizer)
     correct(engine)
     state_of(model).engine_access = ZeroAccess(engine.optimizer)
     engine.save_checkpoint = partial(save, engine, mesh)
     engine.load_checkpoint = partial(load, engine, mesh)
+    engine.save_16bit_model = partial(save_whole_weights, engine, mesh)
+    engine._copy_recovery_script = lambda _: None  # `save` does it, where all ranks hear of a failure
     return results
