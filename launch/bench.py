@@ -14,6 +14,7 @@ from ..hf.loading import from_config
 from ..inference.sharded_cache import ShardedCache
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import mesh_of
+from .footprint import Footprint
 from .models import dtypes, model_or_shape
 from .ranks import choose_layout, run_on_ranks
 from .table import table
@@ -26,6 +27,11 @@ def run(args: Namespace) -> int:
         raise ValueError("--shard-of times one rank alone; leave out --tp")
     config = model_or_shape(
         args, args.shard_of or layout.tp, "smollm2-135m" if layout.device == "cpu" else "llama-3-8b"
+    )
+    dtype, kv_dtype = dtypes(args, torch.float32 if layout.device == "cpu" else torch.bfloat16)
+    tokens = max([*(args.context or [1] if "decode" in args.work else [1]), args.tokens or 1])
+    Footprint(config, args.shard_of or layout.tp, dtype, kv_dtype, args.batch).check_fits(
+        layout, tokens, "a smaller job"
     )
     return run_on_ranks(layout, bench, args, config)
 

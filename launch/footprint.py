@@ -1,7 +1,10 @@
 """The bytes that each rank holds and sends, from the shard description of a model without weights."""
 
 import math
+import os
 from bisect import bisect_right
+from collections import Counter
+from itertools import groupby
 
 import torch
 from transformers import PretrainedConfig
@@ -10,6 +13,7 @@ from ..cache.layer import FP8, slots_needed
 from ..hf.loading import skeleton
 from ..parallel.inventory import entries
 from ..parallel.mesh import Mesh
+from .ranks import Layout, host_memory
 
 
 class Footprint:
@@ -20,6 +24,8 @@ class Footprint:
         self.config, self.tp, self.dtype, self.kv_dtype, self.batch = config, tp, dtype, kv_dtype, batch
         self.attentions = [layer.self_attn for layer in model.base_model.layers]
         self.plan = self.attentions[0].plan
+        self._holders = {kv: [each.q for each in ranks] for kv, ranks in groupby(self.plan, lambda each: each.kv)}
+        self._windows = Counter(each.window for each in self.attentions)
         self.weights = [0] * tp
         for entry in entries(model, ties=False):
             size = math.prod(entry.shape) * entry.tensor.itemsize
@@ -29,11 +35,11 @@ class Footprint:
 
     def holders(self, rank: int) -> list[range]:
         """The query heads of each rank that has this one's KV heads."""
-        return [other.q for other in self.plan if other.kv == self.plan[rank].kv]
+        return self._holders[self.plan[rank].kv]
 
     def cache(self, rank: int, tokens: int) -> int:
         vector = self.attentions[0].head_dim * self.kv_dtype.itemsize + (self.kv_dtype == FP8)
-        slots = sum(slots_needed(tokens, each.window, len(self.holders(rank))) for each in self.attentions)
+        slots = sum(n * slots_needed(tokens, window, len(self.holders(rank))) for window, n in self._windows.items())
         return 2 * self.batch * len(self.plan[rank].kv) * slots * vector
 
     def sent(self, rank: int, tokens: int) -> int:
@@ -42,10 +48,11 @@ class Footprint:
             return 0
         config, size, holders = self.config, self.dtype.itemsize, self.holders(rank)
         total = (config.hidden_size + -(-config.vocab_size // self.tp)) * size  # the embedding and the logits
+        widest = max(map(len, holders))
         for each in self.attentions:
             total += 2 * config.hidden_size * size + (2 * 4 if each.qk_norm == "full" else 0)
             if len(holders) > 1 and not (each.window and each.window < tokens):  # queries out, float32 results back
-                total += max(map(len, holders)) * (each.head_dim * size + len(holders) * (each.head_dim + 1) * 4)
+                total += widest * (each.head_dim * size + len(holders) * (each.head_dim + 1) * 4)
         return total * self.batch
 
     def longest_context(self, memory: int) -> int | None:
@@ -57,6 +64,21 @@ class Footprint:
         lengths = range(1, 2**40)
         longest = bisect_right(lengths, memory, key=fullest)
         return None if longest == len(lengths) else longest
+
+    def check_fits(self, layout: Layout, tokens: int = 0, advice: str = "more ranks") -> None:
+        """Refuse weights and a cache that exceed the machine, whatever else a job needs."""
+        needs = [(self.weights[rank], self.cache(rank, tokens)) for rank in range(layout.tp)]
+        if layout.device == "cuda":
+            (weights, cache), memory = max(needs, key=sum), torch.cuda.get_device_properties(0).total_memory
+        else:  # the ranks of a host share its memory
+            here = int(os.environ.get("LOCAL_WORLD_SIZE", layout.tp))
+            (weights, cache), memory = map(sum, zip(*needs[:here], strict=True)), host_memory()
+        if weights + cache > memory:
+            what = f"a cache of {tokens} tokens ({readable(cache)}) and " * bool(tokens)
+            raise ValueError(
+                f"{what}the weights ({readable(weights)}) do not fit in {readable(memory)}; try {advice} "
+                "(see `tp-attention plan`)"
+            )
 
 
 def readable(size: float) -> str:

@@ -7,7 +7,7 @@ from argparse import Namespace
 import torch
 from torch import Tensor
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, TextStreamer
+from transformers import AutoModelForCausalLM, LogitsProcessorList, PreTrainedTokenizerBase, TextStreamer
 
 from ..hf.loading import from_pretrained
 from ..inference.sharded_cache import ShardedCache
@@ -65,7 +65,8 @@ def _generate(mesh: Mesh, job: Job) -> None:
             stream.start += time.perf_counter() - saving_started
         out = model.generate(
             ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=args.max_new_tokens,
-            do_sample=bool(sampling), num_beams=1, cache_implementation=None, streamer=stream, **sampling,
+            do_sample=bool(sampling), num_beams=1, cache_implementation=None, streamer=stream,
+            logits_processor=LogitsProcessorList([_refuse_nan]), **sampling,
         )  # fmt: skip
 
     new, times = out[0, len(job.ids) :].tolist(), stream.times
@@ -78,6 +79,15 @@ def _generate(mesh: Mesh, job: Job) -> None:
         )
     elif not args.json:
         say(f"{unread} tokens read at {prefill:.0f}/s, {len(new)} written" + (f" at {decode:.1f}/s" if decode else ""))
+
+
+def _refuse_nan(ids: Tensor, scores: Tensor) -> Tensor:
+    if not scores.amax(-1).isfinite().all():
+        raise ValueError(
+            f"the logits for token {ids.shape[1] + 1} are NaN or infinite: the weights are damaged or have diverged, "
+            "or float16 has overflowed (try --dtype bfloat16)"
+        )
+    return scores
 
 
 def _reuse(cache: ShardedCache, job: Job) -> None:

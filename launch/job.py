@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import os
 import sys
 from argparse import Namespace
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 
-from ..inference.cache_file import read_header
+from ..inference.cache_file import check_target, read_header
 from ..positions.rope import rope_settings
-from .footprint import Footprint, readable
+from .footprint import Footprint
 from .models import checked_config, dtypes, fetch_weights, load_tokenizer
 from .ranks import Layout, say
 from .text import encode_chat, shared_length
@@ -50,13 +49,13 @@ def read_prompt(args: Namespace) -> str:
 
 def prepare(args: Namespace, layout: Layout, text: str) -> Job:
     config, tokenizer = checked_config(args.model, layout.tp), load_tokenizer(args.model)
-    saved: dict[str, Any] = read_header(args.load_cache) if args.load_cache else {"length": 0, "notes": {}}
-    if args.load_cache and not {"text", "token_ids"} <= saved["notes"].keys():
-        raise ValueError(f"{args.load_cache} was not written by --save-cache, so its text is unknown")
-    if not text.startswith(earlier := saved["notes"].get("text", "")):
+    saved = _saved_cache(args.load_cache)
+    if not text.startswith(earlier := saved["text"]):
         text = earlier + SEPARATOR + text
     if args.save_cache and (Path(args.save_cache).is_dir() or not Path(args.save_cache).parent.is_dir()):
         raise ValueError(f"--save-cache needs a file in a folder that exists, got {args.save_cache}")
+    if args.save_cache:
+        check_target(args.save_cache)
 
     def encode(text: str) -> list[int]:
         if args.raw or not tokenizer.chat_template:
@@ -66,7 +65,7 @@ def prepare(args: Namespace, layout: Layout, text: str) -> Job:
     ids = encode(text)
     lasting = shared_length(ids[:-1], encode(f"{text}{SEPARATOR}?")) if args.save_cache else 0
     capacity = max(len(ids) + args.max_new_tokens, saved["length"])
-    changes = json.loads(saved["notes"].get("config_changes", "{}"))
+    changes = saved["changes"]
     kind, factor = args.rope_scaling or (None, None)
     if kind and (factor or not changes):
         changes = _scaled_rope(config, kind, factor, capacity)
@@ -74,7 +73,8 @@ def prepare(args: Namespace, layout: Layout, text: str) -> Job:
         say(f"warning: the prompt's {len(ids)} tokens exceed the model's {trained}; --rope-scaling yarn extends that")
 
     dtype, kv_dtype = dtypes(args, torch.float32 if layout.device == "cpu" else config.dtype or torch.bfloat16)
-    _check_memory(Footprint(config, layout.tp, dtype, kv_dtype), capacity, layout)
+    advice = "a lower --max-new-tokens, --kv-dtype fp8 or more ranks"
+    Footprint(config, layout.tp, dtype, kv_dtype).check_fits(layout, capacity, advice)
     if args.adapter:
         from ..hf.lora import read_adapter
 
@@ -97,15 +97,14 @@ def _scaled_rope(config: PretrainedConfig, kind: str, factor: float | None, toke
     return {"rope_parameters": parameters, "max_position_embeddings": int(trained * factor)}
 
 
-def _check_memory(footprint: Footprint, tokens: int, layout: Layout) -> None:
-    needs = [(footprint.weights[rank], footprint.cache(rank, tokens)) for rank in range(layout.tp)]
-    if layout.device == "cuda":
-        (weights, cache), memory = max(needs, key=sum), torch.cuda.get_device_properties(0).total_memory
-    else:  # the ranks of a host share its memory
-        weights, cache = map(sum, zip(*needs[: int(os.environ.get("LOCAL_WORLD_SIZE", layout.tp))], strict=True))
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if weights + cache > memory:
-        raise ValueError(
-            f"a cache of {tokens} tokens ({readable(cache)}) and the weights ({readable(weights)}) do not fit in "
-            f"{readable(memory)}; try a lower --max-new-tokens, --kv-dtype fp8 or more ranks (see `tp-attention plan`)"
-        )
+def _saved_cache(path: str | None) -> dict[str, Any]:
+    if not path:
+        return {"text": "", "length": 0, "changes": {}}
+    header = read_header(path)
+    if not {"text", "token_ids"} <= header["notes"].keys():
+        raise ValueError(f"{path} was not written by --save-cache, so its text is unknown")
+    try:  # format 1 has no checksum
+        ids, changes = (json.loads(header["notes"].get(key, "{}")) for key in ("token_ids", "config_changes"))
+        return {"text": "" + header["notes"]["text"], "length": max(len(ids), header["length"]), "changes": {**changes}}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None

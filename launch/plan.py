@@ -2,13 +2,16 @@
 
 import json
 from argparse import Namespace
+from collections import Counter
 from fractions import Fraction
+from functools import cache
 from typing import Any
 
 import torch
 import transformers
 from transformers import PretrainedConfig
 
+from ..hf.loading import check_sizes
 from ..parallel.heads import plan_heads
 from .footprint import Footprint, readable
 from .models import dtypes, model_or_shape
@@ -57,8 +60,11 @@ def _config(args: Namespace, tp: int) -> PretrainedConfig:
         return model_or_shape(args, tp, args.shape)
     if args.model or args.shape or not args.heads:
         raise ValueError("give one of --model, --shape, or --heads with the other sizes")
+    keys = "num_attention_heads num_key_value_heads head_dim num_hidden_layers hidden_size intermediate_size vocab_size"
+    check_sizes(dict(zip(keys.split(), sizes, strict=True)))
     plan_heads(args.heads, args.kv_heads or args.heads, tp)
     head_dim = args.head_dim or (args.hidden_size // args.heads if args.hidden_size else 128)
+    check_sizes({"head_dim": head_dim})
     config = transformers.LlamaConfig(**SHAPES["llama-3-8b"])  # the rest is in its proportions
     config.num_attention_heads, config.num_key_value_heads = args.heads, args.kv_heads or args.heads
     config.head_dim, config.hidden_size = head_dim, args.hidden_size or args.heads * head_dim
@@ -71,9 +77,10 @@ def _config(args: Namespace, tp: int) -> PretrainedConfig:
 def _better_sizes(config: PretrainedConfig, tp: int) -> dict[str, int | None]:
     """The fewest ranks whose fullest has no more of the cache than now, and the next size at which it has less."""
 
+    @cache
     def share(size: int) -> Fraction:
-        held = [rank.kv for rank in plan_heads(config.num_attention_heads, config.num_key_value_heads, size)]
-        return max(Fraction(len(kv), held.count(kv)) for kv in held)
+        held = Counter(rank.kv for rank in plan_heads(config.num_attention_heads, config.num_key_value_heads, size))
+        return max(Fraction(*each) for each in {(len(kv), ranks) for kv, ranks in held.items()})
 
     fewer = (size for size in range(1, tp) if share(size) == share(tp))
     more = (size for size in range(tp + 1, config.num_attention_heads + 1) if share(size) < share(tp))

@@ -27,6 +27,7 @@ from ..parallel.mesh import Mesh
 from ..parallel.startup import init
 
 _PR_SET_PDEATHSIG = 1
+MOST_RANKS, _RANK_BYTES = 128, 200 << 20  # that the command starts itself, and the least memory that one needs
 # Errors whose message says it all. Any other is our fault, and gets its traceback.
 EXPLAINED = (ValueError, OSError, ImportError, CollectiveError, MemoryError, torch.OutOfMemoryError)
 
@@ -51,6 +52,10 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def choose_layout(tp: int | None, dp: int | None, device: str | None, timeout: float) -> Layout:
     """Fill in and check the layout, before any rank starts."""
     if is_launched():
@@ -61,7 +66,11 @@ def choose_layout(tp: int | None, dp: int | None, device: str | None, timeout: f
         dp, here = size // tp, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     else:
         tp, dp = tp or 1, dp or 1
-        here = tp * dp
+        here, most = tp * dp, min(MOST_RANKS, host_memory() // _RANK_BYTES)
+        if here > most:
+            raise ValueError(
+                f"tp={tp} × dp={dp} is {here} processes, and the command starts at most {most} on this host"
+            )
     device = device or ("cuda" if torch.cuda.device_count() else "cpu")
     if device == "cuda" and here > torch.cuda.device_count():
         raise ValueError(
@@ -166,7 +175,7 @@ def _fail(error: Exception, mesh: Mesh | None, layout: Layout) -> NoReturn:
     """Say why and leave at once: an orderly exit would wait for ranks that may be waiting for us."""
     rank = int(os.environ.get("RANK", 0))
     gone = mesh.world.dead_ranks() if mesh else []
-    expected = isinstance(error, EXPLAINED)
+    expected = isinstance(error, EXPLAINED) or "can't allocate memory" in str(error)  # the CPU's has no class
     cause = describe(error) if expected else f"{type(error).__name__}: {describe(error)}"
     if gone:
         cause = f"rank {gone[0]} was killed or has failed, so this rank stops too ({cause})"

@@ -1,6 +1,7 @@
 """`tp-attention verify`: compare a sharded model with transformers' own."""
 
 import json
+import math
 from argparse import Namespace
 
 import torch
@@ -59,7 +60,7 @@ def verify(mesh: Mesh, name: str | None, as_json: bool) -> int:
     ok = logit_error <= TOLERANCE and gradient_error <= TOLERANCE and not differing
     if mesh.rank == 0 and as_json:
         result = {"logit_error": logit_error, "gradient_error": gradient_error, "differing_tokens": int(differing)}
-        print(json.dumps(result | {"ok": ok}))
+        print(json.dumps({key: value if math.isfinite(value) else None for key, value in result.items()} | {"ok": ok}))
     elif mesh.rank == 0:
         limit = f"of the largest value; at most {TOLERANCE:g}"
         rows = [["logits", f"{logit_error:.1e}", limit], ["gradients", f"{gradient_error:.1e}", limit]]
