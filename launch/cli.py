@@ -32,7 +32,7 @@ def _number(kind: type, rule: str, holds: Callable[[float], bool]) -> Callable[[
     return parse
 
 
-count = _number(int, "a whole number from 1 up", lambda value: value >= 1)
+count = _number(int, "a whole number from 1 to 10^15", lambda value: 1 <= value <= 10**15)
 
 
 def _size(text: str) -> int:
@@ -53,7 +53,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, has_ranks: bool = True) -> Callable[..., argparse.Action]:
         add = commands.add_parser(name, help=summary, description=summary).add_argument
-        add("--tp", type=count, help="ranks that share the model (default: all of a launcher's, or 1)")
+        if name != "export":
+            add("--tp", type=count, help="ranks that share the model (default: all of a launcher's, or 1)")
         add("--json", action="store_true", help="print the result as JSON")
         if has_ranks:
             add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
@@ -70,7 +71,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--prompt")
     add("--prompt-file", help="UTF-8 text; - is stdin")
     add("--max-new-tokens", type=count, default=128, help="default: 128")
-    add("--temperature", type=_number(float, "0 or more", lambda t: 0 <= t < math.inf), default=0.0, help="0 is greedy")
+    temperature = _number(float, "0, or from 1e-20 up", lambda value: value == 0 or 1e-20 <= value < math.inf)
+    add("--temperature", type=temperature, default=0.0, help="0 is greedy")
     add("--top-p", type=_number(float, "above 0 and at most 1", lambda p: 0 < p <= 1), default=1.0)
     add("--seed", type=_number(int, "a whole number from 0 up", lambda seed: 0 <= seed < 2**63))
     add_dtypes(add, "float32 on CPU, the checkpoint's on GPU")
@@ -84,6 +86,11 @@ def build_parser() -> argparse.ArgumentParser:
     add("config", help="a file, or the name of a shipped one such as smollm2-135m.yaml")
     add("overrides", nargs="*", metavar="key=value")
     add("--dp", type=count, help="replicas (default: the rest of a launcher's ranks, or 1)")
+
+    add = command("export", "Turn the last checkpoint of a stopped run into a transformers folder.", has_ranks=False)
+    add("run", help="the output folder of `train`")
+    add("output", help="a new or empty folder")
+    add("--config", nargs="+", metavar="ARG", help="train's YAML file and key=value (default: as the run recorded)")
 
     add = command("plan", "Show what each rank would hold and send. Needs no GPU and no weights.", has_ranks=False)
     add("--model", help="a hub name, a folder or a config.json")

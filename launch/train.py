@@ -4,24 +4,26 @@ import json
 import signal
 import sys
 from argparse import Namespace
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
-import torch
-from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
-
-from ..hf.compat import enable_recomputation
-from ..hf.loading import from_config, from_pretrained, skeleton
 from ..optional import require
 from ..parallel.agreement import agree, together
 from ..parallel.mesh import Mesh
-from .models import checked_config, fetch_weights, load_tokenizer
+from ..parallel.saving.files import drafting
+from ..zero.config import read_config
+from .footprint import Footprint
+from .models import fetch_weights
 from .ranks import Layout, choose_layout, run_on_ranks, say
 from .training.corpus import Corpus, pack
-from .training.engines import deepspeed_config
+from .training.deepspeed_config import deepspeed_config, learning_rate
 from .training.loop import train
+from .training.model import build_model, config_for, dtype_for, outline, tokenizer_for
+from .training.resume import find_progress
+from .training.run_folder import RunFolder
 from .training.settings import Settings, read_settings
+
+_PATHS = ("model", "tokenizer", "data", "eval_data", "output", "deepspeed", "given")  # hosts may spell them differently
 
 
 def run(args: Namespace) -> int:
@@ -39,18 +41,14 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
         )
     if settings.tensorboard:
         require("tensorboard")
-    try:
-        config = checked_config(settings.model, layout.tp, **settings.model_config or {})
-    except TypeError as error:
-        raise ValueError(f"model_config: {error}") from None
+    config, dtype = config_for(settings, layout.tp), dtype_for(settings)
+    Footprint(config, layout.tp, dtype, dtype).check_fits(layout)
     if settings.lora is not None:
-        try:
-            _add_lora(skeleton(config, Mesh(layout.tp), torch.float32, model_class=AutoModelForCausalLM), settings)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"lora: {error}") from None
+        outline(settings, config, layout.tp)
     if settings.deepspeed:
-        deepspeed_config(settings, layout.dp, config.hidden_size)
-    tokenizer = _tokenizer(settings)
+        deepspeed_config(settings, layout.dp, config.hidden_size, say)
+        settings.learning_rate = learning_rate(settings)
+    tokenizer = tokenizer_for(settings)
     if len(tokenizer) > config.vocab_size + 1:  # Gemma 3's has one token for images that its text models lack
         raise ValueError(
             f"the tokenizer has {len(tokenizer)} tokens, and the model's vocab_size is {config.vocab_size}"
@@ -63,50 +61,33 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
 
 
 def work(mesh: Mesh, settings: Settings, packed: list[Path], as_json: bool = False) -> int:
-    corpus, *held_out = (Corpus(path, settings.sequence_length) for path in packed)
-    facts = {
-        key: value for key, value in vars(settings).items() if not isinstance(value, str | list)
-    }  # paths may differ
-    agree(mesh.world, "train", facts | {"data": corpus.checksum})
-    final = Path(settings.output, "final")
+    with ExitStack() as stack:
+        with together(mesh.world):
+            if mesh.rank == 0:
+                stack.enter_context(RunFolder(settings.output).locked())
+        return _work(mesh, settings, [Corpus(path, settings.sequence_length) for path in packed], as_json)
+
+
+def _work(mesh: Mesh, settings: Settings, corpora: list[Corpus], as_json: bool) -> int:
+    (corpus, *held_out), folder = corpora, RunFolder(settings.output)
+    facts = {key: value for key, value in vars(settings).items() if key not in _PATHS}
+    facts |= {"data": corpus.checksum, "eval_data": [each.checksum for each in held_out]}
+    agree(mesh.world, "train", facts | {"deepspeed": settings.deepspeed and read_config(settings.deepspeed)})
     with redirect_stdout(sys.stderr):  # DeepSpeed talks there
-        model = build_model(settings, mesh)
-        result = train(model, mesh, settings, corpus, held_out[0] if held_out else None)
+        model, identity = build_model(settings, mesh)
+        agree(mesh.world, "train", {f"the model's {key}": value for key, value in identity.items()})
+        progress = find_progress(mesh, settings, corpus, identity)
+        result = train(model, mesh, settings, corpus, held_out[0] if held_out else None, progress)
     if result["step"] < settings.steps:
         say(f"saved at step {result['step']} on SIGTERM; the same command goes on from there")
         return 128 + signal.SIGTERM
-    model.save_pretrained(final)
     with together(mesh.world):
         if mesh.rank == 0:
-            _tokenizer(settings).save_pretrained(final)
-            print(json.dumps(result | {"folder": str(final)}) if as_json else final)
+            tokenizer = tokenizer_for(settings)  # first, since it may come from an earlier run's final/
+            folder.claim_final(progress["id"])
+            with drafting(folder.final) as draft:
+                tokenizer.save_pretrained(draft)
+    model.save_pretrained(folder.final)
+    if mesh.rank == 0:
+        print(json.dumps(result | {"folder": str(folder.final)}) if as_json else folder.final)
     return 0
-
-
-def build_model(settings: Settings, mesh: Mesh) -> PreTrainedModel:
-    torch.manual_seed(settings.seed)
-    changes = settings.model_config or {}
-    # Only weights that train need float32. DeepSpeed keeps its own float32 copy of those.
-    dtype = getattr(torch, settings.precision) if settings.lora is not None or settings.deepspeed else torch.float32
-    if settings.from_scratch:
-        config = checked_config(settings.model, mesh.tp_size, **changes)
-        model = from_config(config, mesh, dtype, settings.sequence_parallel)
-    else:
-        model = from_pretrained(
-            settings.model, mesh, dtype, settings.sequence_parallel, model_class=AutoModelForCausalLM, **changes
-        )
-    if settings.activation_checkpointing:
-        enable_recomputation(model)
-    return model if settings.lora is None else _add_lora(model, settings)
-
-
-def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:
-    from ..hf.lora import get_peft_model, peft
-
-    defaults = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"}
-    return get_peft_model(model, peft.LoraConfig(**defaults | (settings.lora or {})))
-
-
-def _tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
-    beside_the_config = str(Path(settings.model).parent) if settings.model.endswith(".json") else settings.model
-    return load_tokenizer(settings.tokenizer or beside_the_config)

@@ -38,8 +38,8 @@ def test_a_pages_python_examples_run_in_order_on_two_ranks(name, folder, tmp_pat
 
 def test_the_documented_commands_parse():
     text = "".join(block for name in PAGES for block in blocks(name, "sh")).replace("\\\n", "")
-    commands = re.findall(r"tp[-_]attention ((?:generate|train|plan|verify|bench)\b.*)", text)
-    assert len({cli.parse(shlex.split(command, comments=True)).command for command in commands}) == 5
+    commands = re.findall(r"tp[-_]attention ((?:generate|train|export|plan|verify|bench)\b.*)", text)
+    assert len({cli.parse(shlex.split(command, comments=True)).command for command in commands}) == 6
 
 
 def test_every_training_key_is_documented_and_every_link_leads_somewhere():

@@ -1,8 +1,10 @@
 """Backward, the optimizer step and checkpoints for the training loop: by torch or by DeepSpeed."""
 
+import logging
 import math
-import shutil
-from contextlib import nullcontext
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ...parallel.mesh import Mesh
-from ...parallel.saving.checkpoint import MANIFEST, load_checkpoint, save_checkpoint
+from ...parallel.saving.checkpoint import load_checkpoint, save_checkpoint
 from ...parallel.training import clip_grad_norm_, data_parallel
-from ...zero.config import check_config, read_config, setting
 from ...zero.engine import initialize_deepspeed
+from .deepspeed_config import deepspeed_config
 from .settings import Settings
 
 
@@ -40,8 +42,6 @@ class TorchEngine:
     def step(self, learning_rate: float) -> tuple[float, float]:
         """Returns the gradient norm and the learning rate."""
         norm = float(clip_grad_norm_(self.model, self.settings.max_grad_norm or math.inf))
-        if not math.isfinite(norm):
-            raise ValueError(f"the gradient norm is {norm}; the last checkpoint is intact: try a lower learning_rate")
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self.optimizer.step()
@@ -51,27 +51,23 @@ class TorchEngine:
     def save(self, folder: Path, progress: dict[str, Any]) -> None:
         save_checkpoint(folder, self.model, self.optimizer, extra=progress, frozen=self.settings.lora is None)
 
-    def load(self, folder: Path) -> dict[str, Any] | None:
-        if (folder / "latest").exists():
-            raise ValueError(f"{folder} was saved by DeepSpeed; set deepspeed as before, or use another output")
-        if not (folder / MANIFEST).exists():
-            return None
-        chosen = [
-            {key: group[key] for key in ("betas", "eps", "weight_decay")} for group in self.optimizer.param_groups
-        ]
-        progress = load_checkpoint(folder, self.model, self.optimizer)
-        for group, values in zip(self.optimizer.param_groups, chosen, strict=True):
-            group.update(values)  # the settings of this run count
-        return progress
+    def load(self, folder: Path) -> None:
+        with _own_settings(self.optimizer):
+            load_checkpoint(folder, self.model, self.optimizer)
 
 
 class DeepSpeedEngine:
     def __init__(self, model: nn.Module, mesh: Mesh, settings: Settings) -> None:
         self.mesh, config = mesh, deepspeed_config(settings, mesh.dp_size, model.config.hidden_size)  # type: ignore[union-attr,arg-type]
+        for handler in logging.getLogger("DeepSpeed").handlers:  # it keeps the stdout of the time of its import
+            if isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler):
+                handler.setStream(sys.stderr)
         own = {"model_parameters": _groups(model)} if "optimizer" in config else {"optimizer": _adamw(model, settings)}
-        self.model, self.optimizer, _, self.scheduler = initialize_deepspeed(
-            None, model, mesh=mesh, config=config, **own
-        )
+        try:
+            results = initialize_deepspeed(None, model, mesh=mesh, config=config, **own)
+        except AssertionError as error:  # its way to check a config
+            raise ValueError(f"DeepSpeed refuses {settings.deepspeed}: {error}") from error
+        self.model, self.optimizer, _, self.scheduler = results
 
     def loss(self, **batch: Tensor | int) -> Tensor:
         return self.model(**batch, use_cache=False).loss
@@ -89,63 +85,29 @@ class DeepSpeedEngine:
         learning_rate = self.optimizer.param_groups[0]["lr"]
         self.model.step()
         norm = self.model.get_global_grad_norm()
-        return float(norm) if norm is not None and 0 <= norm < math.inf else None, learning_rate
+        if norm is None or 0 <= (norm := float(norm)) < math.inf:
+            return norm, learning_rate
+        # An overflow is routine in float16, which skips the step and lowers its loss scale.
+        return None if self.model.fp16_enabled() else math.nan, learning_rate
 
     def save(self, folder: Path, progress: dict[str, Any]) -> None:
-        tag = f"step-{progress['step']}"
-        self.model.save_checkpoint(folder, tag, {"progress": progress})
-        for older in folder.glob("step-*") if self.mesh.rank == 0 else ():
-            if older.name != tag:
-                shutil.rmtree(older)
+        self.model.save_checkpoint(folder, f"step-{progress['step']}", {"progress": progress})
 
-    def load(self, folder: Path) -> dict[str, Any] | None:
-        if (folder / MANIFEST).exists():
-            raise ValueError(f"{folder} was saved without DeepSpeed; remove deepspeed, or use another output")
-        return self.model.load_checkpoint(folder)[1]["progress"] if (folder / "latest").exists() else None
+    def load(self, folder: Path) -> None:
+        with _own_settings(self.optimizer):
+            self.model.load_checkpoint(folder)
+        if hasattr(self.scheduler, "last_batch_iteration"):  # the next rate, by this run's schedule
+            self.scheduler.step(self.scheduler.last_batch_iteration)
 
 
-def deepspeed_config(settings: Settings, dp_size: int, hidden_size: int) -> dict[str, Any]:
-    """The user's file with each "auto" filled in. Where the loop relies on a value, the two must agree."""
-    config = read_config(settings.deepspeed)
-    binding = {
-        "train_batch_size": settings.batch_size,
-        "train_micro_batch_size_per_gpu": settings.micro_batch_size,
-        "gradient_accumulation_steps": settings.batch_size // (settings.micro_batch_size * dp_size),
-        "gradient_clipping": settings.max_grad_norm,
-        "bf16.enabled": settings.precision == "bfloat16",
-        "fp16.enabled": settings.precision == "float16",
-    }
-    for path, value in binding.items():
-        if (given := setting(config, path)) not in (None, "auto", value):
-            raise ValueError(f'{settings.deepspeed} sets {path} to {given}, and this run needs {value}; make it "auto"')
-        section, _, key = path.rpartition(".")
-        (config.setdefault(section, {}) if section else config)[key] = value
-    automatic = {
-        "optimizer.params.lr": settings.learning_rate,
-        "optimizer.params.betas": [settings.adam_beta1, settings.adam_beta2],
-        "optimizer.params.eps": settings.adam_epsilon,
-        "optimizer.params.weight_decay": settings.weight_decay,
-        "scheduler.params.warmup_min_lr": 0,
-        "scheduler.params.warmup_max_lr": settings.learning_rate,
-        "scheduler.params.warmup_num_steps": settings.warmup_steps,
-        "scheduler.params.total_num_steps": settings.steps,
-        "zero_optimization.reduce_bucket_size": hidden_size**2,
-        "zero_optimization.stage3_prefetch_bucket_size": hidden_size**2,
-        "zero_optimization.stage3_param_persistence_threshold": 10 * hidden_size,
-    }
-
-    def fill(node: dict[str, Any], prefix: str) -> None:
-        for key, value in node.items():
-            if isinstance(value, dict):
-                fill(value, f"{prefix}{key}.")
-            elif value == "auto":
-                if prefix + key not in automatic:
-                    raise ValueError(f'{settings.deepspeed} has "auto" for {prefix}{key}, which needs a value')
-                node[key] = automatic[prefix + key]
-
-    fill(config, "")
-    check_config(config)
-    return {"zero_force_ds_cpu_optimizer": False} | config
+@contextmanager
+def _own_settings(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """A checkpoint brings back the optimizer's old settings, and those of this run count."""
+    keys = ("betas", "eps", "weight_decay", "momentum")
+    chosen = [{key: group[key] for key in keys if key in group} for group in optimizer.param_groups]
+    yield
+    for group, values in zip(optimizer.param_groups, chosen, strict=True):
+        group.update(values)
 
 
 def _groups(model: nn.Module) -> list[dict[str, Any]]:

@@ -1,39 +1,51 @@
 """The training loop."""
 
+import math
 import signal
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ...parallel.agreement import together
 from ...parallel.mesh import Mesh
+from ...parallel.model_state import access_to
 from .corpus import Corpus
 from .engines import DeepSpeedEngine, TorchEngine
 from .metrics import Metrics
+from .run_folder import RunFolder
 from .settings import Settings
 
 
 def train(
-    model: PreTrainedModel, mesh: Mesh, settings: Settings, corpus: Corpus, held_out: Corpus | None
+    model: PreTrainedModel,
+    mesh: Mesh,
+    settings: Settings,
+    corpus: Corpus,
+    held_out: Corpus | None,
+    progress: dict[str, Any],
 ) -> dict[str, Any]:
-    """Go on from the last checkpoint until the last step or a SIGTERM, and return the last step's metrics."""
+    """Go on from `progress` until the last step or a SIGTERM, and return the last step's metrics."""
     engine = (DeepSpeedEngine if settings.deepspeed else TorchEngine)(model.train(), mesh, settings)
     torch.manual_seed(settings.seed + 1 + mesh.dp_rank)  # dropout: alike within a TP group, and not between them
-    folder = Path(settings.output, "checkpoint")
-    # A run goes on only as itself. These also decide which tokens a step sees, so a step is a position in the data.
-    run = {key: getattr(settings, key) for key in ("seed", "batch_size", "sequence_length")}
-    run |= {"data": corpus.checksum, "model": Path(settings.model).name}
-    progress = engine.load(folder) or {"step": 0, "run": run}
-    for key in run:
-        if progress["run"][key] != run[key]:
-            raise ValueError(f"{key} differs from that of the run in {folder}; restore it, or use another output")
+    if progress["step"]:
+        engine.load(RunFolder(settings.output).checkpoint)
+        prune(mesh, settings, progress["step"])  # only now is that checkpoint known to be good
 
     terminated: list[bool] = []
     signal.signal(signal.SIGTERM, lambda *_: terminated.append(True))
-    metrics = Metrics(settings, progress["step"], writes=mesh.rank == 0)
+    metrics = Metrics(settings, progress["step"], mesh.world)
+
+    def evaluate_if_due(done: int) -> None:
+        if held_out and is_due(done, settings.eval_every, settings) and "eval_loss" not in metrics.last:
+            if not math.isfinite(loss := evaluate(engine, held_out, mesh, settings)):  # that step may be saved
+                raise ValueError(f"the evaluation loss at step {done} is {loss}; try a lower learning_rate")
+            metrics.add(eval_loss=loss)
+
+    if progress["step"]:  # the last job may have ended between its save and its evaluation
+        evaluate_if_due(progress["step"])
     for step in range(progress["step"], settings.steps):
         start, done = time.perf_counter(), step + 1
         rows = corpus.shuffled(step * settings.batch_size, settings.batch_size, settings.seed)
@@ -41,18 +53,38 @@ def train(
         own_loss = sum(engine.accumulate(batch, is_last=batch is batches[-1]) for batch in batches)
         norm, rate = engine.step(settings.learning_rate_at(step))
         loss, stop = add_up(mesh, float(own_loss), len(terminated))
+        check_finite(f"the loss at step {done}", loss)
+        check_finite(f"the gradient norm at step {done}", norm or 0.0)
         speed = settings.batch_size * settings.sequence_length / (time.perf_counter() - start)
-        values = {"loss": loss, "grad_norm": norm, "learning_rate": rate, "tokens_per_second": speed}
-        if held_out and not stop and is_due(done, settings.eval_every, settings):
-            values["eval_loss"] = evaluate(engine, held_out, mesh, settings)
-        metrics.log(done, **values)
+        metrics.log(done, loss=loss, grad_norm=norm, learning_rate=rate, tokens_per_second=speed)
         if stop or is_due(done, settings.save_every, settings):
-            engine.save(folder, {"step": done, "run": run})
+            save(engine, mesh, settings, progress | {"step": done})
         if stop:
             break
+        evaluate_if_due(done)
     metrics.close()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    return metrics.last or {"step": progress["step"]}
+    return metrics.last
+
+
+def save(engine: DeepSpeedEngine | TorchEngine, mesh: Mesh, settings: Settings, progress: dict[str, Any]) -> None:
+    stored = access_to(engine.model).stored
+    weights = (stored(parameter) for parameter in engine.model.parameters() if parameter.requires_grad)
+    (largest,) = add_up(mesh, sum(float(x.abs().max()) for x in weights if x.numel()))
+    check_finite(f"a weight after step {progress['step']}", largest)
+    engine.save(RunFolder(settings.output).checkpoint, progress)
+    prune(mesh, settings, progress["step"])
+
+
+def check_finite(name: str, value: float) -> None:
+    if not math.isfinite(value):
+        raise ValueError(f"{name} is {value}; the last checkpoint is intact: try a lower learning_rate")
+
+
+def prune(mesh: Mesh, settings: Settings, step: int) -> None:
+    with together(mesh.world):
+        if mesh.rank == 0:
+            RunFolder(settings.output).prune(step, settings.keep_checkpoints)
 
 
 @torch.no_grad()

@@ -1,18 +1,20 @@
 """The settings of `tp-attention train`: read from YAML and the command line, and checked before ranks start."""
 
 import difflib
-import json
 import math
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
-import yaml
-
 from ... import configs
+from .config_file import MOST_BYTES, parse
 
 SHIPPED = Path(configs.__file__).parent
+MOST_TOKENS_A_STEP = 2**28
+_WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+_NOTHING = ("", "~", "null", "None")
 
 
 def _from(low: float, default: object, below: float = math.inf) -> Any:
@@ -26,18 +28,18 @@ class Settings:
     model: str
     data: list[str]
     output: str
-    steps: int = _from(1, MISSING)
+    steps: int = _from(1, MISSING, 10**12)
     eval_data: list[str] | None = None
     tokenizer: str | None = None
     from_scratch: bool = False
     model_config: dict | None = None
     lora: dict | None = None
-    sequence_length: int = _from(2, 1024)
-    batch_size: int = _from(1, 8)
+    sequence_length: int = _from(2, 1024, 2**25)
+    batch_size: int = _from(1, 8, 2**20)
     micro_batch_size: int = _from(1, 1)
     seed: int = _from(0, 0, 2**32)
     learning_rate: float = _from(0, 2e-5)
-    warmup_steps: int = _from(0, 0)
+    warmup_steps: int = _from(0, 0, 10**12)
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     min_learning_rate: float = _from(0, 0.0)
     weight_decay: float = _from(0, 0.0)
@@ -54,7 +56,11 @@ class Settings:
     activation_checkpointing: bool = False
     eval_every: int = _from(0, 100)
     save_every: int = _from(0, 100)
+    keep_checkpoints: int = _from(1, 1)
     tensorboard: bool = False
+
+    def __post_init__(self) -> None:
+        self.given: list[str] = []  # the keys that the user has set
 
     def learning_rate_at(self, step: int) -> float:
         """For steps counted from 0."""
@@ -67,14 +73,15 @@ class Settings:
 
 def read_settings(name: str, overrides: list[str]) -> Settings:
     path = _locate(name, "the config", SHIPPED)
-    given = _parse(path.read_bytes(), str(path))
+    with path.open("rb") as file:
+        given = parse(file.read(MOST_BYTES + 1), str(path))
     if not isinstance(given, dict):
         raise ValueError(f"{path} must hold `key: value` lines")
     for override in overrides:
         key, is_pair, text = override.partition("=")
         if not is_pair:
             raise ValueError(f"{override!r} is not key=value")
-        value = _parse(text, key) if text.startswith(("[", "{")) else text
+        value = parse(text, key) if text.startswith(("[", "{")) else text
         section, _, inner = key.partition(".")
         given[section] = (
             (given[section] if isinstance(given.get(section), dict) else {}) | {inner: value} if inner else value
@@ -97,6 +104,9 @@ def read_settings(name: str, overrides: list[str]) -> Settings:
         elif each.default is MISSING:
             raise ValueError(f"{path} lacks the key {key!r}")
     settings = Settings(**values)
+    settings.given = sorted(values)
+    if settings.batch_size * settings.sequence_length > MOST_TOKENS_A_STEP:
+        raise ValueError(f"batch_size × sequence_length must be at most {MOST_TOKENS_A_STEP} tokens")
 
     places = (path.parent, SHIPPED)
     settings.data = [str(_locate(file, "data", *places)) for file in settings.data]
@@ -113,18 +123,10 @@ def read_settings(name: str, overrides: list[str]) -> Settings:
     return settings
 
 
-def _parse(text: str | bytes, source: str) -> object:
-    """Every scalar as the text that was typed: YAML's own guesses make `1e-4` a string and `no` a boolean."""
-    try:
-        return yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{source} is not valid YAML: {error}") from None
-
-
 def _convert(key: str, value: Any, kind: Any) -> Any:
     if isinstance(kind, UnionType):
         (kind,) = set(get_args(kind)) - {NoneType}
-        if value in ("", "~", "null", "None"):
+        if value in _NOTHING:
             return None
     if kind == list[str]:
         return [_convert(key, item, str) for item in (value if isinstance(value, list) and value else [value])]
@@ -133,10 +135,10 @@ def _convert(key: str, value: Any, kind: Any) -> Any:
     if isinstance(value, str) and value:
         if kind is str or (get_origin(kind) is Literal and value in get_args(kind)):
             return value
-        if kind is bool and value.lower() in ("true", "yes", "on", "false", "no", "off"):
-            return value.lower() in ("true", "yes", "on")
+        if kind is bool and value.lower() in _WORDS:
+            return _WORDS[value.lower()]
         number = _guess(value)
-        if kind in (int, float) and type(number) in (int, float) and math.isfinite(number) and kind(number) == number:
+        if kind in (int, float) and type(number) in (int, float) and abs(number) < 1e300 and kind(number) == number:
             return kind(number)
     names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a section"}
     raise ValueError(f"{key} must be {names.get(kind) or 'one of ' + ', '.join(get_args(kind))}, got {value!r}")
@@ -147,13 +149,11 @@ def _guess(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _guess(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_guess(item) for item in value]
-    for parse in (int, float, lambda text: json.loads(text.lower()) if text.isalpha() else text):
-        try:
-            return parse(value)
-        except ValueError:
-            pass
-    return value
+        return [item if isinstance(item, str) and item.isalpha() else _guess(item) for item in value]  # names
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(value)
+    return None if value in _NOTHING or value.lower() == "null" else _WORDS.get(value.lower(), value)
 
 
 def _locate(name: str, key: str, *folders: Path) -> Path:

@@ -54,7 +54,7 @@ def command(*argv, ranks=None, stdin=b"", before=None, meanwhile=None, target=CP
         streams = Path(folder)
         for descriptor, content in enumerate((stdin, b"", b"")):
             (streams / str(descriptor)).write_bytes(content)
-        argv = [str(arg) for arg in argv] + ["--device", target.device] * (argv[0] != "plan")
+        argv = [str(arg) for arg in argv] + ["--device", target.device] * (argv[0] not in ("plan", "export"))
         processes = [CONTEXT.Process(target=_main, args=(argv, each, streams, before)) for each in environments]
         try:
             for process in processes:

@@ -18,6 +18,7 @@ from tp_attention.launch.training.corpus import Corpus
 from tp_attention.launch.training.settings import SHIPPED, read_settings
 
 needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+needs_peft = pytest.mark.skipif(not find_spec("peft"), reason="needs PEFT")
 
 
 def history(output):
@@ -68,7 +69,7 @@ def test_every_layout_gives_the_numbers_of_one_process(layout, training, tmp_pat
     ("fault", "extra"),
     [
         ("is killed", "precision=bfloat16"),
-        pytest.param("is terminated", "lora.r=2", marks=pytest.mark.skipif(not find_spec("peft"), reason="needs PEFT")),
+        pytest.param("is terminated", "lora.r=2", marks=needs_peft),
         pytest.param("is terminated", "deepspeed=zero1.json", marks=needs_deepspeed),
     ],
 )
@@ -143,7 +144,7 @@ def test_the_shipped_configurations_are_valid(name):
         ("model_config.nonsense=1", "model_config: nonsense"),
         ("model_config.attention_dropout=high", "attention_dropout"),
         ("data={tmp}/bad.jsonl", "bad.jsonl, line 3"),
-        pytest.param("lora.rank=2", "lora: ", marks=pytest.mark.skipif(not find_spec("peft"), reason="needs PEFT")),
+        pytest.param("lora.rank=2", "lora: ", marks=needs_peft),
         pytest.param("deepspeed={tmp}/ds.json", "sets gradient_clipping to 5", marks=needs_deepspeed),
     ],
 )

@@ -73,20 +73,26 @@ def test_every_name_is_still_there_and_takes_the_same_arguments(written):
         assert spreads or all(each in named for each in now[name] if each[2] == "required"), name
 
 
-def test_a_run_folder_resumes_on_its_token_file_to_the_weights_that_the_release_reaches(
-    release, offline_folder, tmp_path
+@pytest.mark.parametrize("engine", ["fsdp=false", "deepspeed=zero3.json"])
+def test_a_run_folder_exports_and_resumes_on_its_token_file_to_the_weights_that_the_release_reaches(
+    engine, release, offline_folder, tmp_path
 ):
     shutil.copy(release / "configs" / "sample-train.jsonl", tmp_path / "data.jsonl")
     (tmp_path / "run.yaml").write_text(
         f"model: {offline_folder}\ndata: data.jsonl\noutput: {tmp_path / 'ours'}\nsequence_length: 256\nbatch_size: 2\n"
         "learning_rate: 1e-2\nadam_epsilon: 1e-3\nschedule: constant\nsteps: 4\n"
     )
-    argv = ["train", tmp_path / "run.yaml", "--json"]
+    argv = ["train", tmp_path / "run.yaml", engine, "--json"]
     old(release, "-m", "tp_attention", *argv, "steps=2")
     shutil.copytree(tmp_path / "ours", tmp_path / "theirs")
     theirs = old(release, "-m", "tp_attention", *argv, f"output={tmp_path / 'theirs'}").json
     before = metrics(tmp_path / "ours")
-    assert command(*argv, ranks=3).json.keys() >= theirs.keys() and metrics(tmp_path / "ours")[:2] == before
+    export = ["export", tmp_path / "ours", tmp_path / "export"]
+    assert "add --config" in command(*export).err and command(*export, "--config", *argv[1:3]).status == 0
+    close(*(load_file(tmp_path / name / "model.safetensors") for name in ("export", "ours/final")))
+    ranks, renamed = 2 if "deepspeed" in engine else 3, shutil.copytree(offline_folder, tmp_path / "b")
+    assert "model differs" in command(*argv, f"model={renamed}", ranks=ranks).err
+    assert command(*argv, ranks=ranks).json.keys() >= theirs.keys() and metrics(tmp_path / "ours")[:2] == before
     close(*(load_file(tmp_path / name / "final" / "model.safetensors") for name in ("ours", "theirs")))
     assert {path.name for path in tmp_path.glob("*/data/*.bin")} == {next(tmp_path.glob("theirs/data/*.bin")).name}
 
