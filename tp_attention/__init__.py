@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # the same names as below, and no `__getattr__`, so that a ch
     from .hf.families import Family as Family
     from .hf.families import register_family as register_family
     from .hf.loading import from_pretrained as from_pretrained
+    from .hf.logprobs import token_logprobs as token_logprobs
     from .hf.lora import get_peft_model as get_peft_model
     from .hf.lora import load_adapter as load_adapter
     from .hf.parallelize import parallelize as parallelize
@@ -48,6 +49,7 @@ else:  # imported on first use: the command starts at once, and DeepSpeed, PEFT 
         "attention.multi_head": "MultiHeadAttention",
         "hf.families": "Family register_family",
         "hf.loading": "from_pretrained",
+        "hf.logprobs": "token_logprobs",
         "hf.lora": "get_peft_model load_adapter",
         "hf.parallelize": "parallelize",
         "hf.trainer": "Trainer",

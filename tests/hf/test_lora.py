@@ -3,7 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, DynamicCache
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache
 
 import tp_attention as tpa
 from tests.models import close, left_padded, model_pair, tiny_model, tokens
@@ -22,13 +22,16 @@ def config(**changes):
 
 
 def base(family):
+    if family == "tied":
+        return tiny_model("gemma2", (6, 1), tie_word_embeddings=True)
     return OwnModel() if family == "own" else tiny_model(family, (6, 1))
 
 
 def adapt(get_peft_model, model, family):
     """Both sides start from the same factors, whatever order they draw them in."""
     own = {"target_modules": ["k_proj", "out_proj", "up", "down"], "task_type": None}
-    model = get_peft_model(model, config(**own if family == "own" else {"rank_pattern": {"o_proj": 2}}))
+    changes = {"own": own, "tied": {"modules_to_save": ["embed_tokens", "lm_head"]}}
+    model = get_peft_model(model, config(**changes.get(family, {"rank_pattern": {"o_proj": 2}})))
     if get_peft_model is tpa.get_peft_model:
         tpa.load_full_state_dict(model, adapt(peft.get_peft_model, base(family), family).state_dict())
     return model
@@ -54,8 +57,12 @@ def trained(mesh, target, folder, family, wrapper, split):
 
 @cases(
     "ranks wrapper family split",
-    [(4, w, *model) for w in ("ddp", "fsdp", "zero") for model in [("llama", False), ("phi3", True), ("own", False)]],
-    gpu=[(1, "ddp", "llama", False)],
+    [
+        (4, w, *model)
+        for w in ("ddp", "fsdp", "zero")
+        for model in [("llama", False), ("phi3", True), ("own", False), ("tied", True)]
+    ],
+    gpu=[(1, "ddp", "llama", False), (1, "ddp", "tied", False)],
     gpu_bfloat16=[(2, "ddp", "phi3", True)],
 )
 def test_training_matches_one_process_and_plain_peft_loads_the_adapter(target, ranks, wrapper, family, split, tmp_path):
@@ -82,14 +89,20 @@ def loaded(mesh, folder, family):
     return logits, out, tpa.full_state_dict(merged)
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "tied"])
 def test_a_plain_adapter_loads_costs_no_collective_generates_and_merges(family, tmp_path):
     reference = adapt(peft.get_peft_model, base(family), family).eval()
+    for name, parameter in reference.named_parameters():  # as after training, the copies are no longer tied
+        parameter.data += 0.1 * torch.randn_like(parameter) * ("modules_to_save" in name)
     reference.save_pretrained(tmp_path)
     logits, out, state = run_ranks(3, loaded, tmp_path, family)[0]
     close(logits, reference(tokens(1, 6)).logits)
     assert torch.equal(out, reference.generate(tokens(1, 6), max_new_tokens=5))
     close(state, dict(reference.merge_and_unload().state_dict()))
+    close(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "merged", attn_implementation="eager")(tokens(1, 6)).logits,
+        logits,
+    )
 
 
 def classifier(mesh, folder):
@@ -119,7 +132,7 @@ def refusals(mesh):
         (config(init_lora_weights="pissa"), "pissa"),
         (config(target_modules=["lm_head"]), "lm_head"),
         (config(target_modules=["embed_tokens"]), "embed_tokens"),
-        (config(modules_to_save=["lm_head"]), "modules_to_save"),
+        (config(modules_to_save=["o_proj"]), "modules_to_save"),
         (peft.IA3Config(), "IA3Config"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,14 +1,17 @@
 """Differences between transformers' releases, and every private part of it that we touch."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList
+from transformers.integrations import deepspeed as deepspeed_integration
 
 Arguments = dict[str, Any]
 Method = Callable[..., Any]
@@ -66,6 +69,20 @@ def adapt_generation_internals(
     override(model, "_valid_auto_compile_criteria", _nothing)
     # For a static cache `generate` would turn the padding mask into a query × key one.
     model.create_masks_for_generate = _same_mask
+
+
+def with_parts(model: PreTrainedModel, /, **parts: object) -> Method:
+    """The `forward` of the model's class, on a copy of the model in which these stand for its submodules."""
+    stand_in = object.__new__(type(model))
+    vars(stand_in).update(vars(model), **parts)
+    return partial(type(model).forward, stand_in)
+
+
+@contextmanager
+def without_zero_init() -> Iterator[None]:
+    """Once TrainingArguments names ZeRO-3, transformers would cut each new model over all ranks as it is built."""
+    with mock.patch.object(deepspeed_integration, "_hf_deepspeed_config_weak_ref", None, create=True):
+        yield
 
 
 def ready_mask() -> Tensor:

@@ -15,17 +15,23 @@ from .cached import run_cached
 from .call import current_call
 from .compat import CACHE, Arguments, Method, ready_mask, remove_output_hooks
 from .inputs import BATCH, described
+from .logprobs import SCORING, run_scoring
 from .loss import VocabParallelLoss, forward_with_split_logits
 
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
 
 
-def run_language_model(model: PreTrainedModel, forward: Method, kwargs: Arguments) -> CausalLMOutputWithPast | tuple:
+def run_language_model(
+    model: PreTrainedModel, forward: Method, kwargs: Arguments
+) -> CausalLMOutputWithPast | tuple | dict:
     """The causal LM."""
     state, as_dict = state_of(model), kwargs.get("return_dict")
     if state.mesh.tp_size > 1 and set(vars(model).get("peft_config", ())) - state.sharded_adapters:
         raise ValueError("PEFT's own functions do not shard an adapter; use tpa.get_peft_model or tpa.load_adapter")
     _check(model.base_model, state, kwargs)
+    if SCORING in kwargs:
+        request = kwargs.pop(SCORING)
+        return run_scoring(model, kwargs, **request)
     if kwargs.get("labels") is not None and isinstance(model.loss_function, VocabParallelLoss):
         forward = partial(forward_with_split_logits, model)
     kwargs["return_dict"] = True

@@ -21,7 +21,7 @@ from ..parallel.mesh import Mesh
 from ..parallel.saving.files import open_safetensors, read_json
 from ..parallel.saving.whole import load_shares, some
 from ..parallel.shards import Sharded
-from .compat import initialize
+from .compat import initialize, without_zero_init
 from .families import family_of
 from .hub import TEXT_FILES, WEIGHT_FILES, fetch
 from .model import shard_model
@@ -146,7 +146,7 @@ def skeleton(
         saved = (config.architectures or [""])[0]
         model_class = getattr(transformers, saved, transformers.AutoModelForCausalLM)
     build = getattr(model_class, "from_config", None) or model_class._from_config
-    with torch.device("meta"):
+    with torch.device("meta"), without_zero_init():
         model = build(config, dtype=dtype)
     shard_model(model, mesh, sequence_parallel)
     return model

@@ -102,15 +102,21 @@ def _check_targets(model: nn.Module, config: peft.LoraConfig) -> None:
         raise ValueError("this model has an adapter already; call merge_and_unload or unload first")
     for name, module in model.named_modules():
         is_sharded = any(isinstance(part, Sharded) for part in module.modules())
-        if is_sharded and name.endswith(tuple(config.modules_to_save or ())):
-            raise ValueError(f"modules_to_save names {name}, which is sharded; only replicated modules can be copied")
         by_vocabulary = is_sharded and (isinstance(module, nn.Embedding) or name.endswith("lm_head"))
+        if is_sharded and not by_vocabulary and name.endswith(tuple(config.modules_to_save or ())):
+            raise ValueError(
+                f"modules_to_save names {name}, which is sharded; only the embedding, lm_head and replicated modules "
+                "can be copied"
+            )
         if (
             by_vocabulary
             and config.target_modules
             and peft.tuners.tuners_utils.check_target_module_exists(config, name)
         ):
-            raise ValueError(f"target_modules names {name}; LoRA can be sharded on attention and MLP projections only")
+            raise ValueError(
+                f"target_modules names {name}; LoRA can be sharded on attention and MLP projections only, but "
+                "modules_to_save can train it whole"
+            )
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from ..parallel.collectives import gather_slices
 from ..parallel.loss import vocab_parallel_cross_entropy
 from ..parallel.mesh import Mesh
+from .compat import with_parts
 
 
 def forward_with_split_logits(model: PreTrainedModel, /, **kwargs: object) -> CausalLMOutputWithPast:
@@ -18,9 +19,8 @@ def forward_with_split_logits(model: PreTrainedModel, /, **kwargs: object) -> Ca
 
     Outside training the logits are gathered afterwards.
     """
-    head, stand_in = model.lm_head, object.__new__(type(model))
-    vars(stand_in).update(vars(model), lm_head=partial(head, keep_split=True))
-    out = type(model).forward(stand_in, **kwargs)
+    head = model.lm_head
+    out = with_parts(model, lm_head=partial(head, keep_split=True))(**kwargs)
     logits = None if model.training else gather_slices(out.logits, head.mesh.tp, -1, head.shards["weight"].slices)
     return type(out)(**{**out, "logits": logits})
 

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 from ..kernels.cpu import linear
 from ..parallel.agreement import agree
 from ..parallel.heads import plan_heads
-from ..parallel.layers import ColumnParallelLinear, VocabParallelEmbedding
+from ..parallel.layers import VocabParallelEmbedding
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import ModelState, attach_state
 from ..parallel.randomness import drop_by_rank
@@ -17,6 +17,7 @@ from . import forward, generation, saving
 from .compat import override, remove_output_hooks
 from .families import Family, family_of
 from .layers import DecoderAttention, GatedMLP, NoRotary, QuickNorm, ScaledEmbedding
+from .logprobs import Head
 from .loss import VocabParallelLoss
 
 
@@ -55,7 +56,7 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
     override(model, "save_pretrained", saving.save_pretrained)
     override(model, "resize_token_embeddings", _refuse_resize)
     if hasattr(model, "lm_head"):
-        convert(model.lm_head, ColumnParallelLinear).shard(mesh)
+        convert(model.lm_head, Head).shard(mesh)
         model.lm_head.gather_output, model.lm_head.matmul = True, linear
         model.loss_function = VocabParallelLoss(mesh)
         override(model, "forward", forward.run_language_model)
