@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import tokenizers
 import torch
@@ -6,6 +8,7 @@ import transformers
 from tests.models import SMOL, tiny_model
 
 torch.set_num_threads(1)
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")  # TRL and MLflow report their use
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant: {% endif %}"

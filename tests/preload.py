@@ -7,7 +7,7 @@ import threading
 from importlib import import_module
 from importlib.util import find_spec
 
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_NUM_THREADS"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check starts CUDA, which no fork survives
 sys.modules["triton"] = None  # it picks its interpreter or its compiler on import, and that is each test's choice
 

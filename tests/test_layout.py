@@ -37,13 +37,14 @@ ORDER = [
     "cache",
     "attention",
     "inference",
-    "hf",
     "zero",
+    "hf",
+    "trl",
     "launch",
     "__main__",
 ]
 ONLY = {"parallel": [], "kernels": [], "positions": ["parallel"]}
-LIBRARIES = {"triton": ["kernels"], "peft": ["hf"], "accelerate": ["hf"], "deepspeed": ["zero"]}
+LIBRARIES = {"triton": ["kernels"], "peft": ["hf"], "accelerate": ["hf"], "deepspeed": ["zero"], "trl": ["trl"]}
 
 
 def folder_of(path):

@@ -1,4 +1,4 @@
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 
 import pytest
@@ -74,6 +74,63 @@ def test_training_evaluation_saving_and_resuming_match_one_process(tmp_path):
         close(dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder / "final").state_dict()), state)
     names = {path.name for path in checkpoint.iterdir()}
     assert "checkpoint.json" in names and "optimizer.pt" not in names  # which would be one rank's state
+
+
+AUTO = {
+    "train_batch_size": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "optimizer": {
+        "type": "AdamW",
+        "params": {"torch_adam": True, **dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
+    },
+}
+
+
+def under_zero(mesh, folder, stage, resume=None, **changes):
+    sizes = {"stage": stage, "reduce_bucket_size": "auto", "stage3_param_persistence_threshold": 0}
+    config = (AUTO if stage % 2 else {}) | {"zero_optimization": sizes}
+    return run(mesh, folder, resume, deepspeed=config, **changes)
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+@pytest.mark.parametrize("stage", [pytest.param(stage, marks=[pytest.mark.slow] * (stage < 3)) for stage in range(4)])
+def test_deepspeed_with_auto_values_matches_one_process_also_on_resuming(stage, tmp_path):
+    changes = {"gradient_accumulation_steps": 5, "save_steps": 4}  # an epoch ends on a shorter step
+    expected = run_ranks(1, partial(run, **changes), tmp_path / "one")[0]
+    for folder, resume in (("four", None), ("again", tmp_path / "four" / "checkpoint-4")):
+        history, loss, counts, state = run_ranks(
+            4, partial(under_zero, **changes), tmp_path / folder, stage, resume, tp=2
+        )[-1]
+        close({"history": history, "loss": loss} | state, {"history": expected[0], "loss": expected[1]} | expected[3])
+        close(dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder / "final").state_dict()), state)
+        assert counts == expected[2] and (tmp_path / "four" / "checkpoint-4" / "global_step4").is_dir()
+
+
+def as_a_script_would(mesh, folder, source):
+    schedule = {
+        "type": "WarmupLR",
+        "params": dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto"),
+    }
+    config = AUTO | {"scheduler": schedule, "zero_optimization": {"stage": 3}}
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 3, "greater_is_better": True}
+    arguments = transformers.TrainingArguments(
+        str(folder), max_steps=6, warmup_steps=2, learning_rate=1e-2, save_steps=3, logging_steps=1, bf16=True,
+        use_cpu=True, deepspeed=config, **best,
+    )  # fmt: skip
+    trainer = tpa.Trainer(tpa.from_pretrained(source, mesh), arguments, collate, ROWS, ROWS)  # after the arguments
+    trainer.train()
+    assert [row["learning_rate"] for row in trainer.state.log_history if "grad_norm" in row][-1] == 1e-2
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "checkpoint-3").state_dict()
+    close(tpa.full_state_dict(trainer.model), dict(saved))
+    assert saved["lm_head.weight"].dtype == torch.bfloat16
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_deepspeeds_own_scheduler_bfloat16_and_the_best_model_work(tmp_path):
+    tiny_model(use_cache=False).save_pretrained(tmp_path / "model")
+    run_ranks(2, as_a_script_would, tmp_path / "run", tmp_path / "model")
 
 
 def best_in_bf16(mesh, folder):

@@ -1,5 +1,6 @@
 """transformers' `Trainer` for a sharded model."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,12 +27,15 @@ if TYPE_CHECKING:
 else:
     accelerate = require("accelerate", "trainer")
 
+from .trainer_zero import EngineSchedule, Zero, take_config
+
 
 class _ByReplica(accelerate.Accelerator):
     """Takes each TP group for one process. Batches, token counts and metrics all follow from that."""
 
     mesh: Mesh
     sharded_model: nn.Module
+    zero: Zero | None = None
 
     @property
     def num_processes(self) -> int:
@@ -40,6 +44,19 @@ class _ByReplica(accelerate.Accelerator):
     @property
     def process_index(self) -> int:
         return self.mesh.dp_rank
+
+    @property
+    def optimizer_step_was_skipped(self) -> bool:
+        return self.zero.was_skipped if self.zero else super().optimizer_step_was_skipped
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self.zero:
+            self.zero.backward(loss, self.sync_gradients)
+        else:
+            super().backward(loss, **kwargs)
+
+    def no_sync(self, model: nn.Module) -> AbstractContextManager:
+        return nullcontext() if self.zero else super().no_sync(model)
 
     def gather(self, tensor: object) -> object:
         if self.mesh.tp_size == 1:
@@ -66,6 +83,8 @@ class _ByReplica(accelerate.Accelerator):
         return super().prepare_optimizer(optimizer, *args, **kwargs)
 
     def clip_grad_norm_(self, parameters: object, max_norm: float, norm_type: float = 2) -> Tensor:
+        if self.zero:
+            return self.zero.clip_and_step()
         if self.scaler is not None:  # spreads one rank's overflow to all, so that all skip the step
             clip_grad_norm_(self.sharded_model, torch.inf)
         self.unscale_gradients()
@@ -74,6 +93,21 @@ class _ByReplica(accelerate.Accelerator):
 
 class Trainer(transformers.Trainer):
     """Takes transformers' arguments, with a sharded `model`. Every rank must call its methods, `save_model` too."""
+
+    optimizer: Any
+    lr_scheduler: Any
+    _created_lr_scheduler: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Trainer":
+        packages = [base.__module__.split(".") for base in cls.__mro__]
+        ours = [base.__mro__ for base in cls.__mro__ if base.__module__ == "tp_attention.trl"]
+        for base, package in zip(cls.__mro__, packages, strict=True):
+            if package[0] == "trl" and not any(base in bases for bases in ours):
+                raise TypeError(
+                    f"TRL's {base.__name__} would take this rank's share of lm_head for the whole vocabulary; use "
+                    "tp_attention.trl's SFTTrainer or DPOTrainer, or write your loss with tpa.token_logprobs"
+                )
+        return super().__new__(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("model_init"):
@@ -92,8 +126,31 @@ class Trainer(transformers.Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         _refuse_options(self.args)
+        self.zero_config = take_config(self.args)
         super().create_accelerator_and_postprocess()
         convert(self.accelerator, _ByReplica).dataloader_config.dispatch_batches = False
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        arguments = super()._build_accelerator_args(**kwargs)
+        return arguments if self.zero_config is None else arguments | {"mixed_precision": "no"}  # the engine casts
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> tuple:
+        if self.zero_config is None:
+            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        if self._created_lr_scheduler:
+            self.lr_scheduler, self._created_lr_scheduler = None, False
+        zero = self.accelerator.zero or Zero(self, self.zero_config, self.mesh, max_steps)
+        self.optimizer, self.model_wrapped, self.accelerator.zero = zero, zero.engine, zero
+        self.lr_scheduler = EngineSchedule(zero) if zero.has_scheduler else self.create_scheduler(max_steps)
+        self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        handler = self.callback_handler
+        handler.optimizer, handler.lr_scheduler, handler.train_dataloader = zero, self.lr_scheduler, train_dataloader
+        return zero.engine, train_dataloader
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        if zero := self.accelerator.zero:
+            zero.begin(self.accelerator.sync_gradients)
+        return super().training_step(*args, **kwargs)
 
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
         return super().get_total_train_batch_size(args) // self.mesh.tp_size
@@ -123,31 +180,42 @@ class Trainer(transformers.Trainer):
         self._save_ours(output_dir, self.optimizer, checksums)
 
     def _save_ours(self, folder: str | Path, optimizer: torch.optim.Optimizer | None, extra: object = None) -> None:
-        save_checkpoint(folder, self.model, optimizer, extra=extra, frozen=not hasattr(self.model, "peft_config"))
+        if isinstance(optimizer, Zero):
+            optimizer.save(folder, self.state.global_step, extra)
+        elif self.zero_config is None:
+            save_checkpoint(folder, self.model, optimizer, extra=extra, frozen=not hasattr(self.model, "peft_config"))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self.mesh.world.gather_objects(None)  # the first rank may still be writing Trainer's own files
-        load_checkpoint(resume_from_checkpoint, self.model)
+        if self.zero_config is None and Path(resume_from_checkpoint, "latest").exists():
+            raise ValueError(f"{resume_from_checkpoint} was saved by DeepSpeed; resume with deepspeed= as before")
+        if self.zero_config is None:  # else the engine loads it, once there is one
+            load_checkpoint(resume_from_checkpoint, self.model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and Path(checkpoint, "scheduler.pt").exists():
-            check_files(Path(checkpoint), load_checkpoint(checkpoint, self.model, self.optimizer) or {})
+        if checkpoint is not None and ((zero := self.accelerator.zero) or Path(checkpoint, "scheduler.pt").exists()):
+            checksums = zero.load(checkpoint) if zero else load_checkpoint(checkpoint, self.model, self.optimizer)
+            check_files(Path(checkpoint), checksums or {})
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)
+        if zero := self.accelerator.zero:
+            zero.load(self.state.best_model_checkpoint, weights_only=True)
 
 
 def _refuse_options(args: transformers.TrainingArguments) -> None:
-    names = "deepspeed fsdp parallelism_config push_to_hub use_liger_kernel eval_use_gather_object auto_find_batch_size"
+    names = "fsdp parallelism_config push_to_hub use_liger_kernel eval_use_gather_object auto_find_batch_size"
     given = {name: getattr(args, name, None) for name in [*names.split(), "save_on_each_node"]}
     given["accelerator_config.dispatch_batches"] = args.accelerator_config.dispatch_batches
     given["train_sampling_strategy='batch_rebalance'"] = args.train_sampling_strategy == "batch_rebalance"
+    given["load_best_model_at_end with save_only_model under DeepSpeed"] = (
+        args.deepspeed and args.load_best_model_at_end and args.save_only_model
+    )
     for name, value in given.items():
         if value:
             raise ValueError(
-                f"tpa.Trainer does not support {name}; for ZeRO or FSDP2 use `tp-attention train`, "
-                "tpa.initialize_deepspeed or tpa.data_parallel"
+                f"tpa.Trainer does not support {name}" + "; use deepspeed=, or `tp-attention train`" * (name == "fsdp")
             )
     if args.optim.value not in ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop"):
         raise ValueError(f"optim={args.optim.value!r} is not known to be element-wise, as shards need; use adamw_torch")

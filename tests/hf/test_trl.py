@@ -1,0 +1,87 @@
+"""Our TRL trainers against TRL's own in one process."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+import transformers
+
+import tp_attention as tpa
+from tests.models import close
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
+WORDS = ["sky", "blue sea", "a", "green grass grows", "why", "no, not so"]
+PAIRS = [(WORDS[n % 6] + "?" * (n % 4), WORDS[n % 5], WORDS[(n + 2) % 6] + "!") for n in range(16)]
+ZERO = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+RUNS = {
+    "SFT": {},
+    "SFT packed": {"packing": True, "max_length": 32},
+    "SFT LoRA": {},
+    "DPO": {"use_weighting": True},
+    "DPO LoRA": {"precompute_ref_log_probs": True},
+}
+
+
+def train(mesh, folder, output, names, extra=None):
+    import datasets
+    import peft
+    import trl
+
+    from tp_attention import trl as ours
+
+    histories = {}
+    for name in names:
+        kind = name[:3]
+        model = (
+            tpa.from_pretrained(folder, mesh)
+            if mesh.size > 1
+            else transformers.AutoModelForCausalLM.from_pretrained(folder)
+        )
+        columns = ("prompt", "chosen", "rejected") if kind == "DPO" else ("prompt", "completion")
+        rows = datasets.Dataset.from_list([dict(zip(columns, pair, strict=False)) for pair in PAIRS])
+        arguments = getattr(trl, f"{kind}Config")(
+            str(output), max_steps=3, per_device_train_batch_size=2 // mesh.dp_size, gradient_accumulation_steps=2,
+            learning_rate=1e-2, adam_epsilon=1e-3, logging_steps=1, use_cpu=True, bf16=False, disable_tqdm=True,
+            **RUNS[name] | (extra or {}),
+        )  # fmt: skip
+        lora = {"peft_config": peft.LoraConfig(r=2, target_modules="all-linear")} if "LoRA" in name else {}
+        trainer = getattr(ours if mesh.size > 1 else trl, f"{kind}Trainer")(
+            model, args=arguments, train_dataset=rows, eval_dataset=rows.select(range(4)), **lora
+        )
+        trainer.train()
+        logs = [row for row in trainer.state.log_history if "grad_norm" in row]
+        histories |= {f"{name} {key}": torch.tensor([float(row[key]) for row in logs]) for key in logs[0]}
+        histories[f"{name} evaluation"] = torch.tensor(trainer.evaluate()["eval_loss"])
+        assert mesh.size == 1 or len(model.lm_head.weight) < model.config.vocab_size
+    return histories
+
+
+@pytest.fixture(scope="module")
+def expected(offline_folder, tmp_path_factory):
+    return run_ranks(1, train, offline_folder, tmp_path_factory.mktemp("one"), RUNS)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "tp", "extra"), [(3, 3, None), (4, 2, None), (4, 2, {"deepspeed": ZERO})], ids=str)
+def test_losses_gradient_norms_and_metrics_match_one_process(ranks, tp, extra, expected, offline_folder, tmp_path):
+    found = run_ranks(ranks, train, offline_folder, tmp_path, RUNS, extra, tp=tp)[-1]
+    # TRL counts the padding there, which depends on the rows that share a device.
+    by_device = "packed num_tokens" if ranks > tp else ()
+    close(*({name: x for name, x in each.items() if not name.endswith(by_device)} for each in (found, expected)))
+
+
+def refusals(mesh, folder):
+    import trl
+
+    from tp_attention import trl as ours
+
+    for base in (trl.SFTTrainer, trl.KTOTrainer):
+        with pytest.raises(TypeError, match=f"{base.__name__}.*tp_attention.trl"):
+            type("Mixed", (base, tpa.Trainer), {})(tpa.from_pretrained(folder, mesh))
+    with pytest.raises(ValueError, match="from_pretrained, not str"):
+        type("Own", (ours.SFTTrainer,), {})(str(folder))
+
+
+def test_a_mix_with_one_of_trls_own_trainers_is_refused(offline_folder):
+    run_ranks(1, refusals, offline_folder)
