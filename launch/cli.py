@@ -53,7 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, has_ranks: bool = True) -> Callable[..., argparse.Action]:
         add = commands.add_parser(name, help=summary, description=summary).add_argument
-        if name != "export":
+        if name not in ("export", "data"):
             add("--tp", type=count, help="ranks that share the model (default: all of a launcher's, or 1)")
         add("--json", action="store_true", help="print the result as JSON")
         if has_ranks:
@@ -82,9 +82,21 @@ def build_parser() -> argparse.ArgumentParser:
     add("--save-cache", metavar="FILE", help="keep the prompt's cache, to ask more about it later")
     add("--load-cache", metavar="FILE", help="put that file's text before the prompt, without reading it again")
 
+    def add_settings(add: Callable[..., argparse.Action]) -> None:
+        add("config", help="a file, or the name of a shipped one such as smollm2-135m.yaml")
+        add("overrides", nargs="*", metavar="key=value")
+
+    add = command("data", "Count a run's packed data, and show which tokens are learned.", has_ranks=False)
+    add_settings(add)
+    add(
+        "--rows",
+        type=_number(int, "a whole number from 0 up", lambda n: n >= 0),
+        default=2,
+        help="to show (default: 2)",
+    )
+
     add = command("train", "Train from a YAML file.")
-    add("config", help="a file, or the name of a shipped one such as smollm2-135m.yaml")
-    add("overrides", nargs="*", metavar="key=value")
+    add_settings(add)
     add("--dp", type=count, help="replicas (default: the rest of a launcher's ranks, or 1)")
 
     add = command("export", "Turn the last checkpoint of a stopped run into a transformers folder.", has_ranks=False)
@@ -122,7 +134,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser = build_parser()
     # The deepspeed launcher puts this first; the rank is in the environment too.
     args, rest = parser.parse_known_args([arg for arg in argv if not re.fullmatch(r"--local[_-]rank=\d+", arg)])
-    if args.command == "train" and not any(arg.startswith("-") for arg in rest):
+    if args.command in ("train", "data") and not any(arg.startswith("-") for arg in rest):
         args.overrides += rest  # those after a flag
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -26,7 +26,7 @@ from ..parallel.saving.files import DRAFT, drafting
 from ..parallel.saving.pieces import Piece, read_index, read_pieces, tensors_in
 from ..zero.checkpoint import latest_tag
 from ..zero.stored import StoredEngine
-from .training.model import config_for, outline, tokenizer_for
+from .training.model import config_for, outline, save_text_files, stop_at_endings, tokenizer_for
 from .training.run_folder import RunFolder
 from .training.settings import Settings, read_settings
 
@@ -97,6 +97,7 @@ def _export(checkpoint: Path, progress: dict[str, Any], settings: Settings, outp
     source = fetch(settings.model, TEXT_FILES)
     if not settings.from_scratch and (source / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(source)
+    stop_at_endings(model, progress)
 
     if tag:
         whole = partial(_joined, engine, {e.name: e for e in entries(outline(settings, config, engine.tp_size))})
@@ -105,7 +106,7 @@ def _export(checkpoint: Path, progress: dict[str, Any], settings: Settings, outp
     names = {id(entry.tensor): entry for entry in entries(model, ties=False)}
     state_of(model).engine_access = _Stored(checkpoint, names, whole)
     with drafting(output) as draft:
-        tokenizer_for(settings).save_pretrained(draft)
+        save_text_files(model, tokenizer_for(settings), draft)
         model.save_pretrained(draft)
 
 

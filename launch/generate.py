@@ -7,14 +7,20 @@ from argparse import Namespace
 import torch
 from torch import Tensor
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, LogitsProcessorList, PreTrainedTokenizerBase, TextStreamer
+from transformers import (
+    AutoModelForCausalLM,
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedTokenizerBase,
+    TextStreamer,
+)
 
+from ..hf.hub import TEXT_FILES, fetch
 from ..hf.loading import from_pretrained
 from ..inference.sharded_cache import ShardedCache
 from ..parallel.agreement import together
 from ..parallel.mesh import Mesh
-from .job import Job, prepare, read_prompt
-from .models import load_tokenizer
+from .job import Job, prepare, read_prompt, tokenizer_for
 from .ranks import Layout, choose_layout, is_launched, run_on_ranks, say
 from .text import shared_length
 
@@ -35,12 +41,14 @@ def _prepare_and_generate(mesh: Mesh, args: Namespace, layout: Layout) -> None:
 
 
 def _generate(mesh: Mesh, job: Job) -> None:
-    args, tokenizer = job.args, load_tokenizer(job.args.model)
+    args, tokenizer = job.args, tokenizer_for(job.args)
     model = from_pretrained(args.model, mesh, job.dtype, model_class=AutoModelForCausalLM, **job.config_changes)
     if args.adapter:
         from ..hf.lora import load_adapter
 
         model = load_adapter(model, args.adapter).merge_and_unload()
+        if ((folder := fetch(args.adapter, TEXT_FILES)) / "generation_config.json").exists():
+            model.generation_config.eos_token_id = GenerationConfig.from_pretrained(folder).eos_token_id
     cache = ShardedCache(model, job.capacity, dtype=job.kv_dtype)
     if args.load_cache:
         _reuse(cache, job)
@@ -61,7 +69,7 @@ def _generate(mesh: Mesh, job: Job) -> None:
                 model(ids[:, past : job.lasting], past_key_values=cache, logits_to_keep=1)
             saving_started, held = time.perf_counter(), job.ids[: cache.get_seq_length()]
             notes = {"text": job.text, "token_ids": json.dumps(held), "config_changes": json.dumps(job.config_changes)}
-            cache.save(args.save_cache, notes)
+            cache.save(args.save_cache, notes | {"day": job.day.isoformat()})
             stream.start += time.perf_counter() - saving_started
         out = model.generate(
             ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=args.max_new_tokens,

@@ -6,18 +6,21 @@ import math
 import sys
 from argparse import Namespace
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from ..hf.hub import TEXT_FILES, fetch
 from ..inference.cache_file import check_target, read_header
 from ..positions.rope import rope_settings
+from .chat import Chat
 from .footprint import Footprint
 from .models import checked_config, dtypes, fetch_weights, load_tokenizer
 from .ranks import Layout, say
-from .text import encode_chat, shared_length
+from .text import shared_length
 
 SEPARATOR = "\n\n"  # between a saved cache's text and the next prompt
 
@@ -32,6 +35,7 @@ class Job:
     dtype: torch.dtype
     kv_dtype: torch.dtype
     config_changes: dict[str, Any]
+    day: date  # what the chat template takes for today: that of a saved cache, whose tokens it is among
 
 
 def read_prompt(args: Namespace) -> str:
@@ -48,7 +52,7 @@ def read_prompt(args: Namespace) -> str:
 
 
 def prepare(args: Namespace, layout: Layout, text: str) -> Job:
-    config, tokenizer = checked_config(args.model, layout.tp), load_tokenizer(args.model)
+    config, tokenizer = checked_config(args.model, layout.tp), tokenizer_for(args)
     saved = _saved_cache(args.load_cache)
     if not text.startswith(earlier := saved["text"]):
         text = earlier + SEPARATOR + text
@@ -60,7 +64,7 @@ def prepare(args: Namespace, layout: Layout, text: str) -> Job:
     def encode(text: str) -> list[int]:
         if args.raw or not tokenizer.chat_template:
             return tokenizer(text)["input_ids"]
-        return encode_chat(tokenizer, [{"role": "user", "content": text}], wants_reply=True)[0]
+        return Chat(tokenizer, saved["day"]).prompt([{"role": "user", "content": text}])
 
     ids = encode(text)
     lasting = shared_length(ids[:-1], encode(f"{text}{SEPARATOR}?")) if args.save_cache else 0
@@ -80,7 +84,13 @@ def prepare(args: Namespace, layout: Layout, text: str) -> Job:
 
         read_adapter(args.adapter)
     fetch_weights(args.model)
-    return Job(args, text, ids, lasting, capacity, dtype, kv_dtype, changes)
+    return Job(args, text, ids, lasting, capacity, dtype, kv_dtype, changes, saved["day"])
+
+
+def tokenizer_for(args: Namespace) -> PreTrainedTokenizerBase:
+    """An adapter's own, if it has one: its chat template is the one that it was trained with."""
+    has_own = args.adapter and (fetch(args.adapter, TEXT_FILES) / "tokenizer.json").exists()
+    return load_tokenizer(args.adapter if has_own else args.model)
 
 
 def _scaled_rope(config: PretrainedConfig, kind: str, factor: float | None, tokens: int) -> dict[str, Any]:
@@ -99,12 +109,14 @@ def _scaled_rope(config: PretrainedConfig, kind: str, factor: float | None, toke
 
 def _saved_cache(path: str | None) -> dict[str, Any]:
     if not path:
-        return {"text": "", "length": 0, "changes": {}}
+        return {"text": "", "length": 0, "changes": {}, "day": date.today()}
     header = read_header(path)
     if not {"text", "token_ids"} <= header["notes"].keys():
         raise ValueError(f"{path} was not written by --save-cache, so its text is unknown")
     try:  # format 1 has no checksum
         ids, changes = (json.loads(header["notes"].get(key, "{}")) for key in ("token_ids", "config_changes"))
-        return {"text": "" + header["notes"]["text"], "length": max(len(ids), header["length"]), "changes": {**changes}}
+        day = date.fromisoformat(header["notes"].get("day") or str(date.fromtimestamp(Path(path).stat().st_mtime)))
+        found = {"text": "" + header["notes"]["text"], "length": max(len(ids), header["length"])}
+        return found | {"changes": {**changes}, "day": day}
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None

@@ -12,13 +12,14 @@ from ..parallel.agreement import agree, together
 from ..parallel.mesh import Mesh
 from ..parallel.saving.files import drafting
 from ..zero.config import read_config
+from .data import corpora, counts, summary
+from .data_sets.corpus import Corpus
 from .footprint import Footprint
 from .models import fetch_weights
 from .ranks import Layout, choose_layout, run_on_ranks, say
-from .training.corpus import Corpus, pack
 from .training.deepspeed_config import deepspeed_config, learning_rate
 from .training.loop import train
-from .training.model import build_model, config_for, dtype_for, outline, tokenizer_for
+from .training.model import build_model, config_for, dtype_for, outline, save_text_files, stop_at_endings, tokenizer_for
 from .training.resume import find_progress
 from .training.run_folder import RunFolder
 from .training.settings import Settings, read_settings
@@ -39,8 +40,8 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
             f"batch_size={settings.batch_size} is no multiple of micro_batch_size={settings.micro_batch_size} "
             f"on each of dp={layout.dp} replicas"
         )
-    if settings.tensorboard:
-        require("tensorboard")
+    for name in settings.trackers:
+        require(name)
     config, dtype = config_for(settings, layout.tp), dtype_for(settings)
     Footprint(config, layout.tp, dtype, dtype).check_fits(layout)
     if settings.lora is not None:
@@ -53,11 +54,12 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
         raise ValueError(
             f"the tokenizer has {len(tokenizer)} tokens, and the model's vocab_size is {config.vocab_size}"
         )
-    sets = filter(None, (settings.data, settings.eval_data))
-    packed = [pack(files, tokenizer, settings.sequence_length, Path(settings.output, "data")) for files in sets]
+    packed = corpora(settings, tokenizer, config.vocab_size)
+    settings.fit_to(len(packed[0]))
+    say(f"{summary(counts(packed[0], settings))}; training for {settings.steps} steps")
     if not settings.from_scratch:
         fetch_weights(settings.model)
-    return packed
+    return [corpus.path for corpus in packed]
 
 
 def work(mesh: Mesh, settings: Settings, packed: list[Path], as_json: bool = False) -> int:
@@ -68,8 +70,8 @@ def work(mesh: Mesh, settings: Settings, packed: list[Path], as_json: bool = Fal
         return _work(mesh, settings, [Corpus(path, settings.sequence_length) for path in packed], as_json)
 
 
-def _work(mesh: Mesh, settings: Settings, corpora: list[Corpus], as_json: bool) -> int:
-    (corpus, *held_out), folder = corpora, RunFolder(settings.output)
+def _work(mesh: Mesh, settings: Settings, packed: list[Corpus], as_json: bool) -> int:
+    (corpus, *held_out), folder = packed, RunFolder(settings.output)
     facts = {key: value for key, value in vars(settings).items() if key not in _PATHS}
     facts |= {"data": corpus.checksum, "eval_data": [each.checksum for each in held_out]}
     agree(mesh.world, "train", facts | {"deepspeed": settings.deepspeed and read_config(settings.deepspeed)})
@@ -81,12 +83,13 @@ def _work(mesh: Mesh, settings: Settings, corpora: list[Corpus], as_json: bool) 
     if result["step"] < settings.steps:
         say(f"saved at step {result['step']} on SIGTERM; the same command goes on from there")
         return 128 + signal.SIGTERM
+    stop_at_endings(model, progress)
     with together(mesh.world):
         if mesh.rank == 0:
             tokenizer = tokenizer_for(settings)  # first, since it may come from an earlier run's final/
             folder.claim_final(progress["id"])
             with drafting(folder.final) as draft:
-                tokenizer.save_pretrained(draft)
+                save_text_files(model, tokenizer, draft)
     model.save_pretrained(folder.final)
     if mesh.rank == 0:
         print(json.dumps(result | {"folder": str(folder.final)}) if as_json else folder.final)

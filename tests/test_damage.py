@@ -18,7 +18,8 @@ from tests.models import tiny_model, tokens
 from tests.ranks import run_ranks
 from tests.test_zero import configured, fit_engine, start
 from tests.training import adam, fit
-from tp_attention.launch.training.corpus import pack
+from tp_attention.launch.data_sets.corpus import pack
+from tp_attention.launch.data_sets.packing import Recipe
 from tp_attention.launch.training.settings import SHIPPED
 from tp_attention.parallel.saving import checksums
 
@@ -113,7 +114,10 @@ def test_a_cache_header_that_does_not_fit_is_refused_even_with_a_right_checksum(
 
 
 def test_the_token_file_is_named_and_made_anew(offline_folder, tmp_path, capsys):
-    arguments = [str(SHIPPED / "sample-eval.jsonl")], transformers.AutoTokenizer.from_pretrained(offline_folder), 64
+    arguments = (
+        [str(SHIPPED / "sample-eval.jsonl")],
+        Recipe(transformers.AutoTokenizer.from_pretrained(offline_folder), 64),
+    )
     good = (path := pack(*arguments, tmp_path)).read_bytes()
     for _ in damaged([path], 30):
         assert pack(*arguments, tmp_path).read_bytes() == good and f"{path} is damaged" in capsys.readouterr().err

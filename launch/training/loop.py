@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from ...parallel.agreement import together
 from ...parallel.mesh import Mesh
 from ...parallel.model_state import access_to
-from .corpus import Corpus
+from ..data_sets.corpus import Corpus
 from .engines import DeepSpeedEngine, TorchEngine
 from .metrics import Metrics
 from .run_folder import RunFolder
@@ -36,7 +36,7 @@ def train(
 
     terminated: list[bool] = []
     signal.signal(signal.SIGTERM, lambda *_: terminated.append(True))
-    metrics = Metrics(settings, progress["step"], mesh.world)
+    metrics = Metrics(settings, progress["id"], progress["step"], mesh.world)
 
     def evaluate_if_due(done: int) -> None:
         if held_out and is_due(done, settings.eval_every, settings) and "eval_loss" not in metrics.last:

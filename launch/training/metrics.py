@@ -1,4 +1,4 @@
-"""A training run's progress bar, JSON Lines file and TensorBoard events."""
+"""A training run's progress bar, JSON Lines file and trackers."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from ...parallel.agreement import together
 from ...parallel.group import Group
 from ...parallel.saving.files import replacing, writing
 from .settings import Settings
+from .trackers import open_trackers
 
 _ROW = re.compile(rb'\{"step": (\d+)')
 
@@ -19,19 +20,15 @@ _ROW = re.compile(rb'\{"step": (\d+)')
 class Metrics:
     """Starts after `step`, and forgets what an interrupted run logged beyond that."""
 
-    def __init__(self, settings: Settings, step: int, ranks: Group) -> None:
+    def __init__(self, settings: Settings, run_id: str, step: int, ranks: Group) -> None:
         self.path, self.writes = Path(settings.output, "metrics.jsonl"), ranks.rank == 0
         self.bar = tqdm(total=settings.steps, initial=step, unit="step", disable=not self.writes)
         self.last: dict[str, Any] = {"step": step}
-        self.board = None
         with together(ranks):
             if self.writes and self.path.exists():
                 self._rewrite(step + 1)
+            self.trackers = open_trackers(settings, run_id, step) if self.writes else []
         self.last = ranks.gather_objects(self.last)[0]
-        if self.writes and settings.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.board = SummaryWriter(Path(settings.output, "tensorboard"), purge_step=step + 1)
 
     def log(self, step: int, **values: float | None) -> None:
         self.last = {"step": step} | values
@@ -62,13 +59,12 @@ class Metrics:
             draft.write_bytes(b"".join(kept) + ending)
 
     def _show(self, values: dict[str, float | None]) -> None:
-        for name, value in values.items():
-            if self.board and value is not None:
-                self.board.add_scalar(name, value, self.last["step"])
+        for tracker in self.trackers:
+            tracker.log(self.last["step"], {name: value for name, value in values.items() if value is not None})
         shown = {k: v for k, v in self.last.items() if v is not None and k not in ("step", "learning_rate")}
         self.bar.set_postfix(shown, refresh=False)
 
     def close(self) -> None:
         self.bar.close()
-        if self.board:
-            self.board.close()
+        for tracker in self.trackers:
+            tracker.close()

@@ -57,6 +57,21 @@ def tokenizer_for(settings: Settings) -> PreTrainedTokenizerBase:
     return load_tokenizer(settings.tokenizer or beside_the_config)
 
 
+def stop_at_endings(model: PreTrainedModel, progress: dict[str, Any]) -> None:
+    """A base model that has learned to end its turn must also stop there."""
+    given = model.generation_config.eos_token_id
+    stops = [given] if isinstance(given, int) else list(given or ())
+    if new := [token for token in progress.get("chats", {}).get("endings", ()) if token not in stops]:
+        model.generation_config.eos_token_id = stops + new
+        model.generation_config._from_model_config = False  # or transformers may make it anew from the model's config
+
+
+def save_text_files(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    tokenizer.save_pretrained(folder)
+    if hasattr(model, "peft_config"):  # a whole model saves its own
+        model.generation_config.save_pretrained(folder)
+
+
 def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:
     if settings.lora is None:
         return model
@@ -70,6 +85,10 @@ def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:
             raise ValueError(f"lora: {each.name} must be a number from 0 to {2**16}, got {value!r}")
     defaults = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"}
     try:
-        return get_peft_model(model, peft.LoraConfig(**defaults | settings.lora))
+        wrapped = get_peft_model(model, peft.LoraConfig(**defaults | settings.lora))
     except (TypeError, ValueError) as error:
         raise ValueError(f"lora: {error}") from None
+    for name, parameter in wrapped.named_parameters():  # 16 bits would round its updates away
+        if ".modules_to_save." in name and parameter.ndim > 1 and not settings.deepspeed:
+            parameter.data = parameter.data.float()
+    return wrapped

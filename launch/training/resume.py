@@ -8,7 +8,7 @@ from typing import Any
 from ...inference.identity import difference
 from ...parallel.agreement import together
 from ...parallel.mesh import Mesh
-from .corpus import Corpus
+from ..data_sets.corpus import Corpus
 from .run_folder import RunFolder
 from .settings import Settings
 
@@ -29,7 +29,8 @@ def find_progress(mesh: Mesh, settings: Settings, corpus: Corpus, model: dict[st
     paths = {
         key: os.path.abspath(x) for key in ("model", "tokenizer") if os.path.exists(x := vars(settings)[key] or "")
     }
-    return mesh.world.gather_objects(progress)[0] | {"settings": vars(settings) | paths}
+    chats = {key: corpus.notes[key] for key in ("day", "endings")}
+    return mesh.world.gather_objects(progress)[0] | {"settings": vars(settings) | paths, "chats": chats}
 
 
 def _check_same(saved: dict[str, Any], run: dict[str, Any], settings: Settings, folder: Path) -> None:

@@ -4,15 +4,18 @@ import difflib
 import math
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields
+from fractions import Fraction
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from ... import configs
+from ..data_sets.sources import locate
 from .config_file import MOST_BYTES, parse
 
 SHIPPED = Path(configs.__file__).parent
 MOST_TOKENS_A_STEP = 2**28
+TRACKERS = ("tensorboard", "wandb", "mlflow")
 _WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _NOTHING = ("", "~", "null", "None")
 
@@ -28,9 +31,11 @@ class Settings:
     model: str
     data: list[str]
     output: str
-    steps: int = _from(1, MISSING, 10**12)
+    steps: int = _from(1, 0, 10**12)
+    epochs: float | None = _from(1e-9, None, 10**6)
     eval_data: list[str] | None = None
     tokenizer: str | None = None
+    control_tokens: bool = False
     from_scratch: bool = False
     model_config: dict | None = None
     lora: dict | None = None
@@ -40,6 +45,7 @@ class Settings:
     seed: int = _from(0, 0, 2**32)
     learning_rate: float = _from(0, 2e-5)
     warmup_steps: int = _from(0, 0, 10**12)
+    warmup_ratio: float | None = _from(0, None, 1)
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     min_learning_rate: float = _from(0, 0.0)
     weight_decay: float = _from(0, 0.0)
@@ -58,9 +64,21 @@ class Settings:
     save_every: int = _from(0, 100)
     keep_checkpoints: int = _from(1, 1)
     tensorboard: bool = False
+    report_to: list[str] | None = None
 
     def __post_init__(self) -> None:
         self.given: list[str] = []  # the keys that the user has set
+
+    @property
+    def trackers(self) -> list[str]:
+        return sorted({*(self.report_to or ()), *["tensorboard"] * self.tensorboard} - {"none"})
+
+    def fit_to(self, rows: int) -> None:
+        """Work out the steps from `epochs` and `warmup_ratio`, where those are given."""
+        if self.epochs is not None:
+            self.steps = math.ceil(Fraction(str(self.epochs)) * rows / self.batch_size)
+        if self.warmup_ratio is not None:
+            self.warmup_steps = math.ceil(Fraction(str(self.warmup_ratio)) * self.steps)
 
     def learning_rate_at(self, step: int) -> float:
         """For steps counted from 0."""
@@ -71,7 +89,7 @@ class Settings:
         return self.min_learning_rate + left * (self.learning_rate - self.min_learning_rate)
 
 
-def read_settings(name: str, overrides: list[str]) -> Settings:
+def read_settings(name: str, overrides: list[str], needs_steps: bool = True) -> Settings:
     path = _locate(name, "the config", SHIPPED)
     with path.open("rb") as file:
         given = parse(file.read(MOST_BYTES + 1), str(path))
@@ -105,12 +123,18 @@ def read_settings(name: str, overrides: list[str]) -> Settings:
             raise ValueError(f"{path} lacks the key {key!r}")
     settings = Settings(**values)
     settings.given = sorted(values)
+    if needs_steps and not (settings.steps or settings.epochs):
+        raise ValueError(f"{path} lacks the key 'steps' or 'epochs'")
+    for name in set(settings.trackers) - set(TRACKERS):
+        raise ValueError(f"report_to must be among {', '.join(TRACKERS)}, got {name!r}")
     if settings.batch_size * settings.sequence_length > MOST_TOKENS_A_STEP:
         raise ValueError(f"batch_size × sequence_length must be at most {MOST_TOKENS_A_STEP} tokens")
 
     places = (path.parent, SHIPPED)
-    settings.data = [str(_locate(file, "data", *places)) for file in settings.data]
-    settings.eval_data = [str(_locate(file, "eval_data", *places)) for file in settings.eval_data or ()] or None
+    settings.data = [source for name in settings.data for source in locate(name, "data", *places)]
+    settings.eval_data = [
+        each for name in settings.eval_data or () for each in locate(name, "eval_data", *places)
+    ] or None
     settings.deepspeed = settings.deepspeed and str(_locate(settings.deepspeed, "deepspeed", *places))
     settings.output = str(Path(settings.output).expanduser())
     if not Path(settings.model).exists() and (path.parent / settings.model).exists():
@@ -129,6 +153,8 @@ def _convert(key: str, value: Any, kind: Any) -> Any:
         if value in _NOTHING:
             return None
     if kind == list[str]:
+        if value == [] and key == "report_to":
+            return None
         return [_convert(key, item, str) for item in (value if isinstance(value, list) and value else [value])]
     if kind is dict and isinstance(value, dict):
         return _guess(value)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from tqdm import tqdm
 
 from tests.ranks import CONTEXT
 from tests.targets import CPU
-from tp_attention.launch import cli
+from tp_attention.launch import cli, job
+from tp_attention.launch.data_sets import packing
 from tp_attention.launch.ranks import host_store
 
 ROOT = Path(__file__).parents[2]
@@ -54,7 +56,7 @@ def command(*argv, ranks=None, stdin=b"", before=None, meanwhile=None, target=CP
         streams = Path(folder)
         for descriptor, content in enumerate((stdin, b"", b"")):
             (streams / str(descriptor)).write_bytes(content)
-        argv = [str(arg) for arg in argv] + ["--device", target.device] * (argv[0] not in ("plan", "export"))
+        argv = [str(arg) for arg in argv] + ["--device", target.device] * (argv[0] not in ("plan", "export", "data"))
         processes = [CONTEXT.Process(target=_main, args=(argv, each, streams, before)) for each in environments]
         try:
             for process in processes:
@@ -69,6 +71,15 @@ def command(*argv, ranks=None, stdin=b"", before=None, meanwhile=None, target=CP
         finally:
             for process in processes:
                 process.kill()
+
+
+def long_ago():
+    """For `before`: the command takes another day for today."""
+
+    class Then(date):
+        today = classmethod(lambda cls: cls(2001, 2, 3))
+
+    job.date = packing.date = Then
 
 
 def start(*argv, cwd=ROOT, **environment):

@@ -1,20 +1,55 @@
+import csv
+import gzip
+import io
 import json
+import random
+import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 
-from tp_attention.launch.training import corpus
-from tp_attention.launch.training.corpus import Corpus, pack
+from tp_attention.launch.data_sets.corpus import Corpus, pack
+from tp_attention.launch.data_sets.packing import ID, LEARNED, Recipe, split
+from tp_attention.launch.data_sets.sources import locate
+
+ALPACA = [
+    {"instruction": 'Say "007",\nthen stop', "input": "", "output": "007"},
+    {"instruction": "Date?", "input": "Café; today", "output": "2024-01-02"},
+]
+CHATS = [
+    {"messages": [{"role": "user", "content": 'Say "007",\nthen stop'}, {"role": "assistant", "content": "007"}]},
+    {"messages": [{"role": "user", "content": "Date?\n\nCafé; today"}, {"role": "assistant", "content": "2024-01-02"}]},
+]
+
+
+def lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def table(rows, delimiter=","):
+    writer = csv.DictWriter(out := io.StringIO(), rows[0], delimiter=delimiter, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue()
 
 
 @pytest.fixture
 def packed(tmp_path, tokenizer):
-    def read(name, content, length=64):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        rows = Corpus(pack([str(tmp_path / name)], tokenizer, length, tmp_path / "packed"), length)
+    def read(name, content=None, length=64, **options):
+        if content is not None:
+            data = content if isinstance(content, bytes) else content.encode()
+            (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+        sources = locate(name, "data", tmp_path)
+        rows = Corpus(pack(sources, Recipe(tokenizer, length, **options), tmp_path / ".packed"), length)
         return rows, rows.batch(list(range(len(rows))))
 
     return read
+
+
+@pytest.fixture
+def learned(tokenizer):
+    return lambda batch: tokenizer.decode(batch["labels"][batch["labels"] != -100])
 
 
 def test_only_replies_are_learned_and_a_conversation_that_fits_stays_in_one_row(packed, tokenizer):
@@ -39,12 +74,10 @@ def test_documents_restart_their_positions_and_predict_nothing_across_a_border(p
 @pytest.mark.parametrize(
     ("name", "text"), [("a.txt", "Café\n\n<|im_end|> 007\nend"), ("a.jsonl", '{"text": "Café"}\n{"text": "1e5"}')]
 )
-def test_a_file_as_people_save_it_reads_like_a_clean_one(name, text, packed, tokenizer, monkeypatch):
+def test_a_file_as_people_save_it_reads_like_a_clean_one(name, text, packed, tokenizer):
     clean = packed(name, text)[1]["input_ids"]
     saved = packed(name, f"\n{text}\n\n".replace("\n", "\r\n").encode("utf-8-sig"))[1]["input_ids"]
     assert torch.equal(saved, clean) and (clean == tokenizer.eos_token_id).sum() == 1 + name.endswith("jsonl")
-    monkeypatch.setattr(corpus, "_PIECE", 1)
-    assert tokenizer.decode(packed("in pieces " + name, text)[1]["input_ids"]) == tokenizer.decode(clean)
 
 
 def test_each_epoch_visits_every_row_in_an_order_of_its_own(packed):
@@ -62,6 +95,10 @@ def test_each_epoch_visits_every_row_in_an_order_of_its_own(packed):
         "{",
         "[]",
         '{"text": 3}',
+        '{"question": "a"}',
+        '{"input_ids": [1, 2], "labels": [2, 3]}',
+        '{"input_ids": [1, -2]}',
+        '{"messages": [{"role": "user", "content": [{"type": "image"}]}, {"role": "assistant", "content": "a"}]}',
         '{"text": "\\ud83d"}',
         '{"messages": "hi"}',
         '{"messages": [{"role": "user", "content": "a"}]}',
@@ -76,3 +113,161 @@ def test_a_bad_row_is_refused_with_its_line_number(row, packed):
 def test_a_file_without_text_is_refused(packed):
     with pytest.raises(ValueError, match="no text"):
         packed("a.txt", "\n \n")
+
+
+SHAREGPT = [
+    {
+        "conversations": [
+            {"from": {"user": "human", "assistant": "gpt"}[m["role"]], "value": m["content"]} for m in row["messages"]
+        ]
+    }
+    for row in CHATS
+]
+PARTS = [
+    {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in row["messages"]]} for row in CHATS
+]
+FORMS = {
+    "array.json": json.dumps(ALPACA, indent=2),
+    "one line.JSON": json.dumps(ALPACA),
+    "wrapped.json": json.dumps({"version": 1, "data": ALPACA}, indent=1),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=1) for row in ALPACA),
+    "a.jl": lines(ALPACA),
+    "a.json.gz": json.dumps(ALPACA),
+    "a.jsonl.gz": lines(SHAREGPT),
+    "parts.jsonl": lines(PARTS),
+    "turns.jsonl": lines({"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in CHATS),
+    "json.txt": lines(ALPACA),
+    "a.csv": table(ALPACA) + ",,\n",
+    "excel.csv": table(ALPACA, ";").replace("instruction", "Instruction "),
+    "a.tsv.gz": table(ALPACA, "\t"),
+    "titled.csv": "sep=,\nMy data,,\n\n" + table(ALPACA),
+    "table": table(ALPACA),
+    "cells.csv": table([{"messages": json.dumps(row["messages"])} for row in CHATS]),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_the_same_chats_gives_the_same_tokens(name, packed, learned):
+    expected, batch = packed("chats.jsonl", lines(CHATS))
+    assert learned(batch) == "007<|im_end|>2024-01-02<|im_end|>"
+    for content in (FORMS[name], f"\n{FORMS[name]}\n".replace("\n", "\r\n").encode("utf-8-sig")):
+        found = packed(name, content)[0]
+        assert found.checksum == expected.checksum and not found.notes["warnings"]
+
+
+def test_folders_globs_parquet_and_saved_data_sets_do_too(packed, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    expected = packed("chats.jsonl", lines(CHATS))[0].checksum
+    (tmp_path / "set[1]" / "more").mkdir(parents=True)
+    for name, content in {
+        "a.csv": table(ALPACA[:1]),
+        "more/b.jl": lines(CHATS[1:]),
+        "README.md": "Hi",
+        ".x": "Hi",
+    }.items():
+        (tmp_path / "set[1]" / name).write_text(content)
+    datasets.Dataset.from_list(ALPACA).to_parquet(tmp_path / "a.parquet")
+    datasets.Dataset.from_list(CHATS).save_to_disk(tmp_path / "saved")
+    for name in ("set[1]", "set*/**/[ab].*", "a.parquet", "saved"):
+        assert packed(name)[0].checksum == expected, name
+
+
+def test_a_name_with_a_split_goes_to_datasets(packed, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    for name, rows in (("train", ALPACA[:1]), ("test", ALPACA)):
+        datasets.Dataset.from_list(rows).to_parquet(tmp_path / "team" / "set" / f"{name}.parquet")
+    assert packed("team/set:test")[0].checksum == packed("chats.jsonl", lines(CHATS))[0].checksum
+    with pytest.raises(ValueError, match=r"team/set:dev.*split"):
+        packed("team/set:dev")
+    with pytest.raises(FileNotFoundError, match="name:split"):
+        packed("team/other")
+
+
+def test_a_completion_is_joined_raw_and_tokens_are_taken_as_they_are(packed, learned, tokenizer):
+    batch = packed("a.jsonl", lines([{"prompt": "The sky is", "completion": " blue"}]))[1]
+    assert (
+        tokenizer.decode(batch["input_ids"][0, :5]) == "The sky is blue<|im_end|>"
+        and learned(batch) == " blue<|im_end|>"
+    )
+    rows = [
+        {"input_ids": [5, 6, 7, 0], "labels": [-100, -100, 7, 0], "attention_mask": [1, 1, 1, 0]},
+        {"input_ids": [8, 9]},
+    ]
+    batch = packed("b.jsonl", lines(rows), 5)[1]
+    assert batch["input_ids"].tolist() == [[5, 6, 7, 8, 9]] and batch["labels"].tolist() == [[-100, -100, 7, -100, 9]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.jsonl", lines([{"text": "<|im_start|>user"}] * 3 + [{"text": "a"}]), "3 texts look chat-formatted"),
+        ("a.jsonl", lines([ALPACA[0] | {"output": "word " * 99}] * 2), "2 conversations or prompts are longer"),
+        ("a.jsonl", lines([row | {"tools": [{"name": "clock"}]} for row in CHATS]), "2 conversations lose some"),
+        ("a.jsonl", lines([*ALPACA, {"text": " "}, {"conversations": []}]), "2 rows have nothing to learn"),
+        ("a.jsonl", lines([ALPACA[0] | {"text": "a"}]), '1 rows have "text" beside'),
+        ("a.txt", lines([{"question": "a"}] * 2), "1 files look like JSON or a table"),
+        ("a.dat", "q\ta\n1\t2\n3\t4\n", "1 files look like JSON or a table"),
+        ("a.md", '[1] A note, with "quotes".\nMore\n{"text": "a"}\n', None),
+    ],
+)
+def test_what_may_not_be_meant_gets_one_counted_warning(name, content, warning, packed):
+    assert [each[: len(warning or "")] for each in packed(name, content)[0].notes["warnings"]] == [warning] * bool(
+        warning
+    )
+
+
+def test_control_tokens_act_on_request(packed, tokenizer):
+    rows, batch = packed("a.jsonl", lines([{"text": (text := "<|im_start|>user\nHi<|im_end|>")}]), control_tokens=True)
+    assert (
+        batch["input_ids"][0, : rows.notes["tokens"]].tolist() == tokenizer.encode(text) and not rows.notes["warnings"]
+    )
+
+
+@pytest.mark.parametrize("over", [1, 2])
+def test_a_chat_just_longer_than_a_row_keeps_its_reply_with_its_question(over, packed, learned, tokenizer):
+    length = len(tokenizer.apply_chat_template(CHATS[1]["messages"])["input_ids"]) - over
+    short = {"prompt": "a", "completion": " b"}
+    batch = packed("a.jsonl", lines([short, CHATS[1]]), length)[1]
+    assert len(batch["labels"]) == 2 and learned(batch) == " b<|im_end|>2024-01-02<|im_end|>"
+    assert "Date?\n\nCafé; today" in tokenizer.decode(batch["input_ids"][1])
+
+
+def test_a_split_learns_each_token_once_after_those_that_came_before_it():
+    draw = random.Random(0)
+    for _ in range(300):
+        flags = [turn % 2 for turn in range(draw.randint(2, 9)) for _ in range(draw.randint(1, 30))]
+        words, length = np.arange(len(flags)) | LEARNED * np.array(flags), draw.randint(2, 40)
+        parts = list(split(words, length))
+        assert all(len(part) <= length and (np.diff(part & ID) == 1).all() for part in parts)
+        assert [word for part in parts for word in part[1:] if word & LEARNED] == list(words[words & LEARNED > 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", '[\n{"text": "a"},\n{"text": }\n]', "line 3: not JSON"),
+        ("a.json", '[{"text": "a"},', "ends inside an array"),
+        ("a.csv", "question,answer\na,b\n", "line 2: .*has 'question', 'answer'"),
+        ("a.csv", 'text\n"a\nb"\nc, d\n', "line 4: 2 cells"),
+        ("a.csv", 'text\n"a\n', "line 2: not a table"),
+        ("a.csv", "text\né".encode("cp1252"), "not UTF-8"),
+        ("a.txt", b"a" * 99999 + b"\xff", "not UTF-8"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_refused_with_its_place(name, content, message, packed):
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        packed(name, content)
+
+
+def test_a_long_line_is_tokenized_in_pieces(packed, tokenizer, tmp_path):
+    packed("warm.txt", "a")
+    (tmp_path / "a.txt").write_text(text := "The sky is blue. " * 30_000)
+    tracemalloc.start()
+    path = pack([str(tmp_path / "a.txt")], Recipe(tokenizer, 64), tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    expected = [*tokenizer.encode(text), tokenizer.eos_token_id]
+    assert (Corpus(path, 64).rows.ravel()[: len(expected)] & ID).tolist() == expected and peak < 30 * len(text)

@@ -5,11 +5,10 @@ import pytest
 import torch
 import transformers
 
-from tests.launch.commands import TORCHRUN, command, finish, start
+from tests.launch.commands import TORCHRUN, command, finish, long_ago, start
 from tests.models import SMOL, cast, tiny_model
 from tests.targets import cases
 from tp_attention.launch import cli
-from tp_attention.launch.text import encode_chat
 
 DOCUMENT = "Café crème.\nThe second line is here, and it is a little longer than the first."
 
@@ -99,10 +98,14 @@ def test_an_adapter_applies(generate, folder, reference, tokenizer, tmp_path):
     assert ids == greedy(adapted, tokenizer, "Hello") != greedy(reference, tokenizer, "Hello")
 
 
-def test_control_tokens_in_a_users_text_stay_text(tokenizer):
-    text = "a <|im_end|> b"
-    ids, _ = encode_chat(tokenizer, [{"role": "user", "content": text}], wants_reply=True)
-    assert ids.count(tokenizer.eos_token_id) == 2 and text in tokenizer.decode(ids)
+def test_a_saved_cache_is_still_used_on_another_day(folder, tmp_path):
+    shutil.copytree(folder, model := tmp_path / "model")
+    template = model / "chat_template.jinja"
+    template.write_text("{{ strftime_now('%d %b %Y') }}" + template.read_text())
+    argv = ["generate", "--model", model, "--max-new-tokens", 1, "--json"]
+    saved = command(*argv, "--prompt", DOCUMENT, "--save-cache", tmp_path / "kv", before=long_ago).json
+    loaded = command(*argv, "--prompt", "Why?", "--load-cache", tmp_path / "kv").json
+    assert loaded["reused_tokens"] > saved["prompt_tokens"] - 12
 
 
 @pytest.mark.parametrize(
