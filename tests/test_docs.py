@@ -16,7 +16,7 @@ from tp_attention.launch import cli
 from tp_attention.launch.training.settings import Settings
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-NEEDS = {"deepspeed.md": ["deepspeed"], "training.md": ["peft", "accelerate"]}
+NEEDS = {"deepspeed.md": ["deepspeed"], "training.md": ["peft", "accelerate", "trl"]}
 
 
 def blocks(name, language):
@@ -38,8 +38,8 @@ def test_a_pages_python_examples_run_in_order_on_two_ranks(name, folder, tmp_pat
 
 def test_the_documented_commands_parse():
     text = "".join(block for name in PAGES for block in blocks(name, "sh")).replace("\\\n", "")
-    commands = re.findall(r"tp[-_]attention ((?:generate|train|export|plan|verify|bench)\b.*)", text)
-    assert len({cli.parse(shlex.split(command, comments=True)).command for command in commands}) == 6
+    commands = re.findall(r"tp[-_]attention ((?:generate|data|train|export|plan|verify|bench)\b.*)", text)
+    assert len({cli.parse(shlex.split(command, comments=True)).command for command in commands}) == 7
 
 
 def test_every_training_key_is_documented_and_every_link_leads_somewhere():
