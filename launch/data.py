@@ -1,14 +1,12 @@
 """`tp-attention data`: pack a run's data as `train` does, count it, and show what is learned."""
 
 import json
-import math
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 from datetime import date
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -24,7 +22,7 @@ def run(args: Namespace) -> int:
     settings = read_settings(args.config, args.overrides, needs_steps=False)
     tokenizer = tokenizer_for(settings)
     corpus = corpora(settings, tokenizer, config_for(settings, 1).vocab_size)[0]
-    batch, found = corpus.batch(list(range(min(args.rows, len(corpus))))), counts(corpus, settings)
+    batch, found = corpus.batch(list(range(min(args.rows, len(corpus))))), corpus.counts(settings.batch_size)
     preview = [
         {key: batch[key][row].tolist() for key in ("input_ids", "labels")} for row in range(len(batch["labels"]))
     ]
@@ -33,7 +31,7 @@ def run(args: Namespace) -> int:
         return 0
     for number, (row, positions) in enumerate(zip(preview, batch["position_ids"].tolist(), strict=True), 1):
         print(f"--- row {number} ---\n{_marked(tokenizer, row, positions)}\n")
-    print(f"What is learned stands between ⟦ and ⟧.\n{summary(found)}")
+    print(f"What is learned stands between ⟦ and ⟧.\n{corpus.summary(settings.batch_size)}")
     return 0
 
 
@@ -52,17 +50,6 @@ def corpora(settings: Settings, tokenizer: PreTrainedTokenizerBase, vocabulary: 
             for warning in found[-1].notes["warnings"]:
                 say(f"warning: in {key}, {warning}")
     return found
-
-
-def counts(corpus: Corpus, settings: Settings) -> dict[str, Any]:
-    found = {"rows": len(corpus), "tokens": corpus.notes["tokens"], "learned_tokens": corpus.learned_tokens()}
-    return found | {"steps_per_epoch": math.ceil(len(corpus) / settings.batch_size)}
-
-
-def summary(found: dict[str, Any]) -> str:
-    return "{rows} rows, {tokens} tokens, {learned_tokens} learned tokens, {steps_per_epoch} steps in an epoch".format(
-        **found
-    )
 
 
 def _marked(tokenizer: PreTrainedTokenizerBase, row: dict[str, list[int]], positions: list[int]) -> str:

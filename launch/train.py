@@ -12,7 +12,7 @@ from ..parallel.agreement import agree, together
 from ..parallel.mesh import Mesh
 from ..parallel.saving.files import drafting
 from ..zero.config import read_config
-from .data import corpora, counts, summary
+from .data import corpora
 from .data_sets.corpus import Corpus
 from .footprint import Footprint
 from .models import fetch_weights
@@ -56,7 +56,6 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
         )
     packed = corpora(settings, tokenizer, config.vocab_size)
     settings.fit_to(len(packed[0]))
-    say(f"{summary(counts(packed[0], settings))}; training for {settings.steps} steps")
     if not settings.from_scratch:
         fetch_weights(settings.model)
     return [corpus.path for corpus in packed]

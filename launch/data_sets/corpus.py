@@ -48,9 +48,14 @@ class Corpus:
         positions = columns - (columns * (words & STARTS > 0)).cummax(1).values
         return {"input_ids": ids, "position_ids": positions, "labels": ids.where(words & ~ID == LEARNED, -100)}
 
-    def learned_tokens(self) -> int:
+    def counts(self, batch_size: int) -> dict[str, int]:
         blocks = (self.rows[start : start + 256, 1:] for start in range(0, len(self), 256))
-        return sum(int((block & ~ID == LEARNED).sum()) for block in blocks)
+        learned = sum(int((block & ~ID == LEARNED).sum()) for block in blocks)
+        found = {"rows": len(self), "tokens": self.notes["tokens"], "learned_tokens": learned}
+        return found | {"steps_per_epoch": -(-len(self) // batch_size)}
+
+    def summary(self, batch_size: int) -> str:
+        return "{} rows, {} tokens, {} learned tokens, {} steps in an epoch".format(*self.counts(batch_size).values())
 
 
 @lru_cache(maxsize=2)

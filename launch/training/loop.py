@@ -13,6 +13,7 @@ from ...parallel.agreement import together
 from ...parallel.mesh import Mesh
 from ...parallel.model_state import access_to
 from ..data_sets.corpus import Corpus
+from ..ranks import say
 from .engines import DeepSpeedEngine, TorchEngine
 from .metrics import Metrics
 from .run_folder import RunFolder
@@ -34,6 +35,8 @@ def train(
         engine.load(RunFolder(settings.output).checkpoint)
         prune(mesh, settings, progress["step"])  # only now is that checkpoint known to be good
 
+    if mesh.rank == 0:
+        say(f"{corpus.summary(settings.batch_size)}; training for {settings.steps} steps")
     terminated: list[bool] = []
     signal.signal(signal.SIGTERM, lambda *_: terminated.append(True))
     metrics = Metrics(settings, progress["id"], progress["step"], mesh.world)

@@ -1,5 +1,6 @@
 import ipaddress
 import os
+import re
 import signal
 import socket
 import time
@@ -24,8 +25,8 @@ def generating(folder):
 
 
 def first_words(outcome):
-    """After any progress bar."""
-    return next(line for line in outcome.err.splitlines() if line.strip() and "%|" not in line)
+    """After the counts of the data, and any progress bar."""
+    return next(line for line in outcome.err.splitlines() if line.strip() and not re.search(r"%\||^\d+ rows, ", line))
 
 
 def ranks_of(pid):

@@ -72,7 +72,9 @@ def test_the_command_says_what_is_wrong(argv, message, training, offline_folder,
     for name, text in FILES.items():
         if name in argv:
             (tmp_path / name).write_text(text)
-    argv = argv.replace("TRAIN", "train {tmp}/run.yaml model={model}").format(tmp=tmp_path, model=offline_folder)
+    argv = argv.replace("TRAIN", "train {tmp}/run.yaml model={model} sequence_length=512").format(
+        tmp=tmp_path, model=offline_folder
+    )
     outcome = command(*argv.split(), before=capped)
     assert outcome.status == 1 and message in outcome.err and len(outcome.err.strip().splitlines()) == 1, outcome.err
 

@@ -14,7 +14,7 @@ from tests.models import SMOL, close
 from tests.targets import cases
 from tests.training import assert_trained_alike
 from tp_attention.launch import cli
-from tp_attention.launch.training.corpus import Corpus
+from tp_attention.launch.data_sets.corpus import Corpus
 from tp_attention.launch.training.settings import SHIPPED, read_settings
 
 needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
