@@ -5,6 +5,7 @@ prefix of it. A second one, with a mark in every message, shows where each has g
 what the template writes before and after a reply.
 """
 
+import json
 import re
 from collections.abc import Callable
 from datetime import date
@@ -47,6 +48,10 @@ class Chat:
 
     def label(self, messages: list[Message], options: dict[str, Any]) -> Labelled:
         """Replies are learned with their end of turn, unless their `weight` is 0. `options` go to the template."""
+        if any(message.get("tool_calls") for message in messages) and self._needs_arguments_as_text:
+            messages = [
+                _with_functions(message, "arguments", partial(json.dumps, ensure_ascii=False)) for message in messages
+            ]
         messages, options = _each_text(self._as_text, [messages, options])
         owners: list[int] = []  # for each mark, its message
         marked = [_with_marks(message, index, owners) for index, message in enumerate(messages)]
@@ -106,6 +111,19 @@ class Chat:
         found = self.encoder.controls.search(text.partition(_mark(1))[2].partition(_mark(2))[0])
         return found[0] if found else ""
 
+    @cached_property
+    def _needs_arguments_as_text(self) -> bool:
+        """Most templates turn a call's arguments into JSON. The others fail, or print them as Python does."""
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
+        sample: list[Message] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        try:
+            return "{'a': 'b'}" in self._render(sample, False)
+        except ValueError as error:
+            return isinstance(error.__context__, TypeError)
+
     def _render(self, messages: list[Message], opens_reply: bool, options: dict[str, Any] | None = None) -> str:
         options = (options or {}) | {"add_generation_prompt": opens_reply, "tokenize": False}
         template = self._dated(self.tokenizer.get_chat_template(tools=options.get("tools")))
@@ -139,13 +157,14 @@ def _with_marks(message: Message, index: int, owners: list[int]) -> Message:
             owners.append(index)
         return text
 
-    result = message | {key: marked(message[key]) for key in _TEXTS if isinstance(message.get(key), str)}
-    if message.get("tool_calls"):
-        result["tool_calls"] = [
-            call | {"function": call["function"] | {"name": marked(call["function"]["name"])}}
-            for call in message["tool_calls"]
-        ]
-    return result
+    texts = {key: marked(message[key]) for key in _TEXTS if isinstance(message.get(key), str)}
+    return _with_functions(message | texts, "name", marked)
+
+
+def _with_functions(message: Message, key: str, change: Callable[[Any], str]) -> Message:
+    """With that field of each tool call changed."""
+    calls = [c | {"function": c["function"] | {key: change(c["function"][key])}} for c in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _carry_over(marked: str, text: str) -> dict[int, int]:

@@ -99,6 +99,14 @@ def test_each_reply_is_learned_with_its_end_and_nothing_else(template, messages,
     assert found.endings == {tokenizer.encode(expected[-1])[-1]}
 
 
+@pytest.mark.parametrize(
+    "printed", ["c.function.arguments | tojson", "c.function.arguments", "'' + c.function.arguments"]
+)
+def test_a_calls_arguments_are_learned_as_json_however_the_template_takes_them(printed):
+    tokenizer = tokenizer_with(CALLS.replace("c.function.name", f"c.function.name }}}}{{{{ {printed}"))
+    assert label(tokenizer, turns("u Time?", CALL))[1] == ['[CALL]clock{"zone": "UTC"}<end>']
+
+
 def test_tools_stand_in_the_prompt_and_a_template_that_drops_them_is_noticed():
     found, learned = label(tokenizer := tokenizer_with(CALLS), turns("u Time?", CALL), tools=TOOLS)
     assert "Tells the time." in tokenizer.decode(found.ids) and learned == ["[CALL]clock<end>"] and found.is_whole
