@@ -55,6 +55,16 @@ class Block(Sharded):
             partial = layer(x)
         return leave(partial, self.mesh.tp, self.splits_sequence())
 
+    def bare_weights(self) -> tuple[tuple[Tensor, Tensor | None, list[int]], tuple[Tensor, Tensor | None]] | None:
+        """For a kernel that stands in for the projections, if nothing wraps or watches them.
+
+        The inputs' weight and bias as one, with their widths; and the output's, whose bias only one rank adds.
+        """
+        packed, last = _packed([getattr(self, name) for name in self.input_names]), getattr(self, self.output_name)
+        if not (_is_inference() and packed and _is_plain(last, RowParallelLinear)) or self.splits_sequence():
+            return None
+        return packed[1:], (last.weight, None if self.mesh.tp_rank else last.bias)
+
     def pack(self) -> None:
         """Lay the input projections' weights end to end in one buffer."""
         for kind in ("weight", "bias"):

@@ -43,7 +43,7 @@ ORDER = [
     "launch",
     "__main__",
 ]
-ONLY = {"parallel": [], "kernels": [], "positions": ["parallel"]}
+ONLY = {"parallel": [], "kernels": [], "positions": ["parallel", "kernels"]}
 LIBRARIES = {"triton": ["kernels"], "peft": ["hf"], "accelerate": ["hf"], "deepspeed": ["zero"], "trl": ["trl"]}
 
 

@@ -1,6 +1,7 @@
 """Attention written out in its inputs' dtype, sharing nothing with the library."""
 
 import torch
+import torch.nn.functional as F
 
 
 def rotate(x, positions, base=10000.0, width=None):
@@ -11,18 +12,20 @@ def rotate(x, positions, base=10000.0, width=None):
     return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1).to(dtype)
 
 
-def weigh(scores, mask, v):
+def weigh(scores, mask, v, extra_score=None):
     if mask is not None:
         scores = scores + mask.to(scores.dtype) if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))  # as in transformers' eager attention
+    if extra_score is not None:  # of one more key, whose value is zero
+        scores, v = F.pad(scores, (0, 1), value=extra_score), F.pad(v, (0, 0, 0, 1))
     weights = (scores - scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)).exp()
     return (weights / weights.sum(-1, keepdim=True).clamp(min=1e-9)).to(v.dtype) @ v
 
 
-def attention(q, k, v, mask, scale, softcap=None):
+def attention(q, k, v, mask, scale, softcap=None, extra_score=None):
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * scale
-    return weigh(softcap * (scores / softcap).tanh() if softcap else scores, mask, v)
+    return weigh(softcap * (scores / softcap).tanh() if softcap else scores, mask, v, extra_score)
 
 
 def causal(length, window=None):

@@ -1,8 +1,7 @@
 """Each device's fast routes against their plain twins. Without a GPU, Triton's run in its interpreter."""
 
 import copy
-import inspect
-import itertools
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -14,9 +13,14 @@ from tests.attention import formulas
 from tests.models import close, left_padded, model_pair, tiny_config
 from tests.ranks import run_ranks
 from tests.targets import cases
+from tp_attention import kernels
+from tp_attention.attention import core
 from tp_attention.attention.batch import Batch
+from tp_attention.attention.core import Scoring
+from tp_attention.attention.masks import Mask
 from tp_attention.kernels import cpu
 from tp_attention.kernels.sdpa import sdpa
+from tp_attention.positions.rope import Rotation, base_frequencies
 
 FP8 = torch.float8_e4m3fn
 
@@ -82,33 +86,122 @@ def test_each_sequence_of_a_store_has_its_own_length(target, ranks, window):
     target.run(ranks, ragged, window)
 
 
-def compile_for_hopper(mesh, dtype, stored, size):
+def rotating(mesh, target, size, width):
+    if target.interpreted:
+        kernels.suits_triton = lambda _: True
+    positions, tensors = torch.randint(50, (2, 5)), {"x": torch.randn(2, 5, 11 * size + 8).double()}
+    rotation = Rotation.at(positions, base_frequencies(width, 1e4, torch.float64, "cpu"), torch.float64)
+
+    def heads(leaves):
+        return leaves["x"][..., 8:].unflatten(2, (11, size)).transpose(1, 2)
+
+    def ours(leaves):
+        out = Rotation(*map(target.put, rotation))(heads(leaves))
+        assert not target.replays or "_Rotate" in out.grad_fn.name()
+        return out
+
+    formula = partial(formulas.with_gradients, lambda x: formulas.rotate(heads(x), positions, width=width), tensors)
+    target.check(formulas.with_gradients(ours, target.put(tensors)), formula)
+
+
+@cases("size width", gpu=[(128, 128), (80, 20)], interpreted=[(12, 6)])
+def test_the_rotary_kernel_matches_the_formula_with_gradients(target, size, width):
+    target._replace(dtype=target.dtype or torch.float32).run(1, rotating, size, width)
+
+
+def span_masks(length):
+    """Keys before the queries, the mask, and the softcap."""
+    keys, part = torch.arange(length), length // 10
+    padding = torch.stack([(keys > 3 * part) & (keys % 7 > 0), keys < 6 * part])[:, None, None]
+    documents = [[part, 1, length - part - 1], [7 * part, length - 7 * part]]
+    return {
+        "window": (part, Mask(part, 5 * part), None),
+        "everything": (2 * part + 1, Mask(), None),
+        "early": (0, Mask(-3 * part), None),
+        "padded": (0, Mask(0, given=padding), None),
+        "additive": (0, Mask(given=torch.randn(1, 1, 1, length).masked_fill(~padding[:1], -torch.inf)), None),
+        "packed": (0, Mask(0, documents=documents), None),
+        "all": (0, Mask(0, 4 * part, padding, documents=documents[:1]), 1.5),
+    }
+
+
+def by_spans(mesh, target, names, size, narrow):
+    length = 650 if target.device == "cuda" else 50
+    if target.interpreted:
+        from tp_attention.kernels import flash
+
+        core.BLOCK, kernels.suits_flash = 4, lambda *_: True
+        flash.TILES = {name: {128: (16, 8, 4, 1)} for name in flash.TILES}
+    for past, mask, softcap in map(span_masks(length).get, names.split("+")):
+        shapes = {"q": (4, length, size), "k": (2, past + length, size), "v": (2, past + length, narrow)}
+        tensors = {name: torch.randn(2, *shape).double() for name, shape in shapes.items()}
+        distance = torch.arange(length)[:, None] + (mask.offset or 0) - torch.arange(past + length)
+        seen = ((distance >= 0) & (distance < (mask.window or 9999))) | (mask.offset is None)
+        if mask.documents:
+            numbers = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in mask.documents])
+            seen = seen & (numbers[:, None, :, None] == numbers[:, None, None, :])
+        whole = seen if mask.given is None else mask.given if mask.given.is_floating_point() else seen & mask.given
+
+        def ours(x, mask=mask, softcap=softcap):
+            given, scoring = target.put(mask.given), Scoring(size**-0.5, softcap)
+            out, lse = core.attend(*x.values(), mask._replace(given=given), scoring, return_lse=True)
+            assert "_Attend" in lse.grad_fn.name() or not (target.interpreted or kernels.suits_flash(out, out.dtype))
+            return out * (lse - 4).sigmoid()[..., None]  # as if merged with one more key, whose value is zero
+
+        def formula(x, whole=whole, softcap=softcap):
+            return formulas.attention(*x.values(), whole, size**-0.5, softcap, extra_score=4)
+
+        target.check(
+            formulas.with_gradients(ours, target.put(tensors)), partial(formulas.with_gradients, formula, tensors)
+        )
+
+
+@cases(
+    "names size narrow",
+    interpreted=[("window+everything+early", 16, 16), ("padded+additive+packed+all", 12, 6)],
+    gpu_bfloat16=[
+        ("window+everything+early+packed", 128, 128),
+        ("padded+additive", 80, 64),
+        ("all", 256, 256),
+        ("all", 64, 64),
+    ],
+)
+def test_attention_by_spans_matches_the_formula_with_gradients_of_both_results(target, names, size, narrow):
+    target._replace(dtype=target.dtype or torch.float32).run(1, by_spans, names, size, narrow)
+
+
+def compile_for_hopper(mesh, stored, size):
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
 
-    from tp_attention.kernels.decode import merge_kernel, split_kernel
-    from tp_attention.kernels.rotary import rotary_kernel
+    from tp_attention.kernels import chain, decode, flash, matvec, rotary
 
-    fp8, block = stored != dtype, triton.next_power_of_2(size)
-    constants = {"H": 32, "KV": 8, "GROUP": 4, "D": size, "ROTATED": size, "STRIDE": 1 + fp8, "SOFTCAP": 50.0 * fp8}
-    constants |= {"BLOCK_D": block, "BLOCK_G": 16, "BLOCK_K": 8192 // block, "BLOCK_S": 32, "FP8": fp8, "PADDED": fp8}
-    pointers = [(dtype, "q k v out q_out k_out cos sin"), (stored, "keys values"), ("fp32", "outs lses lse")]
-    pointers += [("i32", "lengths"), ("i8", "key_exponents value_exponents"), ("u8", "padding")]
-    types = {name: f"*{kind}" for kind, names in pointers for name in names.split()}
-    types |= {"scale": "fp32"} | dict.fromkeys(constants, "constexpr")
-    for kernel in (rotary_kernel, split_kernel, merge_kernel):
-        names = list(inspect.signature(kernel.fn).parameters)
-        signature = dict(zip(names, map(types.get, names, itertools.repeat("i32")), strict=True))
-        source = ASTSource(kernel, signature, {name: constants[name] for name in names if name in constants})
-        binary = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 4, "num_stages": 3})
-        assert binary.asm["cubin"] and binary.metadata.shared < 99 * 1024
+    class Hopper:
+        """A driver under which a launch compiles, and stops there."""
+
+        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
+
+    binaries, run = [], triton.JITFunction.run
+    triton.runtime.driver.set_active(Hopper())
+    triton.JITFunction.run = lambda *args, **options: binaries.append(run(*args, **options | {"warmup": True}))
+    chain.is_hopper = lambda _: True
+    q, k = (torch.ones(1, heads, 1, size, dtype=torch.bfloat16) for heads in (4, 1))
+    states, one = torch.empty(2, 1, 1, 512, size, dtype=stored), torch.ones(1, 1, dtype=torch.int32)
+    exponents, padding, softcap = (states[..., 0].char(), one.bool(), 50.0) if stored == FP8 else (None, None, None)
+    decode.append_and_attend(q, k, k, (k, k), states, exponents, one, 0, 1, padding, 0.1, softcap)
+    rotary.rotate(q, k, k)
+    matvec.add(k, matvec.matvec(k[0], q[0, :, 0], None, norm=k, gated=stored == FP8))
+    if softcap:
+        flash.attend_spans(q.requires_grad_(), k, k, one, one, one, 0.1, softcap)[0].sum().backward()
+    assert len(binaries) == (8 if softcap else 5) and all(binary.asm["cubin"] for binary in binaries)
+    assert all(binary.metadata.shared <= (99 if index < 5 else 227) * 1024 for index, binary in enumerate(binaries))
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-@pytest.mark.parametrize(("dtype", "stored", "size"), [("bf16", "bf16", 80), ("bf16", "fp8e4nv", 128)])
-def test_the_kernels_compile_for_sm_90(dtype, stored, size):
-    run_ranks(1, compile_for_hopper, dtype, stored, size)
+@pytest.mark.parametrize(("stored", "size"), [(torch.bfloat16, 80), (FP8, 128)], ids=str)
+def test_the_kernels_compile_for_sm_90(stored, size):
+    run_ranks(1, compile_for_hopper, stored, size)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -5,6 +5,7 @@ import time
 import warnings
 from contextlib import contextmanager
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import tp_attention as tpa
 from tests import replay
 from tests.models import assert_generates, left_padded, model_pair, tokens
 from tests.targets import cases
+from tp_attention.hf import fused_layer
 from tp_attention.kernels import graph
 from tp_attention.parallel import CollectiveError
 
@@ -58,6 +60,32 @@ def replayed(mesh, target, family, path):
 )
 def test_steps_replay_and_a_later_call_on_the_same_cache_captures_nothing(target, ranks, family, tmp_path):
     target.run(ranks, replayed, family, tmp_path / "cache")
+
+
+def fused(mesh, target, family):
+    model, reference = model_pair(mesh, family, (4, 2), head_dim=16)
+    cache, batch = tpa.ShardedCache(target.put(model), 9), {"input_ids": tokens(1, 4)}
+
+    def fused_layers():
+        with mock.patch.object(fused_layer, "_join", wraps=fused_layer._join) as joins:
+            assert_generates(target, model, reference, batch, 2, cache)
+        return {call.args[1][0] for call in joins.call_args_list[1::2]}
+
+    first, second = (layer.mlp.down_proj.weight for layer in model.model.layers)
+    assert fused_layers() == {first, second} or not target.replays
+    for each in (model, reference):
+        each.model.layers[0].post_attention_layernorm.register_forward_hook(lambda _, args, out: out * 2)
+    assert fused_layers() == {second} or not target.replays
+
+
+@cases(
+    "ranks family",
+    interpreted=[(1, "llama"), (2, "llama"), (1, "qwen3"), (1, "phi3")],
+    gpu=[(1, "llama"), (1, "qwen3")],
+    gpu_bfloat16=[(2, "llama"), (1, "phi3"), (1, "mistral")],
+)
+def test_one_sequence_goes_through_fused_layers_but_for_one_that_is_watched(target, ranks, family):
+    target.run(ranks, fused, family)
 
 
 def beams_and_fp8(mesh, target):

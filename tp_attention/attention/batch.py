@@ -35,21 +35,15 @@ class Batch:
         """Whether this is a decode step that the Triton kernels take."""
         return self.placement is not None and self.placement.uses_kernels and self.mask is None
 
-    def rotate(self, rope: nn.Module, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, float]:
-        """What `rope` returns for these positions. The layers that share one of ours share its tables too."""
+    def rotation(self, rope: nn.Module, dtype: torch.dtype) -> Rotation | None:
+        """The tables of `rope` for these positions, made once for all layers. None if it has to be called."""
         if type(rope) is not RotaryEmbedding or rope._forward_hooks or rope._forward_pre_hooks:
-            return rope(q, k, self.positions)
+            return None
         if torch.compiler.is_compiling():
-            rotation = rope.rotation(self.positions, q.dtype, self.planned_length)
-        elif (known := self._rotations.get((rope, q.dtype))) is not None:
-            rotation = known
-        else:
-            rotation = self._rotations[rope, q.dtype] = rope.rotation(self.positions, q.dtype, self.planned_length)
-        if self.uses_kernels:
-            from ..kernels.rotary import rotate
-
-            return *rotate(q, k, *rotation), rope.attention_scaling
-        return rotation(q), rotation(k), rope.attention_scaling
+            return rope.rotation(self.positions, dtype, self.planned_length)
+        if (rope, dtype) not in self._rotations:
+            self._rotations[rope, dtype] = rope.rotation(self.positions, dtype, self.planned_length)
+        return self._rotations[rope, dtype]
 
 
 def find_documents(position_ids: Tensor, padding: Tensor | None = None) -> list[list[int]] | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..cache.layer import Layer
 from ..cache.store import Placement
 from ..parallel.collectives import concatenate, pad_to
+from ..positions.rope import Rotation
 from .batch import Batch
 from .core import Part, Scoring, attend, merge
 from .masks import Mask, for_heads, whole_mask
@@ -16,20 +17,25 @@ from .masks import Mask, for_heads, whole_mask
 SPAN = 4096  # stored tokens at a time, where they have to be converted or their scores built
 
 
-def attend_cached(q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer_idx: int, scoring: Scoring) -> Tensor:
-    """Store the new K and V where the batch places them, and attend over all tokens so far. No gradient."""
+def attend_cached(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer_idx: int, scoring: Scoring, rotation: Rotation | None = None
+) -> Tensor:
+    """Store the new K and V where the batch places them, and attend over all tokens so far. No gradient.
+
+    Only a batch that uses the kernels may leave the `rotation` of q and k to this call.
+    """
     if scoring.dropout:
         raise ValueError("a ShardedCache is for inference and has no dropout; call model.eval()")
     if torch.is_grad_enabled():
         with torch.no_grad():
-            out = attend_cached(q, k, v, batch, layer_idx, scoring)
+            out = attend_cached(q, k, v, batch, layer_idx, scoring, rotation)
         out.requires_grad_().register_hook(_refuse_backward)
         return out
     placement = batch.placement
     assert placement is not None
     layer = placement.store.layers[layer_idx]
     if batch.uses_kernels:
-        return _decode_with_kernel(q, k, v, layer, placement, batch.padding, scoring)
+        return _decode_with_kernel(q, k, v, rotation, layer, placement, batch.padding, scoring)
     outs = []
     for rows, past in placement.runs:
         if batch.mask is not None:
@@ -71,14 +77,15 @@ def decode(
 
 
 def _decode_with_kernel(
-    q: Tensor, k: Tensor, v: Tensor, layer: Layer, placement: Placement, padding: Tensor | None, scoring: Scoring
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, layer: Layer, placement: Placement,
+    padding: Tensor | None, scoring: Scoring,
+) -> Tensor:  # fmt: skip
     """Lengths are read on the device, so that one CUDA graph serves every step."""
     from ..kernels.decode import append_and_attend
 
     def over_own_tokens(q: Tensor, _: range) -> Part:
         stored = layer.states, layer.exponents, placement.store.device_lengths, layer.turn, layer.stride
-        return Part(*append_and_attend(q, k, v, *stored, padding, scoring.scale, scoring.softcap))
+        return Part(*append_and_attend(q, k, v, rotation, *stored, padding, scoring.scale, scoring.softcap))
 
     return _across_ranks(q, layer, over_own_tokens).out.to(q.dtype)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from .. import kernels
 from ..kernels.sdpa import has_lse_kernel, sdpa, sdpa_backward, sdpa_forward
 from ..parallel.sequence import computed_in
 from .masks import Mask, hide
@@ -63,16 +64,23 @@ def weigh(scores: Tensor, v: Tensor, dropout: float) -> Part:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, with_lse: bool) -> Sequence[Tensor]:
     """The output and, if asked for, the log-sum-exp, by the first route that can give them."""
-    if mask.documents:
-        return _by_document(q, k, v, mask, scoring, with_lse)
     everything = slice(0, q.shape[2])
     learned = mask.given is not None and mask.given.requires_grad
     # On CPU, dropout and a mask with gradients make SDPA build all the scores.
     builds_scores = scoring.softcap or (q.is_cpu and (scoring.dropout or learned))
-    if not with_lse and (
-        q.shape[2] <= BLOCK
-        or not (builds_scores or mask.needs_built_mask(everything, mask.keys(everything, k.shape[2])))
-    ):
+    is_large = q.shape[2] > BLOCK and (
+        with_lse or builds_scores or mask.needs_built_mask(everything, mask.keys(everything, k.shape[2]))
+    )
+    fits_flash = mask.has_spans and not scoring.dropout and k.shape[2] > 0
+    if (is_large or mask.documents) and fits_flash and kernels.suits_flash(q, computed_in(q)):
+        from ..kernels.flash import attend_spans
+
+        q, k, v = (x.to(computed_in(q)) for x in (q, k, v))
+        starts, stops, bias = mask.spans(q.shape[2], k.shape[2], q.device)
+        return attend_spans(q, k, v, starts, stops, bias, scoring.scale, scoring.softcap)[: 1 + with_lse]
+    if mask.documents:
+        return _by_document(q, k, v, mask, scoring, with_lse)
+    if not (with_lse or is_large):
         return _block(q, k, v, mask, scoring, everything, False)
     beyond_kernels = scoring.softcap or scoring.dropout or learned or mask.bias or torch.compiler.is_compiling()
     if has_lse_kernel(q) and not beyond_kernels:

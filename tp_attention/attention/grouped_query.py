@@ -60,18 +60,26 @@ class GroupedQueryAttention(HeadBlock):
     def run(self, x: Tensor, batch: Batch, cache: Cache | None, layer_idx: int) -> Tensor:
         """Project, rotate, cache, attend, project, all-reduce."""
         q, k, v = self.project(x, self.input_names, batch.length)
+        return self.join(self.attend(q, k, v, batch, cache, layer_idx))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, layer_idx: int) -> Tensor:
+        """All that lies between the projections, on this rank's heads: (B, Q, heads × D) in and out."""
         q, k = self.normalize(q, k)
         q, k, v = self.split_heads(q), self.split_heads(k), self.split_heads(v)
-        q, k, factor = batch.rotate(self.rope, q, k)
+        rotation, factor = batch.rotation(self.rope, q.dtype), getattr(self.rope, "attention_scaling", 1.0)
+        if rotation is None:
+            q, k, factor = self.rope(q, k, batch.positions)
+        elif not batch.uses_kernels:  # the decode kernel rotates as it reads
+            q, k, rotation = rotation(q), rotation(k), None
         scoring = Scoring(self.scaling * float(factor), self.softcap, self.attention_dropout if self.training else 0.0)
 
         if batch.placement is not None:  # this rank may store only a part of the tokens
-            out = attend_cached(q, k, v, batch, layer_idx, scoring)
+            out = attend_cached(q, k, v, batch, layer_idx, scoring, rotation)
         else:
             k, v, mask = self._keys_and_mask(q, k, v, batch, cache, layer_idx)
             with self.dropout_rng(scoring.dropout, q):
                 out = attend(q, k, v, mask, scoring)
-        return self.join_heads(out)
+        return out.transpose(1, 2).flatten(2)
 
     def build_rope(self, config: PretrainedConfig) -> nn.Module:
         return RotaryEmbedding(config)

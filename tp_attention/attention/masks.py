@@ -1,6 +1,7 @@
 """Which keys each query sees, as a rule from which any tile of the mask can be made."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,30 @@ class Mask(NamedTuple):
             return slice(0, count)
         stop = max(0, min(count, queries.stop + self.offset))
         return slice(min(stop, max(0, queries.start + self.offset - self.window + 1)) if self.window else 0, stop)
+
+    @property
+    def has_spans(self) -> bool:
+        """Whether `spans` can say it all."""
+        given = self.given
+        return self.bias is None and (given is None or (given.shape[1:3] == (1, 1) and not given.requires_grad))
+
+    def spans(self, q_len: int, k_len: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each query's first key and the one after its last, (B or 1, Q); and what is added to each key's scores."""
+        queries = torch.arange(q_len, device=device)[None]
+        stops = torch.full_like(queries, k_len) if self.offset is None else queries + (self.offset + 1)
+        starts = stops - self.window if self.window and self.offset is not None else torch.zeros_like(stops)
+        if self.documents:
+            edges = torch.tensor([0, *chain(*self.documents)], device="cpu").cumsum(0).to(device, non_blocking=True)
+            rows = torch.arange(0, len(self.documents) * q_len, q_len, device=device)[:, None]
+            starts = starts.maximum(edges[torch.searchsorted(edges, rows + queries, right=True) - 1] - rows)
+        starts, stops, bias = starts.clamp(0, k_len), stops.clamp(0, k_len), None
+        if self.given is not None:  # padding at either end is left out
+            bias = hide(torch.zeros((), device=device), self.given[:, 0, 0])
+            seen = (~bias.isneginf()).byte()
+            starts = starts.maximum(seen.argmax(1, keepdim=True))
+            stops = stops.minimum(k_len - seen.flip(1).argmax(1, keepdim=True))
+        starts, stops = torch.broadcast_tensors(starts, stops)
+        return starts, stops, bias
 
     def band(self, queries: slice, keys: slice) -> tuple[int | None, int | None]:
         """The lowest and highest visible diagonal of a tile; None for an edge that hides nothing."""

@@ -47,7 +47,7 @@ class DecoderAttention(_DecoderBlock, GroupedQueryAttention):
         self.shard(mesh)
         for name, projection in (("q_norm", self.q_proj), ("k_norm", self.k_proj)):
             if family.qk_norm == "head":  # each rank applies it to its own heads
-                setattr(self, name, sum_gradients(getattr(original, name), mesh))
+                setattr(self, name, sum_gradients(quicken(getattr(original, name), family), mesh))
             elif family.qk_norm == "full":
                 norm = convert(getattr(original, name), FullWidthNorm)
                 norm.cut(mesh, {"weight": 0}, projection.shards["weight"].slices)
@@ -135,6 +135,12 @@ class QuickNorm:
         if self.offset:  # in float32, where adding the offset loses nothing
             return F.rms_norm(x.float(), weight.shape, self.offset + weight.float(), norm.eps).to(x.dtype)
         return rms_norm(x, weight, norm.variance_epsilon)
+
+
+def quicken(norm: Stock, family: Family) -> nn.Module:
+    if family.norm_offset is not None and hasattr(norm, "eps" if family.norm_offset else "variance_epsilon"):
+        norm.forward = QuickNorm(norm, family.norm_offset, norm.forward)
+    return norm
 
 
 def adopt_projections(block: Block, original: nn.Module, fused: str | None) -> None:

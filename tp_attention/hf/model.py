@@ -16,7 +16,8 @@ from ..positions.rope import RotaryEmbedding
 from . import forward, generation, saving
 from .compat import override, remove_output_hooks
 from .families import Family, family_of
-from .layers import DecoderAttention, GatedMLP, NoRotary, QuickNorm, ScaledEmbedding
+from .fused_layer import fuse
+from .layers import DecoderAttention, GatedMLP, NoRotary, ScaledEmbedding, quicken
 from .logprobs import Head
 from .loss import VocabParallelLoss
 
@@ -35,10 +36,11 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
         layer.self_attn = DecoderAttention(layer.self_attn, config, family, ropes[layer_type], mesh)
         layer.mlp = GatedMLP(layer.mlp, family, mesh)
         layer.self_attn.sequence_parallel = layer.mlp.sequence_parallel = sequence_parallel
+        if family.norm_offset == 0:
+            fuse(layer)
     decoder.rotary_emb = NoRotary()
     for norm in [decoder.norm, *(m for layer in decoder.layers for m in layer.children() if m._parameters)]:
-        if family.norm_offset is not None:
-            norm.forward = QuickNorm(norm, family.norm_offset, norm.forward)
+        quicken(norm, family)
         if sequence_parallel:
             sum_gradients(norm, mesh)
 

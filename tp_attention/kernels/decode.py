@@ -1,4 +1,4 @@
-"""The decode kernel: store one token a row, and attend over all stored tokens, split over the GPU.
+"""The decode kernel: rotate and store one token a row, and attend over all stored tokens, split over the GPU.
 
 Each KV head is read once for its whole group. The plain twin is `attention.cached.decode`.
 """
@@ -8,51 +8,66 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-MAX_SPLITS = 256
+from .chain import chained, wait_for_previous
+from .rotary import load_rotated
+
+MAX_SPLITS = 512
 
 
 def append_and_attend(
-    q: Tensor, k: Tensor, v: Tensor, states: Tensor, exponents: Tensor | None, lengths: Tensor, turn: int, stride: int,
-    padding: Tensor | None, scale: float, softcap: float | None,
+    q: Tensor, k: Tensor, v: Tensor, tables: tuple[Tensor, Tensor] | None, states: Tensor, exponents: Tensor | None,
+    lengths: Tensor, turn: int, stride: int, padding: Tensor | None, scale: float, softcap: float | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and log-sum-exp of q (B, H, 1, D), after k and v (B, KV, 1, D) have become token `lengths[row]`.
 
-    `states` is (2, B or more, KV, slots, D), and holds every `stride`-th token from `turn` on, round and round.
+    q and k are first rotated by `tables`, cos and sin of (B or 1, 1, 1, rotated channels). `states` is
+    (2, B or more, KV, slots, D), and holds every `stride`-th token from `turn` on, round and round.
     """
     (batch, heads, _, size), (_, _, kv_heads, slots, _) = q.shape, states.shape
-    k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (k, v))
+    q, k, v = (x if x[0].is_contiguous() else x.contiguous() for x in (q, k, v))
+    cos, sin = tables or (q[..., :0], q[..., :0])
     block_d = max(16, triton.next_power_of_2(size))
-    block_k = max(16, min(128, 16384 // (block_d * q.itemsize)))  # tiles of K and V that pipeline in shared memory
+    per_unit, tile = _tile(block_d, states.itemsize, q.itemsize)
     # The grid cannot depend on the length, so it is sized to fill the GPU, and each program finds its own span.
     units = torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 8
-    splits = max(1, min(2 * units // (batch * kv_heads), triton.cdiv(slots, block_k), MAX_SPLITS))
+    splits = max(1, min(per_unit * units // (batch * kv_heads), triton.cdiv(slots, tile["BLOCK_K"]), MAX_SPLITS))
     outs = q.new_empty(batch, heads, splits, size, dtype=torch.float32)
     lses = q.new_empty(batch, heads, splits, dtype=torch.float32)
     padding = None if padding is None else padding.contiguous().view(torch.uint8)
     split_kernel[batch * kv_heads, splits](
-        q.contiguous(), k, v, *states, *((q, q) if exponents is None else exponents),
+        q, k, v, cos, sin, *states, *((q, q) if exponents is None else exponents),
         q if padding is None else padding, lengths, outs, lses,
-        *k.stride()[:2], *v.stride()[:2], 0 if padding is None else padding.stride(0), slots, turn, scale,
-        KV=kv_heads, GROUP=heads // kv_heads, D=size, STRIDE=stride, SOFTCAP=float(softcap or 0),
-        BLOCK_G=max(16, triton.next_power_of_2(heads // kv_heads)), BLOCK_K=block_k, BLOCK_D=block_d,
-        FP8=exponents is not None, PADDED=padding is not None, num_warps=4, num_stages=3,
+        *(x.stride(0) * (len(x) > 1) for x in (q, k, v, cos)), 0 if padding is None else padding.stride(0),
+        slots, turn, scale,
+        KV=kv_heads, GROUP=heads // kv_heads, D=size, ROTATED=cos.shape[3], STRIDE=stride, SOFTCAP=float(softcap or 0),
+        BLOCK_G=max(16, triton.next_power_of_2(heads // kv_heads)), BLOCK_D=block_d,
+        FP8=exponents is not None, PADDED=padding is not None, **tile, **chained(q),
     )  # fmt: skip
     out = q.new_empty(q.shape, dtype=q.dtype if stride == 1 else torch.float32)
-    lse = lses.new_empty(batch, heads, 1)
-    merge_kernel[batch * heads, triton.cdiv(size, 32)](
-        outs, lses, out, lse, splits, D=size, BLOCK_S=triton.next_power_of_2(splits), BLOCK_D=32
+    lse, block_s = lses.new_empty(batch, heads, 1), triton.next_power_of_2(splits)
+    channels = min(block_d, max(8, 2048 // block_s))
+    merge_kernel[batch * heads, triton.cdiv(size, channels)](
+        outs, lses, out, lse, splits, D=size, BLOCK_S=block_s, BLOCK_D=channels, **chained(q)
     )
     return out, lse
 
 
+def _tile(block_d: int, stored_size: int, item_size: int) -> tuple[int, dict[str, int]]:
+    """Programs for each multiprocessor, and tiles of K and V that pipeline in shared memory."""
+    return 2, {"BLOCK_K": max(16, min(128, 16384 // (block_d * item_size))), "num_warps": 4, "num_stages": 3}
+
+
 @triton.jit
-def _store(
-    source: tl.tensor, target: tl.tensor, exponent: tl.tensor, d: tl.tensor, D: tl.constexpr, FP8: tl.constexpr
-) -> None:
-    value = tl.load(source + d, d < D, 0.0).to(tl.float32)
+def _two_to(power: tl.tensor) -> tl.tensor:
+    return ((127 + power) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _store(value: tl.tensor, target: tl.tensor, exponent: tl.tensor, D: tl.constexpr, FP8: tl.constexpr) -> None:
+    value, d = value.to(tl.float32), tl.arange(0, value.shape[1])[None, :]
     if FP8:  # as in `to_fp8`
-        power = tl.maximum((tl.max(tl.abs(value), 0).to(tl.int32, bitcast=True) >> 23) - 134, -126)
-        value = value * ((127 - power) << 23).to(tl.float32, bitcast=True)
+        power = tl.maximum((tl.max(tl.abs(value)).to(tl.int32, bitcast=True) >> 23) - 134, -126)
+        value = value * _two_to(-power)
         # Round to fp8's grid here, so that the cast is exact: Triton's interpreter loses the carry when it rounds.
         grid = tl.maximum((tl.abs(value).to(tl.int32, bitcast=True) >> 23), 121)
         shift = (((grid + 20) << 23) | (1 << 22)).to(tl.float32, bitcast=True)
@@ -61,19 +76,20 @@ def _store(
     tl.store(target + d, value.to(target.dtype.element_ty), d < D)
 
 
-@triton.jit(do_not_specialize=["k_row", "k_head", "v_row", "v_head", "padding_row", "slots", "turn"])
+@triton.jit(do_not_specialize=["padding_row", "slots", "turn"])
 def split_kernel(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, cos: tl.tensor, sin: tl.tensor, keys: tl.tensor, values: tl.tensor,
     key_exponents: tl.tensor, value_exponents: tl.tensor, padding: tl.tensor, lengths: tl.tensor,
     outs: tl.tensor, lses: tl.tensor,
-    k_row: int, k_head: int, v_row: int, v_head: int, padding_row: int, slots: int, turn: int, scale: float,
-    KV: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, STRIDE: tl.constexpr, SOFTCAP: tl.constexpr,
-    BLOCK_G: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_D: tl.constexpr, FP8: tl.constexpr, PADDED: tl.constexpr,
+    q_row: int, k_row: int, v_row: int, table_row: int, padding_row: int, slots: int, turn: int, scale: float,
+    KV: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, ROTATED: tl.constexpr, STRIDE: tl.constexpr,
+    SOFTCAP: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_D: tl.constexpr,
+    FP8: tl.constexpr, PADDED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each span of slots of each KV head of each row: an online softmax over the span."""
     head, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     row, kv = head // KV, head % KV
-    past = tl.load(lengths + row)
+    past = tl.load(lengths + row)  # set before the projections ran
     written = (past + STRIDE - turn) // STRIDE  # more than `slots` once a window has wrapped
     filled = tl.minimum(written, slots)
     span = tl.cdiv(tl.cdiv(filled, splits), BLOCK_K) * BLOCK_K
@@ -81,14 +97,22 @@ def split_kernel(
 
     g, d = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)
     newest = past // STRIDE % slots
+    cos, sin = cos + row * table_row, sin + row * table_row
+    wait_for_previous(CHAINED)
+    query = load_rotated(q + row * q_row + (kv * GROUP + g) * D, g < GROUP, cos, sin, 1.0, D, ROTATED, BLOCK_D)
     if (past % STRIDE == turn) & (newest >= split * span) & (newest < stop):  # no other program reads that slot
-        target = head * slots + newest
-        _store(k + row * k_row + kv * k_head, keys + target * D, key_exponents + target, d, D, FP8)
-        _store(v + row * v_row + kv * v_head, values + target * D, value_exponents + target, d, D, FP8)
+        target, one = head * slots + newest, tl.arange(0, 1)
+        new_key = load_rotated(k + row * k_row + kv * D + one, one == 0, cos, sin, 1.0, D, ROTATED, BLOCK_D)
+        new_value = load_rotated(v + row * v_row + kv * D + one, one == 0, cos, sin, 1.0, D, 0, BLOCK_D)
+        _store(new_key, keys + target * D, key_exponents + target, D, FP8)
+        _store(new_value, values + target * D, value_exponents + target, D, FP8)
     tl.debug_barrier()  # this program's other threads do
 
     in_group = (g[:, None] < GROUP) & (d[None, :] < D)
-    query = tl.load(q + (head * GROUP + g[:, None]) * D + d[None, :], in_group, 0.0)
+    if FP8 and query.dtype == tl.bfloat16:  # fp8 widens to float16 in one instruction; q is scaled into its range
+        power = tl.maximum((tl.max(tl.abs(query.to(tl.float32))).to(tl.int32, bitcast=True) >> 23) - 141, -126)
+        query = (query.to(tl.float32) * _two_to(-power)).to(tl.float16)
+        scale *= _two_to(power)
     peak = tl.full([BLOCK_G], -1e30, tl.float32)  # finite, so that a span of nothing but padding gives no NaN
     total = tl.zeros([BLOCK_G], tl.float32)
     out = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
@@ -101,7 +125,7 @@ def split_kernel(
         value = tl.load(values + tile, in_tile, 0.0).to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if FP8:
-            scores *= tl.exp2(tl.load(key_exponents + place, seen, 0).to(tl.float32))[None, :]
+            scores *= _two_to(tl.load(key_exponents + place, seen, 0).to(tl.int32))[None, :]
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
         if PADDED:
@@ -124,14 +148,15 @@ def split_kernel(
     tl.store(lses + result, tl.where(total > 0, peak + tl.log(divisor), float("-inf")), g < GROUP)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def merge_kernel(
     outs: tl.tensor, lses: tl.tensor, out: tl.tensor, lse: tl.tensor, splits: int,
-    D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+    D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each block of channels of each query head of each row: merge the spans by log-sum-exp."""
     head = tl.program_id(0).to(tl.int64)
     s, d = tl.arange(0, BLOCK_S), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    wait_for_previous(CHAINED)
     parts = tl.load(outs + (head * splits + s[:, None]) * D + d[None, :], (s[:, None] < splits) & (d[None, :] < D), 0.0)
     sums = tl.load(lses + head * splits + s, s < splits, float("-inf"))
     peak = tl.maximum(tl.max(sums, 0), -1e30)
