@@ -1,5 +1,7 @@
 """A replay runs no Python. This finds what in a model needs some, and what a recording has taken for granted."""
 
+from collections import OrderedDict
+
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -8,6 +10,7 @@ from ..parallel.mesh import Mesh
 from ..positions.rope import RotaryEmbedding
 
 _PLAIN = (bool, int, float, str, type(None))
+_TABLES = {dict, OrderedDict, set}
 
 
 def why_no_replay(model: nn.Module, mesh: Mesh) -> str | None:
@@ -36,12 +39,14 @@ def snapshot(model: nn.Module) -> list[object]:
 
 
 def _describe(value: object) -> object:
+    if isinstance(value, dict):  # most of a module's entries are empty tables of hooks, and every call waits for this
+        return {key: _describe(item) for key, item in value.items() if type(item) not in _TABLES or item}
     if isinstance(value, _PLAIN):
         return value
-    if isinstance(value, dict):
-        return [(key, _describe(item)) for key, item in value.items()] if value else None
-    if isinstance(value, list | tuple | set):
-        return [_describe(item) for item in value]
+    if isinstance(value, nn.Module):
+        return id(value)
     if isinstance(value, Tensor):
         return value.data_ptr(), value.dtype, value.is_inference() or value._version
+    if isinstance(value, (list, tuple, set)):
+        return [_describe(item) for item in value]
     return id(value)

@@ -1,0 +1,46 @@
+"""Small all-reduces between the GPUs of one host, which read each other's memory: one kernel, and no ring."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .process_group import ProcessGroupTransport
+
+SWITCH = "TP_ATTENTION_PEER_MEMORY"
+MAX_BYTES = 1 << 18  # every rank reads every other's whole tensor, so a large one is better off with NCCL
+
+
+def is_requested() -> bool:
+    return os.environ.get(SWITCH) == "1"
+
+
+@dataclass(eq=False)
+class PeerMemory(ProcessGroupTransport):
+    """Through PyTorch's symmetric memory. All else goes by the process group."""
+
+    buffer: Tensor
+
+    @classmethod
+    def connect(cls, group: dist.ProcessGroup, device: torch.device) -> "PeerMemory":
+        """Every rank of `group` must call it."""
+        import torch.distributed._symmetric_memory as symmetric
+
+        with torch.inference_mode(False):
+            buffer = symmetric.empty(MAX_BYTES, dtype=torch.uint8, device=device)
+        symmetric.rendezvous(buffer, group)
+        return cls(group, buffer)
+
+    def all_reduce(self, out: Tensor) -> None:
+        size = 0 if torch.compiler.is_compiling() else out.nbytes
+        if out.dtype not in (torch.float32, torch.bfloat16) or not 0 < size <= MAX_BYTES or size % 16:
+            return super().all_reduce(out)
+        own = out.detach().view(-1)
+        if own.data_ptr() % 16:  # the kernel reads 16 bytes at a time
+            self.all_reduce(aligned := own.clone())
+            own.copy_(aligned)
+        else:  # all ranks add in rank order, so their sums are bit-equal
+            shared = self.buffer[:size].view(out.dtype)
+            torch.ops.symm_mem.one_shot_all_reduce_copy_out(shared, own, "sum", self.group.group_name, own)
