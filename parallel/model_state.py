@@ -26,6 +26,10 @@ class Access:
         tensor = tensor.detach()
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
+    def is_cut(self, tensor: Tensor) -> bool:
+        """Whether a forward pass has to gather it from the other replicas."""
+        return isinstance(tensor, DTensor)
+
     def gradient(self, parameter: Tensor) -> Tensor | None:
         return None if parameter.grad is None else self.read(parameter.grad)
 
@@ -42,6 +46,7 @@ class Access:
 class ModelState:
     mesh: Mesh
     engine_access: Access | None = None  # set once DeepSpeed holds the parameters
+    refills_cache: bool = False  # as in its `Family`
     training_passes: int = 0
     first_samples: dict[str, Tensor] = field(default_factory=dict)  # of the weights, to tell how far they have moved
     sharded_adapters: set[str] = field(default_factory=set)

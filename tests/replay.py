@@ -37,7 +37,7 @@ class _Tape(TorchDispatchMode):
 
 
 class Recording:
-    def __init__(self, work):
+    def __init__(self, work, sibling=None):
         from triton.runtime.interpreter import InterpretedFunction
 
         work()

@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # the same names as below, and no `__getattr__`, so that a ch
     from .hf.lora import load_adapter as load_adapter
     from .hf.parallelize import parallelize as parallelize
     from .hf.trainer import Trainer as Trainer
+    from .inference.engine import Engine as Engine
     from .inference.sharded_cache import ShardedCache as ShardedCache
     from .parallel.heads import plan_heads as plan_heads
     from .parallel.mesh import Mesh as Mesh
@@ -53,6 +54,7 @@ else:  # imported on first use: the command starts at once, and DeepSpeed, PEFT 
         "hf.lora": "get_peft_model load_adapter",
         "hf.parallelize": "parallelize",
         "hf.trainer": "Trainer",
+        "inference.engine": "Engine",
         "inference.sharded_cache": "ShardedCache",
         "parallel.heads": "plan_heads",
         "parallel.mesh": "Mesh",

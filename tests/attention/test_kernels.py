@@ -170,38 +170,47 @@ def test_attention_by_spans_matches_the_formula_with_gradients_of_both_results(t
     target._replace(dtype=target.dtype or torch.float32).run(1, by_spans, names, size, narrow)
 
 
-def compile_for_hopper(mesh, stored, size):
+def compile_for(mesh, capability, shared_kib, stored, size):
     import triton
     from triton.backends.compiler import GPUTarget
 
     from tp_attention.kernels import chain, decode, flash, matvec, rotary
+    from tp_attention.kernels.read_tables import ReadTables
 
-    class Hopper:
+    class Driver:
         """A driver under which a launch compiles, and stops there."""
 
         get_current_device = get_current_stream = staticmethod(lambda *_: 0)
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
 
     binaries, run = [], triton.JITFunction.run
-    triton.runtime.driver.set_active(Hopper())
+    triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = lambda *args, **options: binaries.append(run(*args, **options | {"warmup": True}))
-    chain.is_hopper = lambda _: True
+    chain.is_hopper = lambda _: capability == 90
     q, k = (torch.ones(1, heads, 1, size, dtype=torch.bfloat16) for heads in (4, 1))
     states, one = torch.empty(2, 1, 1, 512, size, dtype=stored), torch.ones(1, 1, dtype=torch.int32)
     exponents, padding, softcap = (states[..., 0].char(), one.bool(), 50.0) if stored == FP8 else (None, None, None)
     decode.append_and_attend(q, k, k, (k, k), states, exponents, one, 0, 1, padding, 0.1, softcap)
+    reads, rows = (
+        ReadTables(8, 9, 16, True, 1, 4, 2 * size, softcap and 9, q.device),
+        [x.expand(8, -1, -1, -1) for x in (q, k, k)],
+    )
+    decode.append_and_attend(*rows, (k, k), states, exponents, one.long(), 0, 2, None, 0.1, softcap, reads)
     rotary.rotate(q, k, k)
     matvec.add(k, matvec.matvec(k[0], q[0, :, 0], None, norm=k, gated=stored == FP8))
     if softcap:
         flash.attend_spans(q.requires_grad_(), k, k, one, one, one, 0.1, softcap)[0].sum().backward()
-    assert len(binaries) == (8 if softcap else 5) and all(binary.asm["cubin"] for binary in binaries)
-    assert all(binary.metadata.shared <= (99 if index < 5 else 227) * 1024 for index, binary in enumerate(binaries))
+    assert len(binaries) == (11 if softcap else 8) and all(binary.asm["cubin"] for binary in binaries)
+    assert max(binary.metadata.shared for binary in binaries) <= shared_kib * 1024
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-@pytest.mark.parametrize(("stored", "size"), [(torch.bfloat16, 80), (FP8, 128)], ids=str)
-def test_the_kernels_compile_for_sm_90(stored, size):
-    run_ranks(1, compile_for_hopper, stored, size)
+@pytest.mark.parametrize(
+    "case", [(86, 99, torch.bfloat16, 80), (86, 99, torch.bfloat16, 256), (90, 227, FP8, 128)], ids=str
+)
+def test_the_kernels_compile_and_fit_the_shared_memory(case):
+    run_ranks(1, compile_for, *case)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -5,8 +5,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from ..cache.reads import PoolPlacement
 from ..cache.store import Placement
 from ..positions.rope import RotaryEmbedding, Rotation
+
+BATCH = "tpa_batch"  # the keyword under which a model hands it down to its layers
 
 
 class Batch:
@@ -19,15 +22,15 @@ class Batch:
         padding: Tensor | None = None,
         documents: list[list[int]] | None = None,
         mask: Tensor | None = None,
-        placement: Placement | None = None,
-        planned_length: int = 0,
+        placement: Placement | PoolPlacement | None = None,
+        planned_length: int | Tensor = 0,
     ) -> None:
         self.positions, self.length = positions, positions.shape[-1]  # (B or 1, Q)
         self.padding = padding  # (B, all tokens so far), False for padding
         self.documents = documents  # from `find_documents`
         self.mask = mask  # the caller's own, for all heads and all tokens so far; it alone governs
         self.placement = placement  # where the new tokens go in a store of ours
-        self.planned_length = planned_length  # of the whole prompt, if this is a chunk of it
+        self.planned_length = planned_length  # of the whole prompt, if this is a chunk of it; or each token's own
         self._rotations: dict[tuple[nn.Module, torch.dtype], Rotation] = {}
 
     @property

@@ -32,7 +32,7 @@ def attend_cached(
         out.requires_grad_().register_hook(_refuse_backward)
         return out
     placement = batch.placement
-    assert placement is not None
+    assert isinstance(placement, Placement)
     layer = placement.store.layers[layer_idx]
     if batch.uses_kernels:
         return _decode_with_kernel(q, k, v, rotation, layer, placement, batch.padding, scoring)
@@ -87,7 +87,7 @@ def _decode_with_kernel(
         stored = layer.states, layer.exponents, placement.store.device_lengths, layer.turn, layer.stride
         return Part(*append_and_attend(q, k, v, rotation, *stored, padding, scoring.scale, scoring.softcap))
 
-    return _across_ranks(q, layer, over_own_tokens).out.to(q.dtype)
+    return across_ranks(q, layer, over_own_tokens).out.to(q.dtype)
 
 
 def _over_stored(q: Tensor, layer: Layer, rows: slice, tokens: range, mask: Mask, scoring: Scoring) -> Part:
@@ -103,10 +103,10 @@ def _over_stored(q: Tensor, layer: Layer, rows: slice, tokens: range, mask: Mask
         spans = layer.spans(tokens, size) or [(slice(0, 0), slice(0, 0))]  # this rank may have none of them
         return reduce(merge, [over(*span) for span in spans])
 
-    return _across_ranks(q, layer, over_own_tokens)
+    return across_ranks(q, layer, over_own_tokens)
 
 
-def _across_ranks(q: Tensor, layer: Layer, over_own_tokens: Callable[[Tensor, range], Part]) -> Part:
+def across_ranks(q: Tensor, layer: Layer, over_own_tokens: Callable[[Tensor, range], Part]) -> Part:
     """Queries go to the tokens and results come back: two collectives, whose size does not depend on the context."""
     if layer.stride == 1:
         return over_own_tokens(q, layer.heads.q)

@@ -7,6 +7,7 @@ from transformers import Cache, PretrainedConfig
 
 from ..cache.foreign import update_foreign
 from ..cache.interface import StoreCache
+from ..cache.reads import PoolPlacement
 from ..parallel.collectives import sum_gradient
 from ..parallel.mesh import Mesh
 from ..positions.rope import RotaryEmbedding, check_positions, head_size
@@ -15,6 +16,7 @@ from .cached import attend_cached
 from .core import Scoring, attend
 from .head_block import HeadBlock
 from .masks import Mask, for_heads, whole_mask
+from .pooled import attend_pooled
 
 
 class GroupedQueryAttention(HeadBlock):
@@ -73,7 +75,9 @@ class GroupedQueryAttention(HeadBlock):
             q, k, rotation = rotation(q), rotation(k), None
         scoring = Scoring(self.scaling * float(factor), self.softcap, self.attention_dropout if self.training else 0.0)
 
-        if batch.placement is not None:  # this rank may store only a part of the tokens
+        if isinstance(batch.placement, PoolPlacement):
+            out = attend_pooled(q, k, v, batch, layer_idx, scoring, self.window, rotation)
+        elif batch.placement is not None:  # this rank may store only a part of the tokens
             out = attend_cached(q, k, v, batch, layer_idx, scoring, rotation)
         else:
             k, v, mask = self._keys_and_mask(q, k, v, batch, cache, layer_idx)

@@ -97,6 +97,16 @@ class Layer:
                     x, self.exponents[kind, rows, :, slots] = to_fp8(x)
                 _view(target, rows, slots).copy_(x)
 
+    def scatter(self, k: Tensor, v: Tensor, tokens: Tensor | slice, slots: Tensor) -> None:
+        """Store those `tokens` of one row in those `slots`."""
+        x = torch.stack([k[:, :, tokens], v[:, :, tokens]])
+        if self.exponents is None:
+            self.states.index_copy_(3, slots, x.to(self.states.dtype))
+        else:
+            x, exponents = to_fp8(x)
+            self.states.view(torch.int8).index_copy_(3, slots, x.view(torch.int8))
+            self.exponents.index_copy_(3, slots, exponents)
+
     def write_or_hold(self, k: Tensor, v: Tensor, rows: slice, start: int, tentative: int) -> None:
         """Hold back a write that would destroy tokens, until the store knows how many of the new ones stay."""
         if not self.window or start + k.shape[2] <= self.window:

@@ -1,19 +1,18 @@
 """A language model's forward pass with a cache: prompts in chunks, and single tokens through the runner."""
 
-import warnings
+from functools import partial
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from ..attention.batch import Batch
+from ..attention.batch import BATCH, Batch
+from ..inference.runner import say_why_no_graph
 from ..inference.sharded_cache import ShardedCache
-from ..kernels import graph
 from ..parallel.model_state import ModelState
-from .call import GenerateCall, current_call
-from .compat import CACHE, Arguments, Method
-from .inputs import BATCH, described, token_key
+from .call import GenerateCall, current_call, running
+from .compat import CACHE, Arguments, Method, with_parts
+from .inputs import described, token_key
 
 
 def run_cached(model: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments) -> CausalLMOutputWithPast:
@@ -48,11 +47,11 @@ def run_cached(model: PreTrainedModel, state: ModelState, forward: Method, kwarg
     return out
 
 
-def say_why_no_graph(state: ModelState, device: torch.device, reason: str) -> None:
-    if graph.is_available(device) and not torch.compiler.is_compiling() and reason not in state.warned:
-        state.warned.add(reason)
-        if state.mesh.tp_rank == 0:
-            warnings.warn(f"decoding without a CUDA graph, which is slower: {reason}", stacklevel=2)
+def run_pooled(model: PreTrainedModel, state: ModelState, kwargs: Arguments) -> CausalLMOutputWithPast:
+    """A pass that an `Engine` has described. The logits are this rank's columns."""
+    with running(GenerateCall(state, None, None, None, 0, False)):
+        forward = with_parts(model, lm_head=partial(model.lm_head, keep_split=True))
+        return forward(**kwargs, use_cache=False, return_dict=True)
 
 
 def _why_no_runner(call: GenerateCall | None, cache: ShardedCache, is_unusual: bool) -> str | None:

@@ -6,15 +6,16 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
+from ..attention.batch import BATCH
 from ..parallel.agreement import agree
 from ..parallel.drift import count_pass, is_training
 from ..parallel.model_state import ModelState, state_of
 from ..parallel.randomness import share_rng
 from ..parallel.sequence import gather_sequence, split_sequence
-from .cached import run_cached
+from .cached import run_cached, run_pooled
 from .call import current_call
 from .compat import CACHE, Arguments, Method, ready_mask, remove_output_hooks
-from .inputs import BATCH, described
+from .inputs import described
 from .logprobs import SCORING, run_scoring
 from .loss import VocabParallelLoss, forward_with_split_logits
 
@@ -29,6 +30,8 @@ def run_language_model(
     if state.mesh.tp_size > 1 and set(vars(model).get("peft_config", ())) - state.sharded_adapters:
         raise ValueError("PEFT's own functions do not shard an adapter; use tpa.get_peft_model or tpa.load_adapter")
     _check(model.base_model, state, kwargs)
+    if BATCH in kwargs:
+        return run_pooled(model, state, kwargs)
     if SCORING in kwargs:
         request = kwargs.pop(SCORING)
         return run_scoring(model, kwargs, **request)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from ..attention.batch import BATCH
 from ..parallel.mesh import Mesh
 from .compat import CACHE
-from .inputs import BATCH
 from .layers import DecoderAttention, GatedMLP, QuickNorm, Stock
 
 # The layers that are x += attention(norm(x)); x += mlp(norm(x)), and nothing else.

@@ -8,12 +8,12 @@ from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria
 
 from ..cache.store import UNKNOWN
+from ..inference.runner import say_why_no_graph
 from ..inference.sharded_cache import ShardedCache
 from ..parallel.agreement import agree
 from ..parallel.group import Group
 from ..parallel.model_state import state_of
 from ..parallel.randomness import share_rng
-from .cached import say_why_no_graph
 from .call import GenerateCall, current_call, running
 from .compat import CACHE, Arguments, Method, adapt_generation_internals, override
 from .families import family_of
@@ -22,7 +22,7 @@ from .inputs import as_noted, cached_length
 
 def install(model: PreTrainedModel) -> None:
     override(model, "generate", _generate)
-    refills = family_of(model.config).refills_cache
+    refills = state_of(model).refills_cache = family_of(model.config).refills_cache
     override(model, "prepare_inputs_for_generation", _refill_at_long_rope if refills else _prepare_inputs)
     adapt_generation_internals(model, _stop_together, _room_for_guesses)
 

@@ -12,8 +12,6 @@ from ..cache.store import PADDING, Placement
 from ..positions.rope import check_positions
 from .compat import CACHE, Arguments
 
-BATCH = "tpa_batch"  # the keyword under which transformers hands it down to the layers
-
 
 def token_key(kwargs: Arguments) -> str:
     if (kwargs.get("input_ids") is None) == (kwargs.get("inputs_embeds") is None):

@@ -1,6 +1,7 @@
 """The one owner of CUDA graphs. It lives as long as its store, and captures again only when the model has changed."""
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,10 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.batch import Batch
+from ..cache.reads import PoolPlacement
 from ..cache.store import Store
 from ..kernels import graph
+from ..kernels.transfer import HostCopy
 from ..parallel.group import CollectiveError
 from ..parallel.mesh import Mesh
+from ..parallel.model_state import ModelState
 from .model_watch import snapshot, why_no_replay
 
 Forward = Callable[[Tensor, Batch], Tensor]  # from ids (B, 1) to logits
@@ -46,10 +50,18 @@ class DecodeRunner:
         self.seen, self.obstacle = now, next((reason for _, reason in reports if reason), self._capture_failure)
         return changed
 
-    def step(self, forward: Forward, ids: Tensor, batch: Batch) -> Tensor:
-        """The logits for one new token a row. Nothing is read back to the host. Every rank must call it."""
-        kind = ids.device.type
-        key = (len(ids), batch.padding is not None, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
+    def step(self, forward: Forward, ids: Tensor, batch: Batch, waits: bool = True) -> Tensor:
+        """The logits for one new token a row. Nothing is read back to the host. Every rank must call it.
+
+        A caller for which it does not wait must `wait` for whatever it reads of the result.
+        """
+        kind, placement = ids.device.type, batch.placement
+        key: tuple = (
+            len(ids),
+            batch.padding is not None,
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        )
+        key += (placement.key,) if isinstance(placement, PoolPlacement) else ()
         step = self._steps.get(key) or self._steps.setdefault(key, self._buffers(*key[:2]))
         step.ids.copy_(ids)
         step.positions.copy_(batch.positions)
@@ -57,14 +69,17 @@ class DecodeRunner:
             step.padding[:, : batch.padding.shape[1]] = batch.padding[:, : self.store.max_tokens]
 
         def run() -> Tensor:
-            return forward(step.ids, Batch(step.positions, padding=step.padding, placement=batch.placement))
+            fixed = Batch(
+                step.positions, padding=step.padding, placement=placement, planned_length=batch.planned_length
+            )
+            return forward(step.ids, fixed)
 
         step.recording = step.recording or self._capture(run)  # its trial writes the very slots that the step does
         if step.recording is None:
             return run()
         logits = step.recording.replay()
-        if not self.mesh.tp.is_silent:
-            self._wait(step.recording)
+        if waits:
+            self.wait(step.recording)
         return logits
 
     def _buffers(self, rows: int, padded: bool) -> _Step:
@@ -76,17 +91,19 @@ class DecodeRunner:
     def _capture(self, run: Callable[[], Tensor]) -> graph.Graph | None:
         recording, failure = None, None
         try:
-            recording = graph.Graph(run)
+            recording = graph.Graph(
+                run, next((each.recording for each in self._steps.values() if each.recording), None)
+            )
             self.mesh.graphs.add(recording)
         except graph.CaptureError as error:
             failure = f"its capture failed: {error}"
         self.obstacle = self._capture_failure = next(filter(None, self.mesh.tp.gather_objects(failure)), None)
         return None if self.obstacle else recording
 
-    def _wait(self, recording: graph.Graph) -> None:
+    def wait(self, work: graph.Graph | HostCopy) -> None:
         """NCCL's watchdog never sees replayed work, so a stalled peer would hold this rank for ever."""
         start = time.monotonic()
-        while not recording.is_done():
+        while not (self.mesh.tp.is_silent or work.is_done()):
             if (waited := time.monotonic() - start) > self.mesh.timeout:
                 self.mesh.abort()
                 raise CollectiveError(
@@ -94,3 +111,10 @@ class DecodeRunner:
                     f"a rank did not arrive within {self.mesh.timeout:g} s"
                 )
             time.sleep(0 if waited < _SPIN_SECONDS else 0.001)
+
+
+def say_why_no_graph(state: ModelState, device: torch.device, reason: str) -> None:
+    if graph.is_available(device) and not torch.compiler.is_compiling() and reason not in state.warned:
+        state.warned.add(reason)
+        if state.mesh.tp_rank == 0:
+            warnings.warn(f"decoding without a CUDA graph, which is slower: {reason}", stacklevel=2)

@@ -29,27 +29,10 @@ class ShardedCache(StoreCache):
 
     def __init__(self, model: nn.Module, max_tokens: int, batch_size: int = 1, dtype: torch.dtype | None = None):
         self.model, self.mesh = unwrap(model), mesh_of(model)
-        self.attentions = [module for module in model.modules() if isinstance(module, GroupedQueryAttention)]
-        if not self.attentions:
-            raise ValueError(f"{type(model).__name__} has no GroupedQueryAttention; pass it to tpa.parallelize first")
-        if max_tokens < 1 or batch_size < 1:
-            raise ValueError(f"max_tokens and batch_size must be positive, got {max_tokens} and {batch_size}")
-        if max_tokens * batch_size >= 2**31:
-            raise ValueError(f"max_tokens × batch_size must be below 2**31, got {max_tokens} × {batch_size}")
-        weight = self.attentions[0].q_proj.weight
-        if (dtype := dtype or weight.dtype) not in _DTYPES:
-            raise ValueError(f"a cache cannot be stored as {dtype}; use one of {', '.join(map(str, _DTYPES))}")
-        shapes = [LayerShape(each.heads, each.head_dim, each.window) for each in self.attentions]
-        try:
-            super().__init__(Store(shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype))
-        except RuntimeError as error:
-            if "allocate" not in str(error):
-                raise
-            raise torch.OutOfMemoryError(
-                f"a cache of max_tokens={max_tokens} and batch_size={batch_size} does not fit; see `tp-attention plan`"
-            ) from error
+        self.attentions = attentions_of(model)
+        super().__init__(make_store(model, max_tokens, batch_size, dtype))
         self.runner = DecodeRunner(self.model, self.store, self.mesh)
-        self.chunk_size = 4096 if weight.is_cuda else 512  # a transformers model feeds prompts in pieces of this many
+        self.chunk_size = chunk_size_on(self.store.device)  # a transformers model feeds prompts in pieces of this many
         self.on_prefill: Callable[[int], object] | None = None  # called with the tokens of each finished piece
 
     def __deepcopy__(self, memo: dict) -> "ShardedCache":
@@ -97,3 +80,35 @@ class ShardedCache(StoreCache):
                 f"there: {reason}; call cache.reset(), or load a copy of that length"
             )
         store.crop(keep, rows)
+
+
+def attentions_of(model: nn.Module) -> list[GroupedQueryAttention]:
+    if not (found := [module for module in model.modules() if isinstance(module, GroupedQueryAttention)]):
+        raise ValueError(f"{type(model).__name__} has no GroupedQueryAttention; pass it to tpa.parallelize first")
+    return found
+
+
+def chunk_size_on(device: torch.device) -> int:
+    return 4096 if device.type == "cuda" else 512
+
+
+def make_store(
+    model: nn.Module, max_tokens: int, batch_size: int, dtype: torch.dtype | None, with_windows: bool = True
+) -> Store:
+    if max_tokens < 1 or batch_size < 1:
+        raise ValueError(f"max_tokens and batch_size must be positive, got {max_tokens} and {batch_size}")
+    if max_tokens * batch_size >= 2**31:
+        raise ValueError(f"max_tokens × batch_size must be below 2**31, got {max_tokens} × {batch_size}")
+    attentions = attentions_of(model)
+    weight = attentions[0].q_proj.weight
+    if (dtype := dtype or weight.dtype) not in _DTYPES:
+        raise ValueError(f"a cache cannot be stored as {dtype}; use one of {', '.join(map(str, _DTYPES))}")
+    shapes = [LayerShape(each.heads, each.head_dim, each.window if with_windows else None) for each in attentions]
+    try:
+        return Store(shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype)
+    except RuntimeError as error:
+        if "allocate" not in str(error):
+            raise
+        raise torch.OutOfMemoryError(
+            f"a cache of max_tokens={max_tokens} and batch_size={batch_size} does not fit; see `tp-attention plan`"
+        ) from error

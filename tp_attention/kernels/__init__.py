@@ -27,6 +27,10 @@ def suits_triton(x: Tensor) -> bool:
     return type(x) is Tensor and x.numel() > 0 and why_no_triton(x.device, x.dtype) is None
 
 
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+
+
 def is_hopper(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9
 

@@ -17,11 +17,15 @@ def is_available(device: torch.device) -> bool:
 
 
 class Graph:
-    """Runs `work` once for real, which compiles its kernels and starts its communicators, and then records it."""
+    """Runs `work` once for real, which compiles its kernels and starts its communicators, and then records it.
 
-    def __init__(self, work: Callable[[], Tensor]) -> None:
+    It shares its memory with a `sibling`: no two replay at once, and a result is copied before the next does.
+    """
+
+    def __init__(self, work: Callable[[], Tensor], sibling: "Graph | None" = None) -> None:
         self._graph, self._done = torch.cuda.CUDAGraph(), torch.cuda.Event()
-        stream = torch.cuda.Stream()
+        self._memory: tuple = sibling._memory if sibling else (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+        stream = self._memory[1]
         stream.wait_stream(torch.cuda.current_stream())
         # Casts that autocast cached would be freed under the graph.
         autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
@@ -43,7 +47,7 @@ class Graph:
         self._graph.reset()
 
     def _record(self, work: Callable[[], Tensor]) -> Tensor:
-        pool, collects = torch.cuda.graph_pool_handle(), gc.isenabled()
+        pool, collects = self._memory[0], gc.isenabled()
         gc.disable()  # freeing another graph meanwhile would spoil this one
         try:
             self._graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog makes CUDA calls too

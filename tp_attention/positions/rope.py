@@ -121,17 +121,30 @@ class RotaryEmbedding(nn.Module):
         """Whether a text this long rotates its first tokens otherwise than a short one does."""
         return length > {"dynamic": self.trained_length, "longrope": self.short_length}.get(self.rope_type, length)
 
-    def rotation(self, position_ids: Tensor, dtype: torch.dtype, planned_length: int = 0) -> Rotation:
-        """A chunk of a prompt takes its frequencies from the prompt's whole `planned_length`."""
+    def regime(self, length: int) -> int:
+        """Equal for two lengths of a text at which its tokens are rotated alike."""
+        return 0 if not self.depends_on_length(length) else length if self.rope_type == "dynamic" else 1
+
+    def rotation(self, position_ids: Tensor, dtype: torch.dtype, planned_length: int | Tensor = 0) -> Rotation:
+        """A chunk of a prompt takes its frequencies from the prompt's whole `planned_length`.
+
+        Given as a tensor, that is each token's own, and no token's position counts for another.
+        """
         positions = torch.atleast_2d(position_ids)
         frequencies = self._stored(0, positions.device, dtype)
-        if self.rope_type == "longrope":
-            is_long = (positions.max() + 1).clamp(min=planned_length) > self.short_length
-            frequencies = torch.where(is_long, self._stored(1, positions.device, dtype), frequencies)
-        elif self.rope_type == "dynamic":
-            length = max(int(positions.max()) + 1, planned_length)
-            if length > self.trained_length:
-                frequencies = self._ask_transformers(length)[0].to(frequencies)
+        if self.rope_type in ("longrope", "dynamic"):
+            last = positions[:, None, :, None] if isinstance(planned_length, Tensor) else positions.max()
+            planned = planned_length[:, None, :, None] if isinstance(planned_length, Tensor) else planned_length
+            lengths = (last + 1).clamp(min=planned)
+            if self.rope_type == "longrope":
+                long = self._stored(1, positions.device, dtype)
+                frequencies = torch.where(lengths > self.short_length, long, frequencies)
+            elif (longest := int(lengths.max())) > self.trained_length and not lengths.ndim:
+                frequencies = self._ask_transformers(longest)[0].to(frequencies)
+            elif longest > self.trained_length:
+                kinds, which = lengths.clamp(min=self.trained_length).unique(return_inverse=True)
+                each = [self._ask_transformers(length)[0] for length in kinds.tolist()]
+                frequencies = torch.stack(each).to(frequencies)[which.squeeze(-1)]
         return Rotation.at(positions, frequencies, dtype, self._table_factor)
 
     def _stored(self, which: int, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -77,6 +77,9 @@ class ZeroAccess(Access):
         start = dist.get_rank(tensor.ds_process_group) * tensor.ds_tensor.numel()
         return tensor.ds_tensor.detach()[: max(0, tensor.ds_numel - start)]  # without ZeRO-3's padding
 
+    def is_cut(self, tensor: Tensor) -> bool:
+        return getattr(tensor, "ds_tensor", None) is not None
+
     def gradient(self, parameter: Tensor) -> Tensor | None:
         return require("deepspeed").utils.safe_get_full_grad(parameter) if parameter.requires_grad else None
 

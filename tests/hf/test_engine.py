@@ -1,0 +1,318 @@
+"""`Engine` against transformers on each prompt alone."""
+
+import copy
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import tp_attention as tpa
+from tests import replay
+from tests.models import FAMILIES, VOCABULARY, cast, close, model_pair, tiny_model, tokens
+from tests.ranks import run_ranks, traced
+from tests.targets import cases
+from tp_attention.cache.layer import Layer
+from tp_attention.inference import scheduler
+from tp_attention.inference.requests import Sampling
+from tp_attention.inference.sampling import Vocabulary
+from tp_attention.parallel.group import Group
+
+
+def text(length, seed=1):
+    return tokens(1, length, seed)[0].tolist()
+
+
+def related(length=13):
+    """Prompts that share prefixes of several depths, one inside another, two equal, and one of a single token."""
+    document = text(length)
+    return [[*document, 1, 2, 3], text(7, 2), [*document, 1, 4], document[:6], [*document, 5], text(7, 2), [9]]
+
+
+@torch.no_grad()
+def assert_exact(target, reference, prompts, completions, is_greedy=True):
+    def logprobs(dtype):
+        model = cast(reference, dtype)
+        return [
+            model(torch.tensor([prompt + each.token_ids[:-1]])).logits[0, len(prompt) - 1 :].double().log_softmax(-1)
+            for prompt, each in zip(prompts, completions, strict=True)
+        ]
+
+    chosen = torch.tensor([token for each in completions for token in each.token_ids])
+    found = torch.tensor([logprob for each in completions for logprob in each.logprobs])
+    target.check(found, lambda dtype: torch.cat(logprobs(dtype)).gather(1, chosen[:, None])[:, 0].float())
+    assert target.is_narrow or not is_greedy or torch.equal(chosen, torch.cat(logprobs(None)).argmax(1))
+
+
+def families(mesh, target, names, heads):
+    for family in names:
+        model, reference = model_pair(mesh, family, heads, head_dim=64 if target.device == "cuda" else 8)
+        engine, prompts, counts = tpa.Engine(target.put(model), 200), related(), [3, 2, 4, 1, 3, 3, 4]
+        engine.chunk_size = 9
+        with replay.counted() as counts_of:
+            completions = engine.generate(prompts, counts)
+        assert [len(each.token_ids) for each in completions] == counts
+        assert {each.finish_reason for each in completions} == {"length"}
+        assert_exact(target, reference, prompts, completions)
+        assert engine.prefilled_tokens == 16 + 7 + 1 + 1 + 1
+        assert not target.replays or counts_of["replays"] == 3
+        later = [prompts[2] + completions[2].token_ids + [7], prompts[0]]
+        assert_exact(target, reference, later, engine.generate(later, 2))
+        assert engine.prefilled_tokens == 26 + 2 + 1  # the last token of the answer was never fed; nor are logits kept
+    return engine.nbytes
+
+
+@cases(
+    "ranks names heads",
+    [(1, ["llama", "phi3"], (6, 2)), (2, ["gemma2", "olmo2"], (6, 2)), (3, list(FAMILIES), (10, 2))],
+    interpreted=[(2, ["gemma2"], (6, 1))],
+    gpu=[(1, ["llama", "gemma2"], (8, 2))],
+    gpu_float32=[(3, ["qwen3"], (10, 2))],
+    gpu_bfloat16=[(2, ["mistral"], (8, 1)), (1, ["phi3", "olmo2", "granite", "gemma3_text"], (4, 4))],
+)
+def test_each_prompt_gets_what_transformers_gives_it_alone_and_a_prefix_is_computed_once(target, ranks, names, heads):
+    sizes = target.run(ranks, families, names, heads)
+    whole = 2 * 2 * heads[1] * 200 * (64 if target.device == "cuda" else 8) * (2 if target.is_narrow else 4)
+    assert sum(sizes) == whole
+
+
+def crowded(mesh, target, family, scale, seed):
+    model, reference = model_pair(mesh, family, (4, 1), head_dim=64 if target.device == "cuda" else 8)
+    engine, random, earlier = tpa.Engine(target.put(model), 41 * scale), np.random.default_rng(seed), [[]]
+    engine.chunk_size = 16 * scale
+    for _ in range(1 if target.interpreted else 3):
+        prompts = []
+        for _ in range(5 if target.interpreted else 12):
+            start = earlier[random.integers(len(earlier))][: random.integers(20 * scale)]
+            prompts.append(start + random.integers(1, 4, random.integers(1, 12 * scale)).tolist())
+            earlier.append(prompts[-1])
+        counts = random.integers(1, 4 if target.interpreted else min(9 * scale, 80), len(prompts)).tolist()
+        completions = engine.generate(prompts, counts, n=2, temperature=1.0, stop_token_ids=range(20, 20 + 9 // scale))
+        assert_exact(target, reference, [prompt for prompt in prompts for _ in "ab"], completions, is_greedy=False)
+        for completion, count in zip(completions, np.repeat(counts, 2), strict=True):
+            stops = [20 <= token < 20 + 9 // scale for token in completion.token_ids]
+            assert not any(stops[:-1]) and completion.finish_reason == ("stop" if stops[-1] else "length")
+            assert stops[-1] or len(stops) == count
+        earlier += [prompt + each.token_ids for prompt, each in zip(prompts, completions[::2], strict=True)]
+
+
+@cases(
+    "ranks family scale seed",
+    [(1, "llama", 1, 0), (1, "qwen2", 1, 1), (3, "qwen2", 1, 2), (1, "qwen2", 9, 3)],
+    interpreted=[(1, "qwen2", 16, 0)],
+    gpu=[(1, "qwen2", 9, 0), (1, "llama", 64, 1)],
+    gpu_bfloat16=[(2, "qwen2", 9, 2)],
+)
+def test_a_pool_too_small_for_all_still_finishes_all(target, ranks, family, scale, seed):
+    target.run(ranks, crowded, family, scale, seed)
+
+
+def in_fp8(mesh, target):
+    model, reference = model_pair(mesh, "qwen2", (8, 1), head_dim=64)
+    engine, prompts = tpa.Engine(target.put(model), 90, torch.float8_e4m3fn), related()
+    assert engine.nbytes == 2 * 2 * 90 // mesh.tp_size * 65
+    errors = []
+    for prompt, each in zip(prompts, engine.generate(prompts, 3), strict=True):
+        exact = reference(torch.tensor([prompt + each.token_ids[:-1]])).logits[0, -3:].log_softmax(-1)
+        errors.append(exact[range(3), each.token_ids] - torch.tensor(each.logprobs))
+    assert 0 < torch.cat(errors).abs().mean() < 0.1
+
+
+@cases("ranks", [1, 2], interpreted=[1], gpu=[1])
+def test_an_fp8_pool_stays_close(target, ranks):
+    target.run(ranks, in_fp8)
+
+
+def ropes(mesh, target, family, kind):
+    scaling = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
+    options = {"max_position_embeddings": 12, "head_dim": 8, "hidden_size": 32}
+    if kind == "longrope":
+        scaling |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 12}
+        options |= {"max_position_embeddings": 48, "original_max_position_embeddings": 12, "partial_rotary_factor": 1.0}
+    model, reference = model_pair(mesh, family, (4, 2), rope_parameters=scaling, **options)
+    engine, document = tpa.Engine(target.put(model), 150), text(19)
+    engine.chunk_size = 5
+    prompts = [document[:length] for length in (5, 11, 12, 13, 19)] + [[*document[:18], 1]]
+    for _ in range(1 if target.interpreted else 2):
+        completions = engine.generate(prompts, 4)
+        for prompt, completion in zip(prompts, completions, strict=True):
+            options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+            ids = torch.tensor([prompt])  # Phi-3 starts over, which is the same as keeping nothing
+            out = copy.deepcopy(reference).generate(ids, attention_mask=ids >= 0, use_cache=family != "phi3", **options)
+            assert completion.token_ids == out.sequences[0, -4:].tolist()
+            close(torch.tensor(completion.logprobs), torch.cat(out.logits).log_softmax(1).amax(1), 1e-4)
+        prompts = [prompt + each.token_ids for prompt, each in zip(prompts, completions, strict=True)]
+
+
+@cases(
+    "family kind",
+    [("llama", "dynamic"), ("llama", "longrope"), ("phi3", "longrope")],
+    interpreted=[("phi3", "longrope")],
+    gpu_float32=[("llama", "dynamic"), ("phi3", "longrope")],
+)
+@pytest.mark.filterwarnings("ignore:decoding without a CUDA graph")
+def test_rope_that_depends_on_the_length_is_each_prompts_own(target, family, kind):
+    target.run(1, ropes, family, kind)
+
+
+def test_a_step_reads_a_shared_prefix_once_and_computes_no_padding():
+    model, read, fed = tpa.parallelize(tiny_model(num_hidden_layers=1), tpa.Mesh()), [], []
+    engine, document = tpa.Engine(model, 200 + 8 * 6), text(200)
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    original = Layer.read
+    with mock.patch.object(Layer, "read", lambda *args: read.append((len(fed), args[2])) or original(*args)):
+        engine.generate([[*document, first] for first in range(1, 5)], [3, 3, 3, 2], n=2)
+    assert fed == [204, 8, 6]
+    assert sum(slots.stop - slots.start for step, slots in read if step == 2) == 204 + 8
+
+
+def sampled(mesh, target, others):
+    engine = tpa.Engine(target.put(tpa.parallelize(tiny_model(heads=(10, 2)), mesh)), 300)
+    prompts = [*related()[:others], text(5, 3), text(5, 3)]
+    found = [
+        [each.token_ids for each in engine.generate(prompts, 6, n=2, temperature=1.3, **options)[-4:]]
+        for options in ({"seed": 1}, {"seed": 2}, {"seed": 1, "top_k": 9, "top_p": 0.8}, {})
+    ]
+    with traced() as calls:
+        engine.generate([[1]], 2)
+    assert {size for name, _, size in calls if name == "all_gather"} <= {4 * 4, 4 * 8 * 3, 4 * 8 * 5}  # or queries
+    return found
+
+
+@cases("ranks", [3], gpu_float32=[2])
+def test_samples_depend_on_the_seed_and_the_prompt_alone(target, ranks):
+    (alone,), crowded = target.run(1, sampled, 0), target.run(ranks, sampled, 7)
+    assert crowded.count(crowded[0]) == ranks and crowded[0][:3] == alone[:3]
+    for first, second, third, fourth in alone[:3]:
+        assert first == third != second == fourth
+    assert alone[0] != alone[1] and len(set(map(tuple, alone[3]))) == 4
+
+
+@cases(
+    "temperature top_k top_p",
+    [(1.0, 0, 1.0), (0.5, 9, 1.0), (2.0, 0, 0.7), (1.5, 12, 0.9)],
+    gpu_float32=[(1.5, 12, 0.9)],
+)
+def test_samples_follow_the_distribution_that_transformers_draws_from(target, temperature, top_k, top_p):
+    logits, count = torch.randn(1, 40), 40_000
+    warped = transformers.TopKLogitsWarper(top_k or 40)(None, logits / temperature)
+    expected = transformers.TopPLogitsWarper(top_p)(None, warped).softmax(1)[0] * count
+    steps = target.put(torch.arange(count))
+    for keys, positions in ((steps * 0 + 5, steps), (steps << 20, steps * 0)):
+        chosen, logprobs = (
+            Vocabulary(Group(), (range(40),))
+            .choose(target.put(logits).expand(count, -1), Sampling(temperature, top_p, top_k), keys, positions)
+            .cpu()
+        )
+        found, allowed = chosen.long().bincount(minlength=40), expected > 0
+        assert not found[~allowed].any() and ((found - expected) ** 2 / expected)[allowed].sum() < 80
+        assert abs((chosen[1:] == chosen[:-1]).float().mean() - (expected / count).square().sum()) < 0.01
+        close(logprobs, logits[0].log_softmax(0)[chosen.long()])
+
+
+def changed(mesh, target):
+    import peft
+
+    model, reference = model_pair(mesh, "qwen2", (4, 2), sequence_parallel=True)
+    settings = peft.LoraConfig(r=2, target_modules=["k_proj", "o_proj"], init_lora_weights=False)
+    model, reference = tpa.get_peft_model(target.put(model), settings).eval(), peft.get_peft_model(reference, settings)
+    tpa.load_full_state_dict(model, reference.state_dict())
+    engine, prompts = tpa.Engine(model, 99), related()[:2]
+
+    def check(computed):
+        before = engine.prefilled_tokens
+        assert_exact(target, reference, prompts, engine.generate(prompts, 2))
+        assert engine.prefilled_tokens - before == computed
+
+    check(23)
+    check(2)
+    with model.disable_adapter(), reference.disable_adapter():
+        check(23)
+    check(23)
+    for each in (model, reference):
+        each.base_model.model.model.layers[0].input_layernorm.weight.data[3] += 0.5
+    check(23)
+    for calls in (1, 2):  # in the prefill, and in a step
+        failing = mock.Mock(side_effect=[None] * (calls - 1) + [KeyboardInterrupt])
+        original = scheduler.Scheduler._choose
+        with (
+            mock.patch.object(scheduler.Scheduler, "_choose", lambda *args: failing() or original(*args)),  # noqa: B023
+            pytest.raises(KeyboardInterrupt),
+        ):
+            engine.generate([text(90, 5)], 9)
+        check(23)
+
+
+@cases("ranks", [2], gpu_float32=[1])
+def test_other_weights_or_adapters_and_an_interrupted_call_void_what_was_kept(target, ranks):
+    target.run(ranks, changed)
+
+
+def test_the_models_end_tokens_stop_unless_others_are_given_and_the_pool_grows(monkeypatch):
+    monkeypatch.setattr("tp_attention.inference.engine._USUAL_TOKENS", {"cpu": 10})
+    model = tpa.parallelize(tiny_model(), tpa.Mesh())
+    engine = tpa.Engine(model)
+    free = engine.generate(tokens(1, 30), 5)[0].token_ids
+    model.generation_config.eos_token_id, end = free[2], free.index(free[2]) + 1
+    stopped, none = engine.generate([text(30)] * 2, [5, 0])
+    assert (stopped.token_ids, stopped.finish_reason, none.token_ids) == (free[:end], "stop", [])
+    assert engine.generate([text(30)], 5, stop_token_ids=[])[0].token_ids == free and engine.generate([]) == []
+    assert engine.max_tokens >= 35
+
+
+def test_prompts_with_a_long_prefix_meet_in_a_pool_that_holds_one_document():
+    engine, documents = tpa.Engine(tpa.parallelize(tiny_model(), tpa.Mesh()), 150), [text(140, 1), text(140, 2)]
+    engine.generate([[*document, question] for question in (1, 2, 3) for document in documents], 3)
+    assert engine.prefilled_tokens == 2 * 143
+
+
+def refusals(mesh):
+    model = tpa.parallelize(tiny_model(), mesh)
+    engine = tpa.Engine(model, 20)
+    for prompts, options, message in (
+        ([[1], text(17)], {}, "prompt 1 can never fit: its 17 tokens and 4 new ones exceed max_tokens=20"),
+        ([[1], []], {}, "prompt 1 is empty"),
+        ([1, 2], {}, "prompt 0 must be a list of token ids"),
+        (["Hello"], {}, "prompt 0 must be a list of token ids"),
+        ([[1.5]], {}, "prompt 0 must be a list of token ids"),
+        ([[VOCABULARY * mesh.rank]], {}, f"token id {VOCABULARY}"),
+        ([[mesh.rank]], {}, "ranks disagree on the prompts"),
+        ([[1]], {"temperature": 1.0 + mesh.rank}, "ranks disagree on temperature"),
+        ([[1]], {"max_new_tokens": [1, 2]}, "2 entries for 1 prompts"),
+        ([[1]], {"max_new_tokens": -1}, "max_new_tokens must be"),
+        ([[1]], {"n": 0}, "n must be"),
+        ([[1]], {"temperature": -1}, "temperature must be"),
+        ([[1]], {"top_p": 0}, "top_p must be"),
+        ([[1]], {"top_k": 0.5}, "top_k must be"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            engine.generate(prompts, **{"max_new_tokens": 4} | options)
+    assert engine.prefilled_tokens == 0 and len(engine.generate([text(16)], 4)[0].token_ids) == 4
+    model.lm_head.weight.data[0, 0] = torch.nan if mesh.rank else 0
+    with pytest.raises(ValueError, match="NaN"):
+        engine.generate([[1]], 2)
+    with pytest.raises(ValueError, match="needs a causal language model"):
+        tpa.Engine(model.model)
+
+
+def test_bad_requests_are_refused_on_every_rank_before_any_work():
+    run_ranks(2, refusals)
+
+
+def cut(mesh):
+    model = tpa.data_parallel(tpa.parallelize(tiny_model(), mesh), mesh, shard=True)
+    with pytest.raises(ValueError, match="FSDP2"):
+        tpa.Engine(model)
+
+
+def test_a_model_that_is_cut_over_replicas_is_refused():
+    run_ranks(2, cut, tp=1)
+
+
+def test_more_samples_than_seats_share_their_prompt(monkeypatch):
+    monkeypatch.setattr(scheduler, "MOST_SEQUENCES", 4)
+    engine = tpa.Engine(tpa.parallelize(tiny_model(), tpa.Mesh()), 99)
+    completions = engine.generate([text(30)], 3, n=10, temperature=0.5)
+    assert Counter(len(each.token_ids) for each in completions) == {3: 10} and engine.prefilled_tokens == 30 + 2

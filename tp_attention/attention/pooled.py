@@ -1,0 +1,115 @@
+"""Attention over a pool of sequences, in which a common prefix is stored once and read once for all its queries."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..cache.layer import Layer
+from ..cache.reads import PoolPlacement, visible
+from ..kernels.transfer import to_device
+from ..positions.rope import Rotation
+from .batch import Batch
+from .cached import SPAN, across_ranks
+from .core import Part, Scoring, attend, merge
+from .masks import Mask
+
+
+class _Tile(NamedTuple):
+    """This rank's part of a read. The queries of a token's group are rows of their KV head, side by side."""
+
+    rows: slice
+    slots: slice
+    mask: Mask
+
+
+def attend_pooled(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer_idx: int, scoring: Scoring, window: int | None,
+    rotation: Rotation | None,
+) -> Tensor:  # fmt: skip
+    """`attend_cached` for a pool. A layer with a `window` stores all tokens too, so any prefix serves later prompts."""
+    placement = batch.placement
+    assert isinstance(placement, PoolPlacement)
+    if scoring.dropout:
+        raise ValueError("an Engine is for inference and has no dropout; call model.eval()")
+    layer = placement.store.layers[layer_idx]
+    if placement.tables is not None:
+        from ..kernels.decode import append_and_attend
+
+        stored = layer.states, layer.exponents, batch.positions, layer.turn, layer.stride, None
+        rest = scoring.scale, scoring.softcap, placement.tables[window]
+        out, _ = across_ranks(q, layer, lambda q, _: Part(*append_and_attend(q, k, v, rotation, *stored, *rest)))
+        return out.to(q.dtype)
+
+    if placement.pieces is None:
+        q, k, v = (x.transpose(0, 2) for x in (q, k, v))
+    layer.scatter(k, v, *placement.once("writes", lambda: _writes(placement.places, layer)))
+    if placement.pieces is None:
+        return _over_reads(q, layer, placement, scoring, window).out.to(q.dtype).transpose(0, 2)
+    among_new = Mask(0, window, documents=[placement.pieces] if len(placement.pieces) > 1 else None)
+    if not placement.reads:
+        return attend(q, k, v, among_new, scoring)
+    new = attend(q, k, v, among_new, scoring, return_lse=True)
+    return merge(_over_reads(q, layer, placement, scoring, window), new).out.to(q.dtype)
+
+
+def _writes(places: np.ndarray, layer: Layer) -> tuple[Tensor | slice, Tensor]:
+    """Which of the new tokens are this rank's, and their slots."""
+    own, device = np.flatnonzero(places % layer.stride == layer.turn), layer.states.device
+    return slice(None) if layer.stride == 1 else to_device(own, device), to_device(places[own] // layer.stride, device)
+
+
+def _over_reads(q: Tensor, layer: Layer, placement: PoolPlacement, scoring: Scoring, window: int | None) -> Part:
+    """One call for each read, and one merge for each depth of the tree."""
+    is_cut = layer.states.dtype != q.dtype or bool(scoring.softcap)
+
+    def over_own_tokens(q: Tensor, _: range) -> Part:
+        (heads, length, size), kv_heads = q.shape[1:], len(layer.heads.kv)
+        group = heads // kv_heads
+        rows = q.unflatten(1, (kv_heads, group)).transpose(2, 3).reshape(1, kv_heads, length * group, size)
+        levels = placement.once((window, is_cut), lambda: _levels(placement, layer, window, group, is_cut))
+
+        def nothing(count: int) -> Part:
+            out = rows.new_zeros(1, kv_heads, count, size)
+            return Part(out, out[..., 0].to(torch.promote_types(q.dtype, torch.float32)) - torch.inf)
+
+        def side_by_side(tiles: list[_Tile]) -> Iterator[Part]:
+            done = 0
+            for tile in tiles:
+                if tile.rows.start > done:
+                    yield nothing(tile.rows.start - done)
+                k, v = layer.read(slice(0, 1), tile.slots, q.dtype)
+                yield attend(rows[:, :, tile.rows], k, v, tile.mask, scoring, return_lse=True)
+                done = tile.rows.stop
+            if done < rows.shape[2]:
+                yield nothing(rows.shape[2] - done)
+
+        total = None
+        for tiles in levels:
+            part = Part(*(torch.cat(x, 2) if x[1:] else x[0] for x in zip(*side_by_side(tiles), strict=True)))
+            total = part if total is None else merge(total, part)
+        assert total is not None
+        return Part(*(x.unflatten(2, (length, group)).transpose(2, 3).flatten(1, 2) for x in total))
+
+    return across_ranks(q, layer, over_own_tokens)
+
+
+def _levels(placement: PoolPlacement, layer: Layer, window: int | None, group: int, is_cut: bool) -> list[list[_Tile]]:
+    """The tiles, in lists within which no two have a row in common."""
+    levels: list[list[_Tile]] = [[]]
+    depths, device = np.zeros(len(placement.positions), int), layer.states.device
+    for queries, places, position in visible(placement.reads, placement.positions, window):
+        own = slice(queries.start, queries.stop)
+        for slots, held in layer.spans(places, SPAN if is_cut else len(places)):
+            mask = Mask()
+            firsts = placement.positions[own] - (window or 0) + 1 + places.start - position  # that the queries see
+            if window and firsts.max() > held.start:
+                tokens = torch.arange(held.start, held.stop, held.step, device=device)
+                mask = Mask(given=(tokens >= to_device(firsts.repeat(group), device)[:, None])[None, None])
+            if depths[own.start] == len(levels):
+                levels.append([])
+            levels[depths[own.start]].append(_Tile(slice(own.start * group, own.stop * group), slots, mask))
+            depths[own] += 1
+    return levels

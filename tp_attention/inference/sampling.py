@@ -1,0 +1,70 @@
+"""The next token from logits that stay split by vocabulary, on the device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..parallel.collectives import gather_slices
+from ..parallel.group import Group
+from ..parallel.layers import local_ids
+from .requests import Sampling
+
+
+@dataclass
+class Vocabulary:
+    """Every rank of `group` must call the methods, each with its own columns of the logits (rows, columns)."""
+
+    group: Group
+    slices: tuple[range, ...]
+
+    def choose(self, logits: Tensor, sampling: Sampling, keys: Tensor, positions: Tensor) -> Tensor:
+        """(2, rows): each row's token and its log-probability. Only `top_k` and `top_p` gather the logits.
+
+        A sample is the best token once noise is added, and that noise depends only on the row's key, its position and
+        the token: not on the ranks, nor on the other rows.
+        """
+        own, scores = self.slices[self.group.rank], (logits := _widened(logits))
+        if sampling.temperature:
+            scores = logits + sampling.temperature * _gumbel(keys, positions, own)
+            if sampling.top_k or sampling.top_p < 1:
+                least = _least_allowed(gather_slices(logits, self.group, -1, self.slices), sampling)
+                scores = scores.masked_fill(logits < least, -torch.inf)
+        best, columns = scores.max(1, keepdim=True)
+        report = torch.cat([best, columns + own.start, logits.gather(1, columns), logits.logsumexp(1, True)], 1)
+        reports = self.group.all_gather(report)
+        chosen = reports.gather(0, reports[..., :1].argmax(0, True).expand(-1, -1, 4))[0]
+        return torch.stack([chosen[:, 1], chosen[:, 2] - reports[..., 3].logsumexp(0)])
+
+    def logprobs(self, logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        """Of each of `tokens`, in its row."""
+        logits = _widened(logits)
+        columns, foreign = local_ids(tokens, self.slices[self.group.rank], self.slices[-1].stop)
+        report = torch.stack([logits[rows, columns].masked_fill(foreign, 0), logits.logsumexp(1)[rows]])
+        found, normalisers = self.group.all_gather(report).unbind(1)
+        return found.sum(0) - normalisers.logsumexp(0)
+
+
+def _widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _least_allowed(logits: Tensor, sampling: Sampling) -> Tensor:
+    """The lowest logit that `top_k` and then `top_p` leave, as transformers applies them."""
+    best = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1])).values
+    if sampling.top_p == 1:
+        return best[:, -1:]
+    shares = ((best - best[:, :1]) / sampling.temperature).softmax(1)
+    return best.gather(1, (shares.cumsum(1)[:, :-1] < sampling.top_p).sum(1, keepdim=True))
+
+
+def _gumbel(keys: Tensor, positions: Tensor, tokens: range) -> Tensor:
+    """(rows, tokens), from a hash: rounds of an odd multiplier and a shift, in integers that wrap."""
+    seeds = (keys + positions) * 0x2545F4914F6CDD1D
+    seeds = (seeds ^ (seeds >> 31)) * 0x5851F42D4C957F2D
+    first, second = (seeds ^ (seeds >> 29))[:, None].view(torch.int32).split(1, 1)
+    x = (torch.arange(tokens.start, tokens.stop, dtype=torch.int32, device=keys.device) * 0x61C88647) ^ first
+    x = x.mul_(0x21F0AAAD).bitwise_xor_(x >> 16).add_(second)
+    x = x.mul_(0x735A2D97).bitwise_xor_(x >> 15).mul_(0x2C1B3C6D)
+    uniform = x.float().abs_().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)  # finest near 0, where tokens win
+    return uniform.neg_().log1p_().neg_().log_().neg_()
