@@ -40,11 +40,10 @@ class Chat:
         self._dated = cache(partial(_TODAY.sub, lambda call: repr(day.strftime(call[2]))))
         self._as_text: Callable[[str], str] = str if control_tokens else self.encoder.swap
 
-    def prompt(self, messages: list[Message]) -> list[int]:
+    def prompt(self, messages: list[Message], options: dict[str, Any] | None = None) -> list[int]:
         """Up to where the assistant's reply would begin."""
-        return self.encoder.encode(self.encoder.swap(self._render(_each_text(self._as_text, messages), True)))[
-            0
-        ].tolist()
+        text = self._render(_each_text(self._as_text, messages), True, _each_text(self._as_text, options))
+        return self.encoder.encode(self.encoder.swap(text))[0].tolist()
 
     def label(self, messages: list[Message], options: dict[str, Any]) -> Labelled:
         """Replies are learned with their end of turn, unless their `weight` is 0. `options` go to the template."""

@@ -1,4 +1,4 @@
-"""`tp-attention generate`: continue a prompt with a `ShardedCache`."""
+"""`tp-attention generate`: continue one prompt with a `ShardedCache`, or hand on a file of many."""
 
 import json
 import time
@@ -8,26 +8,29 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 from transformers import (
-    AutoModelForCausalLM,
-    GenerationConfig,
     LogitsProcessorList,
     PreTrainedTokenizerBase,
     TextStreamer,
 )
 
-from ..hf.hub import TEXT_FILES, fetch
-from ..hf.loading import from_pretrained
 from ..inference.sharded_cache import ShardedCache
 from ..parallel.agreement import together
 from ..parallel.mesh import Mesh
-from .job import Job, prepare, read_prompt, tokenizer_for
+from .job import Job, prepare, read_prompt
+from .models import load_model, tokenizer_for
+from .offline import prompt_file
+from .offline.texts import StopStrings
 from .ranks import Layout, choose_layout, is_launched, run_on_ranks, say
 from .text import shared_length
 
 
 def run(args: Namespace) -> int:
-    if (args.prompt is None) == (args.prompt_file is None):
-        raise ValueError("give exactly one of --prompt and --prompt-file")
+    if [args.prompt, args.prompt_file, args.prompts].count(None) != 2:
+        raise ValueError("give exactly one of --prompt and --prompt-file, or --prompts for a file of many")
+    if args.prompts is not None:
+        return prompt_file.run(args)
+    if args.output or args.n > 1 or (args.dp or 1) > 1:
+        raise ValueError("--output, --n and --dp go with --prompts")
     layout = choose_layout(args.tp, 1, args.device, args.timeout)
     if is_launched():
         return run_on_ranks(layout, _prepare_and_generate, args, layout)
@@ -41,20 +44,17 @@ def _prepare_and_generate(mesh: Mesh, args: Namespace, layout: Layout) -> None:
 
 
 def _generate(mesh: Mesh, job: Job) -> None:
-    args, tokenizer = job.args, tokenizer_for(job.args)
-    model = from_pretrained(args.model, mesh, job.dtype, model_class=AutoModelForCausalLM, **job.config_changes)
-    if args.adapter:
-        from ..hf.lora import load_adapter
-
-        model = load_adapter(model, args.adapter).merge_and_unload()
-        if ((folder := fetch(args.adapter, TEXT_FILES)) / "generation_config.json").exists():
-            model.generation_config.eos_token_id = GenerationConfig.from_pretrained(folder).eos_token_id
+    args, tokenizer = job.args, tokenizer_for(job.args.model, job.args.adapter)
+    model, stops = (
+        load_model(mesh, args.model, job.dtype, args.adapter, job.config_changes),
+        StopStrings(tokenizer, args.stop),
+    )
     cache = ShardedCache(model, job.capacity, dtype=job.kv_dtype)
     if args.load_cache:
         _reuse(cache, job)
     if args.seed is not None:
         torch.manual_seed(args.seed)
-    sampling = {"temperature": args.temperature, "top_p": args.top_p, "top_k": 0} if args.temperature else {}
+    sampling = {"temperature": args.temperature, "top_p": args.top_p, "top_k": args.top_k} if args.temperature else {}
 
     ids, past = torch.tensor([job.ids], device=mesh.device), cache.get_seq_length()
     unread = len(job.ids) - past
@@ -62,25 +62,28 @@ def _generate(mesh: Mesh, job: Job) -> None:
         total=unread, desc="prefill", unit="tok", leave=False, disable=mesh.rank > 0 or unread <= cache.chunk_size
     )
     cache.on_prefill = bar.update
-    stream = _Stream(tokenizer, bar, prints=mesh.rank == 0 and not args.json)
+    stream = _Stream(tokenizer, bar, stops, prints=mesh.rank == 0 and not args.json)
+    criteria = [lambda ids, *_, **__: ids.new_tensor([stops(ids[0, len(job.ids) :].tolist())]).bool()]
     with torch.inference_mode():
         if args.save_cache:  # now, since a sliding window could not be cropped back later
             if job.lasting > past:
                 model(ids[:, past : job.lasting], past_key_values=cache, logits_to_keep=1)
             saving_started, held = time.perf_counter(), job.ids[: cache.get_seq_length()]
             notes = {"text": job.text, "token_ids": json.dumps(held), "config_changes": json.dumps(job.config_changes)}
-            cache.save(args.save_cache, notes | {"day": job.day.isoformat()})
+            notes |= {"day": job.day.isoformat()} | ({} if job.system is None else {"system": job.system})
+            cache.save(args.save_cache, notes)
             stream.start += time.perf_counter() - saving_started
         out = model.generate(
             ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=args.max_new_tokens,
             do_sample=bool(sampling), num_beams=1, cache_implementation=None, streamer=stream,
-            logits_processor=LogitsProcessorList([_refuse_nan]), **sampling,
+            logits_processor=LogitsProcessorList([_refuse_nan]),
+            stopping_criteria=criteria * bool(args.stop), **sampling,
         )  # fmt: skip
 
     new, times = out[0, len(job.ids) :].tolist(), stream.times
     prefill, decode = unread / (times[0] - stream.start), (len(new) - 1) / (times[-1] - times[0]) if new[1:] else None
     if args.json and mesh.rank == 0:
-        text = tokenizer.decode(new, skip_special_tokens=True)
+        text = stops.text(new)
         speeds = {"prefill_tokens_per_second": prefill, "decode_tokens_per_second": decode}
         print(
             json.dumps({"text": text, "token_ids": new, "prompt_tokens": len(job.ids), "reused_tokens": past} | speeds)
@@ -111,12 +114,13 @@ def _reuse(cache: ShardedCache, job: Job) -> None:
 
 
 class _Stream(TextStreamer):
-    """Notes when each token arrives, and prints it."""
+    """Notes when each token arrives, and prints it unless it may be part of a stop string."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, bar: tqdm, prints: bool) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, bar: tqdm, stops: StopStrings, prints: bool) -> None:
         super().__init__(tokenizer, skip_special_tokens=True)
         self.bar, self.prints, self.start = bar, prints, time.perf_counter()
         self.times: list[float] = []
+        self.stops, self.held = stops, ""
 
     def put(self, value: Tensor) -> None:
         if value.ndim == 1:  # the prompt has two dimensions
@@ -128,3 +132,10 @@ class _Stream(TextStreamer):
     def end(self) -> None:
         if self.prints:
             super().end()
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        text = self.held + text
+        unsure = 0 if stream_end else max(map(len, self.stops.strings), default=1) - 1
+        count = max(0, min(len(self.stops.cut(text)), len(text) - unsure))
+        self.held = text[count:]
+        super().on_finalized_text(text[:count], stream_end)

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 import sys
 from argparse import Namespace
 from dataclasses import dataclass
@@ -11,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from transformers import PretrainedConfig
 
-from ..hf.hub import TEXT_FILES, fetch
 from ..inference.cache_file import check_target, read_header
 from ..positions.rope import rope_settings
-from .chat import Chat
 from .footprint import Footprint
-from .models import checked_config, dtypes, fetch_weights, load_tokenizer
+from .models import checked_config, default_dtype, dtypes, fetch_weights, tokenizer_for
+from .offline.texts import Prompter, StopStrings
 from .ranks import Layout, say
 from .text import shared_length
 
@@ -36,6 +36,7 @@ class Job:
     kv_dtype: torch.dtype
     config_changes: dict[str, Any]
     day: date  # what the chat template takes for today: that of a saved cache, whose tokens it is among
+    system: str | None
 
 
 def read_prompt(args: Namespace) -> str:
@@ -48,11 +49,13 @@ def read_prompt(args: Namespace) -> str:
             raise ValueError(f"{args.prompt_file} is not UTF-8 text ({error.reason} at byte {error.start})") from None
     if not text.strip():
         raise ValueError("the prompt is empty")
+    if args.prompt is None and re.match(r'\s*\{.*"(prompt|messages)"\s*:.*\}\s*$', text.partition("\n")[0]):
+        say(f"warning: {args.prompt_file} looks like JSON Lines, and is one prompt; --prompts takes one from each line")
     return text
 
 
 def prepare(args: Namespace, layout: Layout, text: str) -> Job:
-    config, tokenizer = checked_config(args.model, layout.tp), tokenizer_for(args)
+    config, tokenizer = checked_config(args.model, layout.tp), tokenizer_for(args.model, args.adapter)
     saved = _saved_cache(args.load_cache)
     if not text.startswith(earlier := saved["text"]):
         text = earlier + SEPARATOR + text
@@ -61,36 +64,30 @@ def prepare(args: Namespace, layout: Layout, text: str) -> Job:
     if args.save_cache:
         check_target(args.save_cache)
 
-    def encode(text: str) -> list[int]:
-        if args.raw or not tokenizer.chat_template:
-            return tokenizer(text)["input_ids"]
-        return Chat(tokenizer, saved["day"]).prompt([{"role": "user", "content": text}])
-
+    system = saved["system"] if args.system is None else args.system
+    encode = Prompter(tokenizer, saved["day"], args.raw, system).ids
+    StopStrings(tokenizer, args.stop)
     ids = encode(text)
     lasting = shared_length(ids[:-1], encode(f"{text}{SEPARATOR}?")) if args.save_cache else 0
     capacity = max(len(ids) + args.max_new_tokens, saved["length"])
-    changes = saved["changes"]
+    changes = rope_changes(args, config, len(ids), capacity, saved["changes"])
+    dtype, kv_dtype = dtypes(args, default_dtype(config, layout.device))
+    advice = "a lower --max-new-tokens, --kv-dtype fp8 or more ranks"
+    Footprint(config, layout.tp, dtype, kv_dtype).check_fits(layout, capacity, advice)
+    fetch_weights(args.model, args.adapter)
+    return Job(args, text, ids, lasting, capacity, dtype, kv_dtype, changes, saved["day"], system)
+
+
+def rope_changes(
+    args: Namespace, config: PretrainedConfig, length: int, capacity: int, changes: dict[str, Any]
+) -> dict[str, Any]:
+    """To the config, for a prompt of `length` tokens. `changes` are those of a saved cache."""
     kind, factor = args.rope_scaling or (None, None)
     if kind and (factor or not changes):
         changes = _scaled_rope(config, kind, factor, capacity)
-    if len(ids) > (trained := changes.get("max_position_embeddings", config.max_position_embeddings)):
-        say(f"warning: the prompt's {len(ids)} tokens exceed the model's {trained}; --rope-scaling yarn extends that")
-
-    dtype, kv_dtype = dtypes(args, torch.float32 if layout.device == "cpu" else config.dtype or torch.bfloat16)
-    advice = "a lower --max-new-tokens, --kv-dtype fp8 or more ranks"
-    Footprint(config, layout.tp, dtype, kv_dtype).check_fits(layout, capacity, advice)
-    if args.adapter:
-        from ..hf.lora import read_adapter
-
-        read_adapter(args.adapter)
-    fetch_weights(args.model)
-    return Job(args, text, ids, lasting, capacity, dtype, kv_dtype, changes, saved["day"])
-
-
-def tokenizer_for(args: Namespace) -> PreTrainedTokenizerBase:
-    """An adapter's own, if it has one: its chat template is the one that it was trained with."""
-    has_own = args.adapter and (fetch(args.adapter, TEXT_FILES) / "tokenizer.json").exists()
-    return load_tokenizer(args.adapter if has_own else args.model)
+    if length > (trained := changes.get("max_position_embeddings", config.max_position_embeddings)):
+        say(f"warning: the prompt's {length} tokens exceed the model's {trained}; --rope-scaling yarn extends that")
+    return changes
 
 
 def _scaled_rope(config: PretrainedConfig, kind: str, factor: float | None, tokens: int) -> dict[str, Any]:
@@ -109,7 +106,7 @@ def _scaled_rope(config: PretrainedConfig, kind: str, factor: float | None, toke
 
 def _saved_cache(path: str | None) -> dict[str, Any]:
     if not path:
-        return {"text": "", "length": 0, "changes": {}, "day": date.today()}
+        return {"text": "", "length": 0, "changes": {}, "day": date.today(), "system": None}
     header = read_header(path)
     if not {"text", "token_ids"} <= header["notes"].keys():
         raise ValueError(f"{path} was not written by --save-cache, so its text is unknown")
@@ -117,6 +114,6 @@ def _saved_cache(path: str | None) -> dict[str, Any]:
         ids, changes = (json.loads(header["notes"].get(key, "{}")) for key in ("token_ids", "config_changes"))
         day = date.fromisoformat(header["notes"].get("day") or str(date.fromtimestamp(Path(path).stat().st_mtime)))
         found = {"text": "" + header["notes"]["text"], "length": max(len(ids), header["length"])}
-        return found | {"changes": {**changes}, "day": day}
+        return found | {"changes": {**changes}, "day": day, "system": header["notes"].get("system")}
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None

@@ -1,14 +1,22 @@
-"""From the command's arguments to a config, a tokenizer and dtypes, before any rank starts."""
+"""From the command's arguments to a config, a tokenizer, dtypes and the model."""
 
 from argparse import Namespace
+from typing import Any
 
 import torch
 import transformers
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ..hf.hub import TEXT_FILES, WEIGHT_FILES, fetch
-from ..hf.loading import read_config, stored_tensors
+from ..hf.loading import from_pretrained, read_config, stored_tensors
 from ..parallel.heads import plan_heads
+from ..parallel.mesh import Mesh
 from .shapes import SHAPES
 
 
@@ -18,9 +26,27 @@ def checked_config(model: str, tp: int, **changes: object) -> PretrainedConfig:
     return config
 
 
-def fetch_weights(model: str) -> None:
+def fetch_weights(model: str, adapter: str | None = None) -> None:
     """Download once for all ranks, and refuse a broken file now."""
+    if adapter:
+        from ..hf.lora import read_adapter
+
+        read_adapter(adapter)
     stored_tensors(fetch(model, WEIGHT_FILES))
+
+
+def load_model(
+    mesh: Mesh, name: str, dtype: torch.dtype, adapter: str | None, config_changes: dict[str, Any]
+) -> PreTrainedModel:
+    """For generating: the adapter is merged, and its end tokens count."""
+    model = from_pretrained(name, mesh, dtype, model_class=AutoModelForCausalLM, **config_changes)
+    if adapter:
+        from ..hf.lora import load_adapter
+
+        model = load_adapter(model, adapter).merge_and_unload()
+        if ((folder := fetch(adapter, TEXT_FILES)) / "generation_config.json").exists():
+            model.generation_config.eos_token_id = GenerationConfig.from_pretrained(folder).eos_token_id
+    return model
 
 
 def model_or_shape(args: Namespace, tp: int, default: str) -> PretrainedConfig:
@@ -38,6 +64,15 @@ def load_tokenizer(name_or_folder: str) -> PreTrainedTokenizerBase:
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise FileNotFoundError(f"{name_or_folder} has no tokenizer")
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def tokenizer_for(model: str, adapter: str | None) -> PreTrainedTokenizerBase:
+    """An adapter's own, if it has one: its chat template is the one that it was trained with."""
+    return load_tokenizer(adapter if adapter and (fetch(adapter, TEXT_FILES) / "tokenizer.json").exists() else model)
+
+
+def default_dtype(config: PretrainedConfig, device: str) -> torch.dtype:
+    return torch.float32 if device == "cpu" else config.dtype or torch.bfloat16
 
 
 def dtypes(args: Namespace, default: torch.dtype) -> tuple[torch.dtype, torch.dtype]:

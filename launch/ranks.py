@@ -13,7 +13,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -45,7 +46,7 @@ class Layout:
 
 
 def is_launched() -> bool:
-    return "WORLD_SIZE" in os.environ
+    return "WORLD_SIZE" in os.environ or dist.is_initialized()
 
 
 def is_first_rank() -> bool:
@@ -59,7 +60,7 @@ def host_memory() -> int:
 def choose_layout(tp: int | None, dp: int | None, device: str | None, timeout: float) -> Layout:
     """Fill in and check the layout, before any rank starts."""
     if is_launched():
-        size = int(os.environ["WORLD_SIZE"])
+        size = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
         tp = tp or max(1, size // (dp or 1))
         if size % tp or (dp and tp * dp != size):
             raise ValueError(f"tp={tp}{f' × dp={dp}' if dp else ''} does not fit the {size} ranks that were started")
@@ -83,36 +84,39 @@ def run_on_ranks(layout: Layout, work: Callable[..., int | None], *args: object)
     """Call `work(mesh, *args)` on every rank; returns the exit status."""
     if is_launched() or layout.size == 1:
         return _be_a_rank(layout, work, args)
-    store, environment = host_store(layout.size)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    children: list[subprocess.Popen] = []
+    with started_ranks(f"from {__name__} import child; child()", [subprocess.PIPE] * layout.size) as children:
 
-    def pass_on(*_: object) -> None:
-        for process in children:
-            process.terminate()
+        def pass_on(*_: object) -> None:
+            for process in children:
+                process.terminate()
 
-    signal.signal(signal.SIGTERM, pass_on)
-    try:
-        for rank, share in enumerate(split_evenly(min(cores, torch.get_num_threads()), layout.size)):
-            own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            threads = {"OMP_NUM_THREADS": str(max(1, len(share)))}
-            children.append(
-                subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-c",
-                        f"import sys; sys.path[:] = {sys.path}; from {__name__} import child; child()",
-                    ],
-                    stdin=subprocess.PIPE,
-                    env=threads | dict(os.environ) | environment | own,
-                    process_group=0,  # Ctrl-C reaches only this process, which then ends the ranks
-                )
-            )
+        signal.signal(signal.SIGTERM, pass_on)
         for process in children:
             assert process.stdin is not None
             with process.stdin:
                 pickle.dump((layout, work, args), process.stdin)
         return _watch(children)
+
+
+@contextmanager
+def started_ranks(code: str, inputs: Sequence[int | socket.socket]) -> Iterator[list[subprocess.Popen]]:
+    """A rank on this host for each standard input, running `code` until the block ends."""
+    store, environment = host_store(len(inputs))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    children: list[subprocess.Popen] = []
+    try:
+        for rank, share in enumerate(split_evenly(min(cores, torch.get_num_threads()), len(inputs))):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            threads = {"OMP_NUM_THREADS": str(max(1, len(share)))}
+            children.append(
+                subprocess.Popen(
+                    [sys.executable, "-c", f"import sys; sys.path[:] = {list(map(str, sys.path))}; {code}"],
+                    stdin=given if isinstance(given := inputs[rank], int) else given.fileno(),
+                    env=threads | dict(os.environ) | environment | own,
+                    process_group=0,  # Ctrl-C reaches only this process, which then ends the ranks
+                )
+            )
+        yield children
     finally:
         for process in children:
             process.kill()
@@ -149,14 +153,19 @@ def _watch(children: list[subprocess.Popen]) -> int:
         statuses = [process.poll() for process in children]
         for rank, status in enumerate(statuses):
             if status is not None and status < 0:
-                hint = " (out of memory?)" if status == -signal.SIGKILL else ""
-                print(f"rank {rank}: killed by {signal.Signals(-status).name}{hint}", file=sys.stderr)
+                print(f"rank {rank}: {ending_of(status)}", file=sys.stderr)
                 return 128 - status
         if 1 in statuses:  # that rank has said why
             return 1
         if None not in statuses:
             return max(status or 0 for status in statuses)
         time.sleep(0.05)
+
+
+def ending_of(status: int | None) -> str:
+    if status is None or status >= 0:
+        return f"ended with status {status}"
+    return f"killed by {signal.Signals(-status).name}" + " (out of memory?)" * (status == -signal.SIGKILL)
 
 
 def _be_a_rank(layout: Layout, work: Callable[..., int | None], args: tuple) -> int:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # the same names as below, and no `__getattr__`, so that a ch
     from .hf.trainer import Trainer as Trainer
     from .inference.engine import Engine as Engine
     from .inference.sharded_cache import ShardedCache as ShardedCache
+    from .launch.offline.llm import LLM as LLM
     from .parallel.heads import plan_heads as plan_heads
     from .parallel.mesh import Mesh as Mesh
     from .parallel.saving.checkpoint import load_checkpoint as load_checkpoint
@@ -56,6 +57,7 @@ else:  # imported on first use: the command starts at once, and DeepSpeed, PEFT 
         "hf.trainer": "Trainer",
         "inference.engine": "Engine",
         "inference.sharded_cache": "ShardedCache",
+        "launch.offline.llm": "LLM",
         "parallel.heads": "plan_heads",
         "parallel.mesh": "Mesh",
         "parallel.saving.checkpoint": "load_checkpoint save_checkpoint",

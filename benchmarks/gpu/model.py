@@ -12,6 +12,7 @@ from torch import Tensor
 import tp_attention as tpa
 from benchmarks.common import check
 from benchmarks.gpu.bench import TOLERANCE, Bench, K, Row
+from benchmarks.many_prompts import step_seconds as engine_step_seconds
 from tp_attention.hf.loading import from_config
 from tp_attention.launch.bench import attention_flops
 from tp_attention.launch.timing import DECODE_STEPS, filled_cache, time_decode, timed
@@ -45,6 +46,10 @@ def decode(bench: Bench, model: Any, name: str, context: int, batch: int) -> Ite
     for step in cache.runner._steps.values():
         replays = bench.seconds(lambda step=step: [step.recording.replay() for _ in range(10)], 5)
         yield f"{name}, the graph alone", replays / 10, floor, {}
+
+    if context <= 4 * K:  # `many_prompts` has the long one, which takes a prefill
+        engine = tpa.Engine(model, batch * (past + 32))
+        yield f"{name}, Engine", engine_step_seconds(engine, ids[:, :past].tolist()), floor, {}
 
     def again() -> None:
         cache.crop(past)

@@ -79,6 +79,12 @@ def understand(row: object) -> Text | Conversation | Tokens:
     return Text("", "")
 
 
+def conversation_of(row: dict[str, Any]) -> Conversation:
+    """Of a row with "messages", which need not end in a reply."""
+    json.dumps(row, ensure_ascii=False, default=str).encode()
+    return _conversation(row, _messages(row, "messages"))
+
+
 def _conversation(row: dict[str, Any], messages: list[Message]) -> Conversation:
     if (system := _text(row, "system")).strip() and not any(m["role"] == "system" for m in messages[:1]):
         messages = [{"role": "system", "content": system}, *messages]

@@ -55,7 +55,8 @@ def version_of(source: str) -> tuple:
     return tuple((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
 
 
-def read(source: str, warn: Callable[[str, str], None]) -> Rows:
+def read(source: str, warn: Callable[[str, str], None] | None) -> Rows:
+    """Without `warn`, a file is never taken for a document: what is no table by its name is JSON."""
     path = Path(source)
     if not path.is_absolute() or path.is_dir() or _suffix(path) in _ARROW:
         for number, row in enumerate(_load(source), 1):
@@ -93,11 +94,11 @@ def _suffix(path: Path) -> str:
 
 
 def _reader(
-    path: Path, file: TextIO, warn: Callable[[str, str], None]
+    path: Path, file: TextIO, warn: Callable[[str, str], None] | None
 ) -> Callable[[TextIO], Iterator[tuple[int, Any]]]:
     """By the name, or else by the first lines."""
-    if _suffix(path) in _JSON + _TABLES:
-        return _json if _suffix(path) in _JSON else _table
+    if _suffix(path) in _JSON + _TABLES or warn is None:
+        return _table if _suffix(path) in _TABLES else _json
     start, first = file.read(PIECE).lstrip(), None
     file.seek(0)
     if re.match(r'(\[\s*)?\{\s*"|\[\s*["\[\d]', start):
@@ -154,7 +155,7 @@ def _values(text: str, line: int, unwraps: bool) -> Iterator[tuple[int, Any]]:
 
 def _wrapped(value: Any) -> list:
     """The rows of {"version": 1, "data": [...]}."""
-    if isinstance(value, dict) and not has_known_columns(value):
+    if isinstance(value, dict) and not has_known_columns(value) and "prompt" not in value:
         lists = [x for x in value.values() if x and type(x) is list and type(x[0]) is dict and has_known_columns(x[0])]
         return lists[0] if len(lists) == 1 else [value]
     return [value]

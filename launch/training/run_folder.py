@@ -1,9 +1,7 @@
 """A run's output folder: one job at a time, and nothing in it deleted unless it is ours and outdated."""
 
-import fcntl
 import re
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,10 +12,10 @@ from ...parallel.saving.files import move_aside, replacing
 from ...parallel.saving.manifest import MANIFEST, SHARDS, manifests, read_manifest, release, sweep
 from ...zero.checkpoint import LAYOUT_FILE, is_unfinished, latest_tag, read_layout
 from ...zero.stored import StoredEngine
+from ..lock import lock
 from ..ranks import say
 
 _ORIGIN = ".tp-attention-run"  # in final/: which run wrote it
-_PATIENCE = 5.0  # seconds for the ranks of a killed job to go
 
 
 class RunFolder:
@@ -29,13 +27,8 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel holds the lock, and frees it however the process ends."""
         with (self.path / ".lock").open("a") as file:
-            deadline = time.monotonic() + _PATIENCE
-            while not _lock(file.fileno()):
-                if time.monotonic() > deadline:
-                    raise OSError(f"another job is running in {self.path}; wait for it to end, or use another output")
-                time.sleep(0.1)
+            lock(file, f"in {self.path}")
             yield
 
     def progress(self) -> dict[str, Any] | None:
@@ -94,13 +87,3 @@ class RunFolder:
     def _steps(self, suffix: str) -> dict[int, Path]:
         names = ((re.fullmatch(rf"step-([1-9]\d*){re.escape(suffix)}", p.name), p) for p in self.checkpoint.glob("*"))
         return {int(match[1]): path for match, path in names if match}
-
-
-def _lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        say(f"warning: this file system has no locks ({error.strerror}), so a second job on this output goes unseen")
-    return True

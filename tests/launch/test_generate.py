@@ -152,3 +152,18 @@ def test_smollm2_gives_transformers_tokens_at_every_size_and_under_torchrun(toke
         assert command(*argv, "--tp", tp).json["token_ids"] == expected
     outcome = finish(start(*TORCHRUN, "--standalone", "--nproc-per-node", 2, "-m", "tp_attention", *argv))
     assert json.loads(outcome.out)["token_ids"] == expected
+
+
+def test_a_single_prompt_takes_a_system_text_a_stop_and_top_k(generate, reference, tokenizer, tmp_path):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    new = reference.generate(ids, max_new_tokens=6)[0, -6:]
+    text, cut = tokenizer.decode(new), len(tokenizer.decode(new[:3]))
+    stop, options = text[cut - 1 : cut + 1], ["--prompt", "Hello", "--system", "Be brief."]
+    assert generate(*options, f"--stop={stop}", ranks=2).out == text.partition(stop)[0] + "\n"
+    saving = ["--top-k", 1, "--temperature", 9, "--save-cache", tmp_path / "cache", "--json"]
+    assert generate(*options, *saving).json["text"] == text
+    assert generate("--prompt", "Hello", "--load-cache", tmp_path / "cache", "--json").json["text"] == text
+    assert "--raw uses none" in generate(*options, "--raw").err
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
+    assert "--prompts takes one from each line" in generate("--prompt-file", tmp_path / "rows.jsonl").err

@@ -19,7 +19,8 @@ from tests.launch.commands import command, metrics, wait_for
 from tests.launch.faults import plant
 from tests.launch.test_train import needs_deepspeed, needs_peft, weights
 from tests.models import close
-from tp_attention.launch.training import loop, run_folder
+from tp_attention.launch import lock
+from tp_attention.launch.training import loop
 from tp_attention.zero import checkpoint
 
 ZERO = pytest.param("deepspeed=zero1.json", marks=needs_deepspeed)
@@ -35,7 +36,7 @@ def contents(folder):
 
 
 def impatient():
-    run_folder._PATIENCE = 0.2
+    lock._PATIENCE = 0.2
 
 
 def test_a_second_job_is_refused_and_a_killed_one_blocks_nothing(training, tmp_path):

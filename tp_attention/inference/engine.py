@@ -78,10 +78,11 @@ class Engine:
 
         With a `seed`, a prompt's samples depend neither on the TP size nor on the other prompts, rounding aside.
         """
-        drawn = int(torch.randint(2**62, (), device="cpu")) if temperature and seed is None else 0
-        drawn, limits = self._mesh.tp.gather_objects(drawn)[0], limits_of(self)
-        with together(self._mesh.tp):
+        limits, group = limits_of(self), self._mesh.tp
+        with together(group):
             sampling = limits.sampling(temperature, top_p, top_k, stop_token_ids)
+        drawn = group.gather_objects(sampling.draw(seed))[0]
+        with together(group):
             requests = limits.requests(prompts, max_new_tokens, n, seed, drawn)
         finished = dict(chain.from_iterable(serve(self, requests, sampling)))
         return [finished[request.number] for request in requests]
@@ -90,9 +91,7 @@ class Engine:
     def _scheduled(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Scheduler]:
         """Keep only what still holds: nothing, after other weights or an interrupted call."""
         self._refuse_cut_weights()
-        asked = torch.tensor([(each.key, each.new) for each in requests], dtype=torch.long, device="cpu")
-        settings = vars(sampling) | {"stops": None, "stop_token_ids": sorted(sampling.stop_token_ids)}
-        agree(self._mesh.tp, "generate", settings | {"the prompts, max_new_tokens, n or seed": asked})
+        agree(self._mesh.tp, "generate", sampling.facts(requests))
         was_whole, self._is_whole = self._is_whole, False
         longest, kind = max((each.length for each in requests), default=0), self._kind
         self._kind = self._head.weight.device, self._head.weight.dtype

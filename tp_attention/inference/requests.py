@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 
 _BLOCK = 128  # prompts that share this many tokens are run side by side
 
@@ -36,6 +37,18 @@ class Sampling:
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
         whole_number(self.top_k, "top_k", 0)
+
+    def draw(self, seed: int | None) -> int:
+        """What stands in for a missing seed. It follows `torch.manual_seed`."""
+        return int(torch.randint(2**62, (), device="cpu")) if self.temperature and seed is None else 0
+
+    def facts(self, requests: Sequence["Request"]) -> dict[str, object]:
+        """On which ranks must agree."""
+        digest = hashlib.blake2b(digest_size=4)
+        for request in requests:
+            digest.update(np.append(request.tokens, (request.new, request.key)).tobytes())
+        settings = vars(self) | {"stops": None, "stop_token_ids": sorted(self.stop_token_ids)}
+        return settings | {"the prompts, max_new_tokens, n or seed": digest.hexdigest()}
 
 
 class Request(NamedTuple):
@@ -86,7 +99,13 @@ class Limits(NamedTuple):
         return Sampling(temperature, top_p, top_k, frozenset(stops.tolist()))
 
     def requests(
-        self, prompts: Iterable[Any], max_new_tokens: int | Sequence[int], n: int, seed: int | None, drawn: int
+        self,
+        prompts: Iterable[Any],
+        max_new_tokens: int | Sequence[int],
+        n: int,
+        seed: int | None,
+        drawn: int,
+        name: str | None = None,
     ) -> list[Request]:
         """`n` for each prompt. Without a `seed`, a `drawn` one stands in, and equal prompts differ."""
         prompts, n, requests = list(prompts), whole_number(n, "n", 1), []
@@ -98,7 +117,7 @@ class Limits(NamedTuple):
             salt = (drawn, index) if seed is None else whole_number(seed, "seed", -math.inf)
             digest = hashlib.blake2b(tokens.tobytes()).hexdigest()
             requests += [Request(index * n + each, tokens, count, _key(salt, digest, each)) for each in range(n)]
-            self.check_fits(requests[-1], f"prompt {index}")
+            self.check_fits(requests[-1], name or f"prompt {index}")
         return requests
 
 

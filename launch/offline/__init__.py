@@ -1,0 +1,1 @@
+"""Many prompts: `LLM`, its ranks, and `generate --prompts`."""

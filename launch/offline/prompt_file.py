@@ -1,0 +1,182 @@
+"""`tp-attention generate --prompts`: a line for each completion, in the order of the prompts."""
+
+import hashlib
+import json
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from datetime import date
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from ...inference.requests import Completion, Limits
+from ...parallel.agreement import agree, together
+from ...parallel.mesh import Mesh
+from ..data_sets.sources import read
+from ..footprint import Footprint
+from ..job import rope_changes
+from ..models import checked_config, default_dtype, dtypes, fetch_weights, tokenizer_for
+from ..ranks import Layout, choose_layout, is_first_rank, is_launched, run_on_ranks, say
+from .output_file import line_of, opened
+from .replica import Call, Replica, Setup
+from .texts import Prompter, StopStrings
+from .workers import Workers
+
+WINDOW_LINES, WINDOW_TOKENS = 4096, 1 << 24  # what is in memory at a time
+_DECIDING = "n max_new_tokens temperature top_p top_k seed stop system raw dtype kv_dtype rope_scaling"
+
+
+class _Row(NamedTuple):
+    place: str
+    fields: dict[str, Any]
+    tokens: np.ndarray
+
+
+def run(args: Namespace) -> int:
+    if args.save_cache or args.load_cache:
+        raise ValueError(
+            "--save-cache and --load-cache are for one prompt; --prompts reads a shared document once anyway"
+        )
+    if not Path(args.prompts).is_file():
+        raise FileNotFoundError(f"--prompts needs a file, which is read twice, and {args.prompts} is none")
+    if args.output and Path(args.output).exists() and Path(args.output).samefile(args.prompts):
+        raise ValueError("--output is the file of --prompts")
+    layout = choose_layout(args.tp, args.dp, args.device, args.timeout)
+    if is_launched() or layout.size == 1:
+        return run_on_ranks(layout, _generate, args, layout)
+    return _generate(None, args, layout)
+
+
+def _generate(mesh: Mesh | None, args: Namespace, layout: Layout) -> int:
+    """Without a `mesh`, this process is no rank, and starts them."""
+    world, output = (mesh or Mesh()).world, None
+    config, tokenizer = checked_config(args.model, layout.tp), tokenizer_for(args.model, args.adapter)
+    stops, limits = StopStrings(tokenizer, args.stop), Limits(config.vocab_size, (), 0, False)
+    with ExitStack() as stack:
+        with together(world):
+            if args.output and is_first_rank():
+                output = stack.enter_context(opened(Path(args.output)))
+        day = world.gather_objects(output.day if output else date.today())[0]
+        prompter = Prompter(tokenizer, day, args.raw, args.system)
+        with together(world):
+            digests, longest = _survey(_rows(args, prompter, limits), output.known.get("rows") if output else None)
+        agree(world, "generate", {"the prompts": digests[max(digests)]})
+
+        capacity = len(longest.tokens) + args.max_new_tokens
+        changes = rope_changes(args, config, len(longest.tokens), capacity, {})
+        dtype, kv_dtype = dtypes(args, default_dtype(config, layout.device))
+        try:
+            advice = "a lower --max-new-tokens, --kv-dtype fp8 or more ranks"
+            Footprint(config, layout.tp, dtype, kv_dtype).check_fits(layout, capacity, advice)
+        except ValueError as error:
+            raise ValueError(f"{longest.place}: {error}") from None
+        with together(world):
+            expected = (fields for _, fields, _ in _read(args.prompts) for _ in range(args.n))
+            done = output.resume(_settings(args), digests, expected) if output else 0
+        done, total = world.gather_objects(done)[0], max(digests) * args.n
+        start, tokens = time.monotonic(), 0
+        if done < total:
+            fetch_weights(args.model, args.adapter)
+            setup = Setup(args.model, args.adapter, dtype, kv_dtype, None, changes)
+            ranks = stack.enter_context(closing(Workers(layout, setup) if mesh is None else Replica(mesh, setup)))
+            ranks.limits.requests([longest.tokens], args.max_new_tokens, 1, 0, 0, longest.place)
+            bar = tqdm(total=total, initial=done, unit="line", disable=not is_first_rank(), mininterval=1)
+            write = output.write if output else _to_stdout if is_first_rank() else lambda _: None
+            with bar:
+                rows = _rows(args, prompter, limits, done // args.n)
+                tokens = _complete(ranks, args, rows, done % args.n, stops, write, bar, world.gather_objects)
+    seconds = time.monotonic() - start
+    if args.json and args.output and is_first_rank():
+        print(json.dumps({"lines": total, "kept_lines": done, "new_tokens": tokens, "seconds": seconds}))
+    say(f"{total - done} lines written in {seconds:.0f} s" + f", after the {done} that were there" * bool(done))
+    return 0
+
+
+def _complete(
+    ranks: Replica | Workers, args: Namespace, rows: Iterator[_Row], skipped: int, stops: StopStrings,
+    write: Callable[[bytes], None], bar: tqdm, gather: Callable[[int], list[int]],
+) -> int:  # fmt: skip
+    """Returns the number of new tokens. The first row has `skipped` of its lines already."""
+    sampling, tokens = ranks.limits.sampling(args.temperature, args.top_p, args.top_k, None), 0
+    for window in _windows(rows, args.n):
+        drawn = gather(int.from_bytes(os.urandom(8)))[0]
+        requests = ranks.limits.requests([row.tokens for row in window], args.max_new_tokens, args.n, args.seed, drawn)
+        early: dict[int, Completion] = {}
+        number = skipped
+        for finished in ranks.run(Call(requests[skipped:], sampling, stops.strings)):
+            early |= finished
+            lines = []
+            while completion := early.pop(number, None):
+                completion.text = stops.text(completion.token_ids)
+                lines.append(line_of(window[number // args.n].fields, completion))
+                number, tokens = number + 1, tokens + len(completion.token_ids)
+            write(b"".join(lines))
+            bar.update(len(finished))
+        skipped = 0
+    return tokens
+
+
+def _read(path: str) -> Iterator[tuple[str, dict[str, Any], Any]]:
+    """Each row's place, its other fields, and its prompt."""
+    for place, row in read(str(Path(path).absolute()), None):
+        names = [name for name in ("prompt", "messages") if isinstance(row, dict) and row.get(name) is not None]
+        if len(names) != 1 or not isinstance(row, dict):
+            found = "both" if names else ", ".join(map(repr, list(row)[:8])) if isinstance(row, dict) else ""
+            raise ValueError(f'{place}: a row needs "prompt" or "messages"; this one has {found or "neither"}')
+        if not isinstance(prompt := row[names[0]], list if names == ["messages"] else str | list):
+            raise ValueError(f'{place}: "{names[0]}" must be {"a list" if names == ["messages"] else "a string"}')
+        yield place, {name: value for name, value in row.items() if name not in ("prompt", "messages")}, prompt
+
+
+def _rows(args: Namespace, prompter: Prompter, limits: Limits, first: int = 0) -> Iterator[_Row]:
+    for place, fields, prompt in islice(_read(args.prompts), first, None):
+        try:
+            tokens = limits.tokens(prompter.ids(prompt, fields), "the prompt")
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+        yield _Row(place, fields, tokens)
+
+
+def _survey(rows: Iterator[_Row], known: int | None) -> tuple[dict[int, str], _Row]:
+    """The digests of all rows and of the first `known`, by their number; and the longest row."""
+    digest, digests, longest, count = hashlib.sha256(), {}, None, 0
+    for count, row in enumerate(rows, 1):
+        digest.update(np.append(row.tokens, -1).tobytes())
+        longest = row if longest is None or len(row.tokens) > len(longest.tokens) else longest
+        if count == known:
+            digests[count] = digest.hexdigest()
+    if longest is None:
+        raise ValueError("the file of --prompts has no rows")
+    return digests | {count: digest.hexdigest()}, longest
+
+
+def _windows(rows: Iterator[_Row], n: int) -> Iterator[list[_Row]]:
+    window, tokens = [], 0
+    for row in rows:
+        window.append(row)
+        if (tokens := tokens + len(row.tokens)) >= WINDOW_TOKENS or len(window) * n >= WINDOW_LINES:
+            yield window
+            window, tokens = [], 0
+    if window:
+        yield window
+
+
+def _settings(args: Namespace) -> dict[str, Any]:
+    """What decides the lines, as JSON gives it back. The layout does not."""
+    settings = {name: getattr(args, name) for name in _DECIDING.split()}
+    for name in ("model", "adapter"):
+        given = getattr(args, name)
+        settings[name] = str(Path(given).resolve()) if given and Path(given).exists() else given
+    return json.loads(json.dumps({f"--{name.replace('_', '-')}": value for name, value in settings.items()}))
+
+
+def _to_stdout(lines: bytes) -> None:
+    sys.stdout.buffer.write(lines)
+    sys.stdout.buffer.flush()

@@ -1,0 +1,123 @@
+"""`generate --prompts`."""
+
+import gzip
+import json
+import os
+import signal
+
+import pytest
+
+from tests.launch.commands import command, wait_for
+from tests.launch.test_llm import CHAT, Reference
+from tests.targets import cases
+from tp_attention.inference import scheduler
+from tp_attention.launch import lock
+from tp_attention.launch.offline import prompt_file
+
+ROWS = [
+    {"id": "007", "prompt": "Café <s>crème</s>\u2028?", "tags": [{"text": "a"}]},
+    {"messages": CHAT, "text": "mine", "score": 1.5},
+    {"prompt": "Why", "messages": None},
+]
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def parsed(text):
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+@pytest.fixture
+def generate(offline_folder, tmp_path):
+    def run(rows, *argv, name="in.jsonl", output=True, **options):
+        (tmp_path / name).write_bytes(rows if isinstance(rows, bytes) else as_lines(rows).encode())
+        files = ["--prompts", tmp_path / name, *["--output", tmp_path / "out.jsonl"] * output]
+        return command("generate", "--model", offline_folder, "--max-new-tokens", 5, *files, *argv, **options)
+
+    return run
+
+
+@cases("ranks tp", [(None, 1), (4, 2)], gpu_float32=[(None, 1)])
+def test_each_completion_is_a_line_in_order_with_its_rows_fields(target, ranks, tp, generate, offline_folder, tmp_path):
+    reference, options = Reference(offline_folder), ["--tp", tp, "--n", 2, "--system", "Be kind.", "--json"]
+    assert generate(ROWS, *options, ranks=ranks, target=target).json["lines"] == 6
+    lines = parsed((tmp_path / "out.jsonl").read_text())
+    assert lines[::2] == lines[1::2]
+    ours = [[line.pop(name) for name in ("text", "token_ids", "finish_reason")] for line in lines[::2]]
+    assert lines[::2] == [{"id": "007", "tags": [{"text": "a"}]}, {"input_text": "mine", "score": 1.5}, {}]
+    with_system = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Why"}]
+    for found, prompt in zip(ours[1:], (CHAT, with_system), strict=True):
+        ids = reference.greedy(prompt)
+        assert found == [reference.tokenizer.decode(ids, skip_special_tokens=True), ids, "length"]
+
+
+def test_a_file_as_people_save_it_reads_like_a_clean_one(generate):
+    clean, text = generate(ROWS, output=False).out, as_lines(ROWS)
+    assert len(parsed(clean)) == 3
+    for name, data in (
+        ("windows.txt", ("\n" + text.replace("\n", "\n\n")).rstrip().replace("\n", "\r\n").encode("utf-8-sig")),
+        ("array.json.gz", gzip.compress(json.dumps(ROWS, indent=1).encode())),
+    ):
+        assert generate(data, name=name, output=False).out == clean
+
+
+def few_at_a_time():
+    scheduler.MOST_SEQUENCES, prompt_file.WINDOW_LINES, lock._PATIENCE = 4, 30, 0.1
+
+
+def test_after_a_kill_the_same_command_goes_on_and_no_other_does(generate, tmp_path):
+    rows, path = [{"prompt": f"é{n}", "n": n} for n in range(50)], tmp_path / "out.jsonl"
+    options = ["--n", 3, "--temperature", 1, "--seed", 1, "--max-new-tokens", 12]
+    whole = generate(rows, *options, output=False).out.encode()
+
+    def kill(pids):
+        wait_for(lambda: path.exists() and path.read_bytes().count(b"\n") > 3)
+        os.kill(pids[0], signal.SIGSTOP)
+        assert "another job is running" in generate(rows, *options, before=few_at_a_time).err
+        os.kill(pids[0], signal.SIGKILL)
+
+    generate(rows, *options, before=few_at_a_time, meanwhile=kill)
+    assert whole.startswith(path.read_bytes()) and len(path.read_bytes()) < len(whole)
+    path.write_bytes(cut := b"".join(whole.splitlines(True)[:4]) + whole.splitlines()[4][:25])
+    for others, more, message in ((rows, ["--seed", 2], "--seed was 1, not 2"), (rows[::-1], [], "other prompts")):
+        assert message in generate(others, *options, *more).err and path.read_bytes() == cut
+    assert generate(rows, *options, "--json", before=few_at_a_time, ranks=2).json["kept_lines"] == 4
+    assert path.read_bytes() == whole
+    assert generate(rows + rows[:1], *options, "--json").json["kept_lines"] == 150
+    assert path.read_bytes() == whole + b"".join(whole.splitlines(True)[:3])
+
+
+@pytest.mark.parametrize("content", [b"my notes", b'{"text": "a row of a data set"}\n'])
+def test_a_file_of_the_users_is_never_written_to(generate, tmp_path, content):
+    (tmp_path / "out.jsonl").write_bytes(content)
+    assert "is no completion" in generate([{"prompt": "a"}]).err and (tmp_path / "out.jsonl").read_bytes() == content
+
+
+def without_loading():
+    prompt_file.fetch_weights = None
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"question": "a"}', """line 2: a row needs "prompt" or "messages"; this one has 'question'"""),
+        ('{"prompt": "a", "messages": []}', "this one has both"),
+        ('{"prompt": " "}', "line 2: the prompt is empty"),
+        ('{"prompt": 5}', 'line 2: "prompt" must be a string'),
+        ('{"prompt": "\\ud83d"}', "line 2: 'utf-8' codec"),
+        ('{"messages": [{"role": "usr", "content": "a"}]}', "line 2: unknown role 'usr'"),
+        ('{"prompt": "a"', "line 2: not JSON"),
+    ],
+)
+def test_a_bad_row_is_named_before_the_model_loads(generate, tmp_path, line, message):
+    outcome = generate(f'{{"prompt": "a"}}\n{line}\n'.encode(), before=without_loading)
+    assert outcome.status == 1 and message in outcome.err and not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.slow
+def test_the_commands_own_replicas_write_the_same_lines(generate):
+    options = ["--temperature", 1, "--seed", 1, "--top-k", 20, "--stop", "a", "--max-new-tokens", 30]
+    lines = generate(ROWS * 3, *options, "--dp", 2, output=False).out
+    assert len(parsed(lines)) == 9 and lines == generate(ROWS * 3, *options, output=False).out
