@@ -24,6 +24,7 @@ from tp_attention.launch.shapes import SHAPES
 from tp_attention.launch.timing import time_decode, timed
 
 QUESTIONS, QUESTION, ANSWER = 16, 16, 24
+PATIENCE = 6  # times our own time, after which a peer that can be stopped is
 
 
 class Contest:
@@ -98,19 +99,28 @@ def uneven(contest: Contest) -> Iterator[str]:
             num_blocks=256, max_batch_tokens=4096 if contest.on_gpu else 512
         )
         options = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=128)
-        with theirs.continuous_batching_context_manager(options, continuous_batching_config=settings) as manager:
+        manager = theirs.init_continuous_batching(options, continuous_batching_config=settings)
+        manager.warmup()
+        manager.start()
+        try:
             start = time.perf_counter()
             for prompt, answer in zip(prompts, answers, strict=True):
                 manager.add_request(prompt, max_new_tokens=answer)
-            counts = [len(manager.get_result(timeout=3600).generated_tokens) for _ in prompts]
-            if sorted(counts) != sorted(answers):
-                raise ValueError("transformers' continuous batching did not finish the prompts")
-            return time.perf_counter() - start
+            counts = []
+            while len(counts) < len(prompts) and (left := start + PATIENCE * seconds - time.perf_counter()) > 0:
+                counts += [len(each.generated_tokens) for each in [manager.get_result(timeout=left)] if each]
+            took = time.perf_counter() - start
+        finally:
+            manager.stop(hard_stop=True)
+        if sorted(counts) != sorted(answers) and took < PATIENCE * seconds:
+            raise ValueError("transformers' continuous batching failed")
+        return took
 
     for size in (20, 10) if contest.on_gpu else (2, 4, 8):
         peer = contest.peer(lambda size=size: timed(lambda: in_batches(size), tpa.Mesh(device=device)))
         yield f"40 prompts: sorted batches of {size} take {peer / seconds:.2f}x as long"
-    yield f"40 prompts: continuous batching (generate_batch) takes {contest.peer(continuously) / seconds:.2f}x as long"
+    ratio = contest.peer(continuously) / seconds
+    yield f"40 prompts: generate_batch's continuous batching takes {'over ' * (ratio >= PATIENCE)}{ratio:.2f}x as long"
 
 
 def document(contest: Contest) -> Iterator[str]:
