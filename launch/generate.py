@@ -13,6 +13,7 @@ from transformers import (
     TextStreamer,
 )
 
+from ..hf.compat import CACHE
 from ..inference.sharded_cache import ShardedCache
 from ..parallel.agreement import together
 from ..parallel.mesh import Mesh
@@ -67,14 +68,14 @@ def _generate(mesh: Mesh, job: Job) -> None:
     with torch.inference_mode():
         if args.save_cache:  # now, since a sliding window could not be cropped back later
             if job.lasting > past:
-                model(ids[:, past : job.lasting], past_key_values=cache, logits_to_keep=1)
+                model(ids[:, past : job.lasting], logits_to_keep=1, **{CACHE: cache})
             saving_started, held = time.perf_counter(), job.ids[: cache.get_seq_length()]
             notes = {"text": job.text, "token_ids": json.dumps(held), "config_changes": json.dumps(job.config_changes)}
             notes |= {"day": job.day.isoformat()} | ({} if job.system is None else {"system": job.system})
             cache.save(args.save_cache, notes)
             stream.start += time.perf_counter() - saving_started
         out = model.generate(
-            ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=args.max_new_tokens,
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=args.max_new_tokens, **{CACHE: cache},
             do_sample=bool(sampling), num_beams=1, cache_implementation=None, streamer=stream,
             logits_processor=LogitsProcessorList([_refuse_nan]),
             stopping_criteria=criteria * bool(args.stop), **sampling,

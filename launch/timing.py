@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from ..hf.compat import CACHE
 from ..inference.sharded_cache import ShardedCache
 from ..kernels.cpu import linear
 from ..parallel.mesh import Mesh
@@ -68,7 +69,7 @@ def time_decode(model: PreTrainedModel, ids: Tensor, cache: Cache, **options: ob
     """Seconds for each of DECODE_STEPS steps through `generate`."""
     clock, count = StepClock(), DECODE_STEPS + 3
     model.generate(
-        ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=count,
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **{CACHE: cache},
         do_sample=False, eos_token_id=[], pad_token_id=0, streamer=clock, **options,
     )  # fmt: skip
     return clock.steps

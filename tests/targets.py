@@ -92,13 +92,22 @@ CPU, INTERPRETED = Target(), Target(interpreted=True)
 GPUS = Target("cuda", torch.float32), Target("cuda", torch.bfloat16)
 
 
+class Slow(tuple):
+    """The values of a case that only `-m slow` runs."""
+
+
+def slow_unless(quick, all_cases):
+    return [case if case in quick else Slow(case) for case in all_cases]
+
+
 def cases(names, cpu=(), *, interpreted=(), gpu=(), gpu_float32=(), gpu_bfloat16=()):
     """Parametrize `target` and `names`, with their values for each kind of target. `gpu` is in both dtypes."""
     names, rows = names.split(), []
     by_target = {CPU: cpu, INTERPRETED: interpreted, GPUS[0]: [*gpu, *gpu_float32], GPUS[1]: [*gpu, *gpu_bfloat16]}
     for target, chosen in by_target.items():
         for values in chosen:
-            values, marks = (target, *([values] if len(names) == 1 else values)), [pytest.mark.gpu] * (target in GPUS)
+            marks = [pytest.mark.gpu] * (target in GPUS) + [pytest.mark.slow] * isinstance(values, Slow)
+            values = (target, *([values] if len(names) == 1 else values))
             rows.append(pytest.param(*values, marks=marks, id="-".join(map(str, values)).replace("torch.", "")))
     return pytest.mark.parametrize(["target", *names], rows, indirect=["target"])
 

@@ -15,6 +15,7 @@ from tests.training import CLIP, MICRO_BATCHES, OwnModel, adam, fit, micro_batch
 pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}}
+SLOW_0, STAGES = pytest.param(0, marks=pytest.mark.slow), [pytest.param(1, marks=pytest.mark.slow), 2, 3]
 
 
 def build(kind):
@@ -68,7 +69,7 @@ def five_steps(mesh, kind, config, split=False):
 
 
 @pytest.mark.parametrize(("kind", "split"), [((6, 1), False), ((9, 3), True), ("own", False)], ids=str)
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [SLOW_0, *STAGES])
 def test_five_clipped_steps_match_one_process(stage, kind, split):
     for history, state in run_ranks(4, five_steps, kind, configured(stage), split, tp=2):
         close(history, one_process(kind)[0])
@@ -83,7 +84,7 @@ def test_an_offloaded_optimizer_matches_one_process(stage):
 
 
 @pytest.mark.parametrize("heads", [(6, 1), (9, 3)], ids=str)
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [SLOW_0, *STAGES])
 def test_bf16_is_within_one_percent(stage, heads):
     history, state = run_ranks(4, five_steps, heads, configured(stage, BF16), tp=2)[0]
     expected_history, expected = one_process(heads)
@@ -115,7 +116,7 @@ def overflow(mesh, stage):
     return history
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [SLOW_0, *STAGES])
 def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(stage):
     for history in run_ranks(4, overflow, stage, tp=2):
         assert (history / one_process((6, 1))[0][:3] - 1).abs().max() < 0.01
@@ -134,7 +135,7 @@ def sgd(model):
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [SLOW_0, *STAGES])
 def test_fp16_steps_keep_their_size_as_the_loss_scale_rises(stage):
     model = build((6, 1))
     optimizer, weight = sgd(model), model.model.layers[0].self_attn.o_proj.weight
@@ -163,7 +164,7 @@ def resume(mesh, folder, stage, saves):
     return tpa.full_state_dict(engine)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [SLOW_0, *STAGES])
 def test_a_checkpoint_resumes_exactly_at_its_layout_only_and_whole_weights_can_be_exported(stage, tmp_path):
     unbroken, resumed = (run_ranks(4, resume, tmp_path, stage, saves, tp=2)[0] for saves in (True, False))
     assert all(torch.equal(unbroken[name], resumed[name]) for name in unbroken)
@@ -191,7 +192,7 @@ def helpers(mesh, folder, stage):
     return tpa.full_state_dict(engine)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", STAGES)
 def test_the_helpers_see_through_the_engine(stage, tmp_path):
     close(run_ranks(4, helpers, tmp_path, stage, tp=2)[0], one_process((6, 1))[1])
 

@@ -12,7 +12,7 @@ import tp_attention as tpa
 from tests.attention import formulas
 from tests.models import close, left_padded, model_pair, tiny_config
 from tests.ranks import run_ranks
-from tests.targets import cases
+from tests.targets import Slow, cases
 from tp_attention import kernels
 from tp_attention.attention import core
 from tp_attention.attention.batch import Batch
@@ -158,7 +158,7 @@ def by_spans(mesh, target, names, size, narrow):
 
 @cases(
     "names size narrow",
-    interpreted=[("window+everything+early", 16, 16), ("padded+additive+packed+all", 12, 6)],
+    interpreted=[("window+everything+early", 16, 16), Slow(("padded+additive+packed+all", 12, 6))],
     gpu_bfloat16=[
         ("window+everything+early+packed", 128, 128),
         ("padded+additive", 80, 64),

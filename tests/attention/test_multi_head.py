@@ -15,7 +15,7 @@ import tp_attention as tpa
 from tests.attention import formulas
 from tests.models import cast, close
 from tests.ranks import run_ranks, traced
-from tests.targets import CPU, cases
+from tests.targets import CPU, cases, slow_unless
 from tp_attention.attention import core
 
 D = 4
@@ -155,7 +155,7 @@ def every_combination(mesh, target, heads):
             assert_same(attention, weights, inputs, torch.cat(outs, 1), on(name, names, whole), target)
 
 
-@cases("ranks heads", list(itertools.product([1, 2, 3, 4], [6, 7])), gpu=[(1, 7)])
+@cases("ranks heads", slow_unless([(1, 6), (3, 7)], itertools.product([1, 2, 3, 4], [6, 7])), gpu=[(1, 7)])
 def test_every_encoding_mask_and_cache_matches_the_formula(target, ranks, heads):
     target.run(ranks, every_combination, heads)
 

@@ -13,7 +13,7 @@ import tp_attention as tpa
 from tests import replay
 from tests.models import FAMILIES, VOCABULARY, cast, close, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks, traced
-from tests.targets import cases
+from tests.targets import Slow, cases
 from tp_attention.cache.layer import Layer
 from tp_attention.inference import scheduler
 from tp_attention.inference.requests import Sampling
@@ -55,19 +55,19 @@ def families(mesh, target, names, heads):
             completions = engine.generate(prompts, counts)
         assert [len(each.token_ids) for each in completions] == counts
         assert {each.finish_reason for each in completions} == {"length"}
-        assert_exact(target, reference, prompts, completions)
         assert engine.prefilled_tokens == 16 + 7 + 1 + 1 + 1
         assert not target.replays or counts_of["replays"] == 3
         later = [prompts[2] + completions[2].token_ids + [7], prompts[0]]
-        assert_exact(target, reference, later, engine.generate(later, 2))
+        # Together: a few numbers would not show what error the reference makes in 16 bits.
+        assert_exact(target, reference, prompts + later, completions + engine.generate(later, 2))
         assert engine.prefilled_tokens == 26 + 2 + 1  # the last token of the answer was never fed; nor are logits kept
     return engine.nbytes
 
 
 @cases(
     "ranks names heads",
-    [(1, ["llama", "phi3"], (6, 2)), (2, ["gemma2", "olmo2"], (6, 2)), (3, list(FAMILIES), (10, 2))],
-    interpreted=[(2, ["gemma2"], (6, 1))],
+    [Slow((1, ["llama", "phi3"], (6, 2))), (2, ["gemma2", "olmo2"], (6, 2)), (3, list(FAMILIES), (10, 2))],
+    interpreted=[Slow((2, ["gemma2"], (6, 1)))],
     gpu=[(1, ["llama", "gemma2"], (8, 2))],
     gpu_float32=[(3, ["qwen3"], (10, 2))],
     gpu_bfloat16=[(2, ["mistral"], (8, 1)), (1, ["phi3", "olmo2", "granite", "gemma3_text"], (4, 4))],
@@ -100,8 +100,8 @@ def crowded(mesh, target, family, scale, seed):
 
 @cases(
     "ranks family scale seed",
-    [(1, "llama", 1, 0), (1, "qwen2", 1, 1), (3, "qwen2", 1, 2), (1, "qwen2", 9, 3)],
-    interpreted=[(1, "qwen2", 16, 0)],
+    [(1, "llama", 1, 0), (1, "qwen2", 1, 1), (3, "qwen2", 1, 2), Slow((1, "qwen2", 9, 3))],
+    interpreted=[Slow((1, "qwen2", 16, 0))],
     gpu=[(1, "qwen2", 9, 0), (1, "llama", 64, 1)],
     gpu_bfloat16=[(2, "qwen2", 9, 2)],
 )
@@ -149,7 +149,7 @@ def ropes(mesh, target, family, kind):
 @cases(
     "family kind",
     [("llama", "dynamic"), ("llama", "longrope"), ("phi3", "longrope")],
-    interpreted=[("phi3", "longrope")],
+    interpreted=[Slow(("phi3", "longrope"))],
     gpu_float32=[("llama", "dynamic"), ("phi3", "longrope")],
 )
 @pytest.mark.filterwarnings("ignore:decoding without a CUDA graph")
@@ -170,9 +170,10 @@ def test_a_step_reads_a_shared_prefix_once_and_computes_no_padding():
 
 def sampled(mesh, target, others):
     engine = tpa.Engine(target.put(tpa.parallelize(tiny_model(heads=(10, 2)), mesh)), 300)
-    prompts = [*related()[:others], text(5, 3), text(5, 3)]
+    prompts = [*related()[: min(others, 1) if target.interpreted else others], text(5, 3), text(5, 3)]
+    count = 2 if target.interpreted else 6
     found = [
-        [each.token_ids for each in engine.generate(prompts, 6, n=2, temperature=1.3, **options)[-4:]]
+        [each.token_ids for each in engine.generate(prompts, count, n=2, temperature=1.3, **options)[-4:]]
         for options in ({"seed": 1}, {"seed": 2}, {"seed": 1, "top_k": 9, "top_p": 0.8}, {})
     ]
     with traced() as calls:

@@ -204,7 +204,7 @@ def smol():
         return ids, reference(ids).logits, reference.generate(ids, max_new_tokens=32), 4 * reference.num_parameters()
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [*(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (1, 2, 3)), 4])
 def test_smollm2_matches_transformers_and_is_really_split(ranks, smol):
     ids, expected_logits, expected, weight_bytes = smol
     for logits, out, weights, cache in run_ranks(ranks, real_model, ids):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import tp_attention as tpa
 from tests.models import close, left_padded, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks, traced
-from tests.targets import cases
+from tests.targets import cases, slow_unless
 from tests.test_zero import configured, fit_engine, start
 from tests.training import OwnModel, adam, assert_trained_alike, fit
 from tp_attention.hf.compat import CACHE
@@ -57,11 +57,14 @@ def trained(mesh, target, folder, family, wrapper, split):
 
 @cases(
     "ranks wrapper family split",
-    [
-        (4, w, *model)
-        for w in ("ddp", "fsdp", "zero")
-        for model in [("llama", False), ("phi3", True), ("own", False), ("tied", True)]
-    ],
+    slow_unless(
+        [(4, "ddp", "own", False), (4, "ddp", "tied", True), (4, "fsdp", "phi3", True), (4, "zero", "llama", False)],
+        [
+            (4, w, *model)
+            for w in ("ddp", "fsdp", "zero")
+            for model in [("llama", False), ("phi3", True), ("own", False), ("tied", True)]
+        ],
+    ),
     gpu=[(1, "ddp", "llama", False), (1, "ddp", "tied", False)],
     gpu_bfloat16=[(2, "ddp", "phi3", True)],
 )

@@ -95,7 +95,8 @@ def under_zero(mesh, folder, stage, resume=None, **changes):
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
-@pytest.mark.parametrize("stage", [pytest.param(stage, marks=[pytest.mark.slow] * (stage < 3)) for stage in range(4)])
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", range(4))
 def test_deepspeed_with_auto_values_matches_one_process_also_on_resuming(stage, tmp_path):
     changes = {"gradient_accumulation_steps": 5, "save_steps": 4}  # an epoch ends on a shorter step
     expected = run_ranks(1, partial(run, **changes), tmp_path / "one")[0]

@@ -54,7 +54,7 @@ def test_the_first_loss_is_transformers_on_the_replies_alone_and_the_folder_is_w
         "tp=2 sequence_parallel=true activation_checkpointing=true",
         "tp=2 fsdp=true",
         pytest.param("tp=2 deepspeed=zero3.json", marks=needs_deepspeed),
-        pytest.param("tp=4 deepspeed=zero2.json", marks=needs_deepspeed),
+        pytest.param("tp=4 deepspeed=zero2.json", marks=[needs_deepspeed, pytest.mark.slow]),
     ],
 )
 def test_every_layout_gives_the_numbers_of_one_process(layout, training, tmp_path):
@@ -69,8 +69,8 @@ def test_every_layout_gives_the_numbers_of_one_process(layout, training, tmp_pat
     ("fault", "extra"),
     [
         ("is killed", "precision=bfloat16"),
-        pytest.param("is terminated", "lora.r=2", marks=needs_peft),
-        pytest.param("is terminated", "deepspeed=zero1.json", marks=needs_deepspeed),
+        pytest.param("is terminated", "lora.r=2", marks=[needs_peft, pytest.mark.slow]),
+        pytest.param("is terminated", "deepspeed=zero1.json", marks=[needs_deepspeed, pytest.mark.slow]),
     ],
 )
 def test_an_interrupted_run_resumes_and_equals_the_unbroken_one_bit_for_bit(fault, extra, training, tmp_path):

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tp_attention as tpa
 from tests.models import close, gradients, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks, traced
-from tests.targets import cases
+from tests.targets import cases, slow_unless
 from tests.training import CLIP, OwnModel, adam, assert_trained_alike, fit
 from tp_attention.hf.compat import enable_recomputation
 
@@ -37,7 +37,10 @@ LAYOUTS = [(2, 1, False), (3, 1, False), (4, 1, False), (2, 2, False), (2, 2, Tr
 
 @cases(
     "tp dp fsdp kind split steps",
-    [(*layout, *model, 20) for layout in LAYOUTS for model in [("qwen3", False), ("qwen3", True), ("own", False)]],
+    slow_unless(
+        [(3, 1, False, "qwen3", True, 20), (2, 2, False, "own", False, 20), (2, 2, True, "qwen3", False, 20)],
+        [(*layout, *model, 20) for layout in LAYOUTS for model in [("qwen3", False), ("qwen3", True), ("own", False)]],
+    ),
     gpu=[(1, 1, False, "qwen3", False, 3), (1, 1, False, "own", False, 3), (1, 2, True, "qwen3", False, 2)],
     gpu_float32=[(3, 1, False, "qwen3", True, 2), (1, 2, False, "own", False, 2)],
     gpu_bfloat16=[(2, 1, False, "qwen3", True, 2)],
