@@ -71,11 +71,19 @@ def prepare(args: Namespace, layout: Layout, text: str) -> Job:
     lasting = shared_length(ids[:-1], encode(f"{text}{SEPARATOR}?")) if args.save_cache else 0
     capacity = max(len(ids) + args.max_new_tokens, saved["length"])
     changes = rope_changes(args, config, len(ids), capacity, saved["changes"])
+    dtype, kv_dtype = fitting_dtypes(args, config, layout, capacity)
+    fetch_weights(args.model, args.adapter)
+    return Job(args, text, ids, lasting, capacity, dtype, kv_dtype, changes, saved["day"], system)
+
+
+def fitting_dtypes(
+    args: Namespace, config: PretrainedConfig, layout: Layout, capacity: int
+) -> tuple[torch.dtype, torch.dtype]:
+    """Of the weights and of the cache. Refuses them if they leave no room for `capacity` tokens."""
     dtype, kv_dtype = dtypes(args, default_dtype(config, layout.device))
     advice = "a lower --max-new-tokens, --kv-dtype fp8 or more ranks"
     Footprint(config, layout.tp, dtype, kv_dtype).check_fits(layout, capacity, advice)
-    fetch_weights(args.model, args.adapter)
-    return Job(args, text, ids, lasting, capacity, dtype, kv_dtype, changes, saved["day"], system)
+    return dtype, kv_dtype
 
 
 def rope_changes(

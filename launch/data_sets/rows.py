@@ -48,7 +48,7 @@ def understand(row: object) -> Text | Conversation | Tokens:
             'a row needs "text", "messages", "conversations", "prompt" and "completion", "instruction" and "output", '
             f'or "input_ids"; this one {found}'
         )
-    json.dumps(row, ensure_ascii=False, default=str).encode()  # half a surrogate pair would crash the tokenizer
+    _check_unicode(row)
     match (shapes_of(row) or [()])[0]:
         case ("text",):
             if not isinstance(row["text"], str):
@@ -81,8 +81,12 @@ def understand(row: object) -> Text | Conversation | Tokens:
 
 def conversation_of(row: dict[str, Any]) -> Conversation:
     """Of a row with "messages", which need not end in a reply."""
-    json.dumps(row, ensure_ascii=False, default=str).encode()
+    _check_unicode(row)
     return _conversation(row, _messages(row, "messages"))
+
+
+def _check_unicode(row: dict[str, Any]) -> None:
+    json.dumps(row, ensure_ascii=False, default=str).encode()  # half a surrogate pair would crash the tokenizer
 
 
 def _conversation(row: dict[str, Any], messages: list[Message]) -> Conversation:

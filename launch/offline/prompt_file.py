@@ -20,9 +20,8 @@ from ...inference.requests import Completion, Limits
 from ...parallel.agreement import agree, together
 from ...parallel.mesh import Mesh
 from ..data_sets.sources import read
-from ..footprint import Footprint
-from ..job import rope_changes
-from ..models import checked_config, default_dtype, dtypes, fetch_weights, tokenizer_for
+from ..job import fitting_dtypes, rope_changes
+from ..models import checked_config, fetch_weights, tokenizer_for
 from ..ranks import Layout, choose_layout, is_first_rank, is_launched, run_on_ranks, say
 from .output_file import line_of, opened
 from .replica import Call, Replica, Setup
@@ -71,10 +70,8 @@ def _generate(mesh: Mesh | None, args: Namespace, layout: Layout) -> int:
 
         capacity = len(longest.tokens) + args.max_new_tokens
         changes = rope_changes(args, config, len(longest.tokens), capacity, {})
-        dtype, kv_dtype = dtypes(args, default_dtype(config, layout.device))
         try:
-            advice = "a lower --max-new-tokens, --kv-dtype fp8 or more ranks"
-            Footprint(config, layout.tp, dtype, kv_dtype).check_fits(layout, capacity, advice)
+            dtype, kv_dtype = fitting_dtypes(args, config, layout, capacity)
         except ValueError as error:
             raise ValueError(f"{longest.place}: {error}") from None
         with together(world):

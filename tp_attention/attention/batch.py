@@ -1,6 +1,8 @@
 """The one description of a batch: made once a forward pass, and read by every layer."""
 
+from collections.abc import Callable, Hashable
 from itertools import pairwise
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from ..cache.reads import PoolPlacement
 from ..cache.store import Placement
 from ..positions.rope import RotaryEmbedding, Rotation
 
+Value = TypeVar("Value")
 BATCH = "tpa_batch"  # the keyword under which a model hands it down to its layers
 
 
@@ -31,7 +34,7 @@ class Batch:
         self.mask = mask  # the caller's own, for all heads and all tokens so far; it alone governs
         self.placement = placement  # where the new tokens go in a store of ours
         self.planned_length = planned_length  # of the whole prompt, if this is a chunk of it; or each token's own
-        self._rotations: dict[tuple[nn.Module, torch.dtype], Rotation] = {}
+        self._made: dict[Hashable, Any] = {}
 
     @property
     def uses_kernels(self) -> bool:
@@ -42,11 +45,15 @@ class Batch:
         """The tables of `rope` for these positions, made once for all layers. None if it has to be called."""
         if type(rope) is not RotaryEmbedding or rope._forward_hooks or rope._forward_pre_hooks:
             return None
+        return self.once((rope, dtype), lambda: rope.rotation(self.positions, dtype, self.planned_length))
+
+    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """What one layer works out serves the others."""
         if torch.compiler.is_compiling():
-            return rope.rotation(self.positions, dtype, self.planned_length)
-        if (rope, dtype) not in self._rotations:
-            self._rotations[rope, dtype] = rope.rotation(self.positions, dtype, self.planned_length)
-        return self._rotations[rope, dtype]
+            return make()
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
 
 def find_documents(position_ids: Tensor, padding: Tensor | None = None) -> list[list[int]] | None:

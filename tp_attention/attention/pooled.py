@@ -45,14 +45,14 @@ def attend_pooled(
 
     if placement.pieces is None:
         q, k, v = (x.transpose(0, 2) for x in (q, k, v))
-    layer.scatter(k, v, *placement.once("writes", lambda: _writes(placement.places, layer)))
+    layer.scatter(k, v, *batch.once("writes", lambda: _writes(placement.places, layer)))
     if placement.pieces is None:
-        return _over_reads(q, layer, placement, scoring, window).out.to(q.dtype).transpose(0, 2)
+        return _over_reads(q, layer, batch, scoring, window).out.to(q.dtype).transpose(0, 2)
     among_new = Mask(0, window, documents=[placement.pieces] if len(placement.pieces) > 1 else None)
     if not placement.reads:
         return attend(q, k, v, among_new, scoring)
     new = attend(q, k, v, among_new, scoring, return_lse=True)
-    return merge(_over_reads(q, layer, placement, scoring, window), new).out.to(q.dtype)
+    return merge(_over_reads(q, layer, batch, scoring, window), new).out.to(q.dtype)
 
 
 def _writes(places: np.ndarray, layer: Layer) -> tuple[Tensor | slice, Tensor]:
@@ -61,15 +61,16 @@ def _writes(places: np.ndarray, layer: Layer) -> tuple[Tensor | slice, Tensor]:
     return slice(None) if layer.stride == 1 else to_device(own, device), to_device(places[own] // layer.stride, device)
 
 
-def _over_reads(q: Tensor, layer: Layer, placement: PoolPlacement, scoring: Scoring, window: int | None) -> Part:
+def _over_reads(q: Tensor, layer: Layer, batch: Batch, scoring: Scoring, window: int | None) -> Part:
     """One call for each read, and one merge for each depth of the tree."""
-    is_cut = layer.states.dtype != q.dtype or bool(scoring.softcap)
+    placement, is_cut = batch.placement, layer.states.dtype != q.dtype or bool(scoring.softcap)
+    assert isinstance(placement, PoolPlacement)
 
     def over_own_tokens(q: Tensor, _: range) -> Part:
         (heads, length, size), kv_heads = q.shape[1:], len(layer.heads.kv)
         group = heads // kv_heads
         rows = q.unflatten(1, (kv_heads, group)).transpose(2, 3).reshape(1, kv_heads, length * group, size)
-        levels = placement.once((window, is_cut), lambda: _levels(placement, layer, window, group, is_cut))
+        levels = batch.once((window, is_cut), lambda: _levels(placement, layer, window, group, is_cut))
 
         def nothing(count: int) -> Part:
             out = rows.new_zeros(1, kv_heads, count, size)

@@ -1,14 +1,12 @@
 """Where the tokens of a forward pass go in a pool, and which stored ones they read."""
 
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .store import Store
-
-Value = TypeVar("Value")
 
 
 class Read(NamedTuple):
@@ -32,17 +30,10 @@ class PoolPlacement:
     pieces: list[int] | None = None  # of a prompt's pass: the lengths of the runs of tokens that attend to each other
     tables: dict[int | None, Any] | None = None  # by window: the reads as the decode kernel takes them
     key: Hashable = None  # steps with the same one read their tables from the same memory
-    _made: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
     def uses_kernels(self) -> bool:
         return self.tables is not None
-
-    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        """What one layer works out serves the others of its kind."""
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
 
 
 def find_reads(groups: Iterable[tuple[int, Iterable[tuple[range, int]]]]) -> list[Read]:

@@ -40,6 +40,12 @@ def suits_flash(q: Tensor, dtype: torch.dtype) -> bool:
     return suits_triton(q) and is_hopper(q) and dtype.itemsize == 2 and q.shape[3] <= 256 and len(q) < 2**16
 
 
+def by_token(like: Tensor, size: int) -> Tensor:
+    """An empty (B, H, length, size), laid out as a projection reads and writes it."""
+    batch, heads, length, _ = like.shape
+    return like.new_empty_strided((batch, heads, length, size), (length * heads * size, size, heads * size, 1))
+
+
 @cache
 def _why_triton_fails() -> str | None:
     try:

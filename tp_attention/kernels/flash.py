@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from . import by_token
+
 LOG2_E = tl.constexpr(1.4426950408889634)  # the kernels work in base 2
 # By the widest head: the tokens that a program owns, those of the other side that it takes at a time, warps and stages.
 TILES = {
@@ -44,7 +46,7 @@ class _Attend(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, bias: Tensor | None, scale: float, softcap: float
     ) -> tuple[Tensor, Tensor]:
-        out, lse = _by_token(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+        out, lse = by_token(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
         ctx.scoring = scale, softcap, q.shape[1] // k.shape[1]
         _launch("forward", forward_kernel, [q, out], [k, v], [spans, bias, lse], *ctx.scoring)
         ctx.save_for_backward(q, k, v, spans, bias, out, lse)
@@ -54,7 +56,7 @@ class _Attend(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, for_out: Tensor, for_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, spans, bias, out, lse = ctx.saved_tensors
-        for_q, for_k, for_v = (_by_token(x, x.shape[3]) for x in (q, k, v))
+        for_q, for_k, for_v = (by_token(x, x.shape[3]) for x in (q, k, v))
         lse = lse.masked_fill(lse.isneginf(), torch.inf) * LOG2_E.value
         shift = for_lse.clone(memory_format=torch.contiguous_format)  # the first kernel completes it
         _launch("queries", queries_kernel, [q, out, for_out, for_q], [k, v], [spans, bias, lse, shift], *ctx.scoring)
@@ -78,16 +80,10 @@ def _launch(
     )  # fmt: skip
 
 
-def _by_token(like: Tensor, size: int) -> Tensor:
-    """An empty (B, H, length, size), laid out as a projection reads and writes it."""
-    batch, heads, length, _ = like.shape
-    return like.new_empty_strided((batch, heads, length, size), (length * heads * size, size, heads * size, 1))
-
-
 def _described(x: Tensor, tokens: int) -> TensorDescriptor:
     """Tiles of `x` for the copy engine, which gives zeros beyond its ends and writes nothing there."""
     if x.stride(3) != 1 or x.data_ptr() % 16 or any(stride % 8 or not stride for stride in x.stride()[:3]):
-        x = _by_token(x, x.shape[3]).copy_(x)
+        x = by_token(x, x.shape[3]).copy_(x)
     return TensorDescriptor.from_tensor(x, [1, 1, tokens, max(16, triton.next_power_of_2(x.shape[3]))])
 
 

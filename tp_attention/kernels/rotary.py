@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import by_token
+
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float = 1.0) -> Tensor:
     """x (B, H, Q, D), by tables of (B or 1, 1, Q, rotated channels). With a `sign` of -1, the transposed map."""
@@ -14,7 +16,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float = 1.0) -> Tensor:
         return _Rotate.apply(x, cos, sin, sign)
     (batch, heads, length, size), width = x.shape, cos.shape[3]
     x = x if x.stride(3) == 1 else x.contiguous()
-    out = x.new_empty_strided(x.shape, (length * heads * size, size, heads * size, 1))  # as a projection lays it out
+    out = by_token(x, size)
     rotary_kernel[batch * length, triton.cdiv(heads, 8)](
         x, out, cos.contiguous(), sin.contiguous(), *x.stride()[:3], heads, length, len(cos) * length, sign,
         D=size, ROTATED=width, BLOCK_H=8, BLOCK_D=triton.next_power_of_2(size), num_warps=2,
