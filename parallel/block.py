@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .layers import ColumnParallelLinear, Matmul, ParallelLinear, RowParallelLinear
 from .mesh import Mesh
 from .replicas import sums_gradients
-from .sequence import enter, leave
+from .sequence import Gathered, enter, leave
 from .shards import Sharded
 
 Layer = TypeVar("Layer", bound=ParallelLinear)
@@ -39,8 +39,11 @@ class Block(Sharded):
 
     def project(self, x: Tensor, names: Sequence[str], length: int | None = None) -> Sequence[Tensor]:
         """Apply the named input projections to `x`: in inference, as one GEMM where that changes nothing."""
+        return self.multiply(*enter(x, self.mesh.tp, self.splits_sequence(), length), names)
+
+    def multiply(self, x: Tensor, gathered: Gathered | None, names: Sequence[str]) -> Sequence[Tensor]:
+        """`project`, for an input that has entered."""
         layers = [self._checked(name) for name in names]
-        x, gathered = enter(x, self.mesh.tp, self.splits_sequence(), length)
         if _is_inference() and (packed := _packed(layers)):
             matmul, weight, bias, widths = packed
             return matmul(x, weight, bias).split_with_sizes(widths, -1)
@@ -48,12 +51,14 @@ class Block(Sharded):
 
     def join(self, x: Tensor) -> Tensor:
         """Apply the output projection and add up the ranks' results."""
+        return leave(self.term(x), self.mesh.tp, self.splits_sequence())
+
+    def term(self, x: Tensor) -> Tensor:
+        """This rank's term of the output projection."""
         layer = self._checked(self.output_name)
-        if _is_inference() and _is_plain(layer, RowParallelLinear) and layer._parameters["bias"] is None:
-            partial = layer.matmul(x, layer.weight, None)  # a module's call costs as much as a small product
-        else:
-            partial = layer(x)
-        return leave(partial, self.mesh.tp, self.splits_sequence())
+        if _is_inference() and is_plain(layer, RowParallelLinear) and layer._parameters["bias"] is None:
+            return layer.matmul(x, layer.weight, None)  # a module's call costs as much as a small product
+        return layer(x)
 
     def bare_weights(self) -> tuple[tuple[Tensor, Tensor | None, list[int]], tuple[Tensor, Tensor | None]] | None:
         """For a kernel that stands in for the projections, if nothing wraps or watches them.
@@ -61,13 +66,13 @@ class Block(Sharded):
         The inputs' weight and bias as one, with their widths; and the output's, whose bias only one rank adds.
         """
         packed, last = _packed([getattr(self, name) for name in self.input_names]), getattr(self, self.output_name)
-        if not (_is_inference() and packed and _is_plain(last, RowParallelLinear)) or self.splits_sequence():
+        if not (_is_inference() and packed and is_plain(last, RowParallelLinear)) or self.splits_sequence():
             return None
         return packed[1:], (last.weight, None if self.mesh.tp_rank else last.bias)
 
     def pack(self) -> None:
         """Lay the input projections' weights end to end in one buffer."""
-        for kind in ("weight", "bias"):
+        for kind in ("weight", "bias") if self.input_names else ():
             parameters = [getattr(getattr(self, name), kind) for name in self.input_names]
             if all(p is not None and not p.is_meta for p in parameters) and _adjacent(parameters) is None:
                 views = torch.cat([p.data for p in parameters]).split([len(p) for p in parameters])
@@ -101,7 +106,7 @@ def _is_inference() -> bool:
     return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or watched)
 
 
-def _is_plain(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
+def is_plain(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
     """Whether calling it would do nothing but multiply."""
     return type(layer) is kind and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
 
@@ -114,7 +119,7 @@ def _packed(layers: Sequence[nn.Module]) -> tuple[Matmul, Tensor, Tensor | None,
     """One product for all `layers`, and their widths, if none is wrapped or hooked and the views hold."""
     weights, biases = [], []
     for layer in layers:
-        if not _is_plain(layer, ColumnParallelLinear):
+        if not is_plain(layer, ColumnParallelLinear):
             return None
         weights.append(layer._parameters["weight"])
         biases.append(layer._parameters["bias"])
@@ -127,7 +132,7 @@ def _packed(layers: Sequence[nn.Module]) -> tuple[Matmul, Tensor, Tensor | None,
 
 def _adjacent(parameters: Sequence[Tensor | None]) -> Tensor | None:
     """The tensor of which `parameters` are consecutive rows, if there is one."""
-    first, size, rows = parameters[0], 0, 0
+    first, size, rows = parameters[0] if parameters else None, 0, 0
     if first is None:
         return None
     for parameter in parameters:

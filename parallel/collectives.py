@@ -46,6 +46,11 @@ def sum_gradient(x: Tensor, group: Group) -> Tensor:
     return _pair(x, group, lambda x: x, lambda gradient: group.all_reduce(gradient))
 
 
+def share_gradient(x: Tensor, group: Group) -> Tensor:
+    """Each rank will get the whole gradient of `x`, where a `sum_gradient` before it expects terms: pass on a share."""
+    return _pair(x, group, lambda x: x, lambda gradient: gradient / group.size)
+
+
 def sum_partials(x: Tensor, group: Group) -> Tensor:
     """Add up partial results, consuming `x`. All ranks go on alike, so the gradient passes unchanged."""
     in_place = not x.requires_grad

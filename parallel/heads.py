@@ -1,5 +1,6 @@
 """Which heads, columns and rows each rank holds."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .group import Group
@@ -42,6 +43,11 @@ def split_evenly(total: int, parts: int, start: int = 0) -> tuple[range, ...]:
     size, extra = divmod(total, parts)
     edges = [start + part * size + min(part, extra) for part in range(parts + 1)]
     return tuple(range(edges[part], edges[part + 1]) for part in range(parts))
+
+
+def widened(slices: Iterable[range], width: int) -> tuple[range, ...]:
+    """From items, such as heads, to their `width` elements each."""
+    return tuple(range(part.start * width, part.stop * width) for part in slices)
 
 
 def plan_heads(num_heads: int, num_kv_heads: int, tp_size: int) -> tuple[RankHeads, ...]:

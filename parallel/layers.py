@@ -107,11 +107,13 @@ class RowParallelLinear(ParallelLinear):
         self.cut(mesh, {"weight": 1}, slices)
 
     def forward(self, x: Tensor) -> Tensor:
-        bias: Tensor | None = self.bias
-        if bias is not None and self.mesh.tp_rank:
-            bias = bias - bias.detach()  # one rank adds it, and every copy gets the whole gradient
-        y = self._multiply(x, self.weight, bias)
+        y = self._multiply(x, self.weight, added_once(self.bias, self.mesh))
         return y if self.in_block else leave(y, self.mesh.tp, self.sequence_parallel)
+
+
+def added_once(bias: Tensor | None, mesh: Mesh) -> Tensor | None:
+    """For the bias of partial sums: one rank adds it, and every copy gets the whole gradient."""
+    return bias - bias.detach() if bias is not None and mesh.tp_rank else bias
 
 
 class VocabParallelEmbedding(Sharded, nn.Embedding):

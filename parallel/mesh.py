@@ -7,6 +7,7 @@ import uuid
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import groupby
 from typing import Literal, Protocol
 
 import torch
@@ -76,6 +77,11 @@ class Mesh:
         return self._group(
             [[ranks[index] for index in part] for ranks in self._ranks_along("tp") for part in partition]
         )
+
+    def holders_of(self, slices: Sequence[range]) -> Group:
+        """The ranks of the TP group whose entry of `slices` is this one's. All ranks call it, in one order."""
+        copies = [list(ranks) for _, ranks in groupby(range(self.tp_size), slices.__getitem__)]
+        return self.subgroup(copies) if len(copies) < self.tp_size else Group()
 
     def close(self) -> None:
         """End all communication, in the order that NCCL needs. Runs by itself at a normal exit."""

@@ -46,6 +46,7 @@ class Access:
 class ModelState:
     mesh: Mesh
     engine_access: Access | None = None  # set once DeepSpeed holds the parameters
+    sequence_parallel: bool = False
     refills_cache: bool = False  # as in its `Family`
     training_passes: int = 0
     first_samples: dict[str, Tensor] = field(default_factory=dict)  # of the weights, to tell how far they have moved

@@ -27,19 +27,32 @@ from ..mesh import Mesh
 
 
 class Piece(NamedTuple):
-    """A box within a whole tensor."""
+    """A box within a whole tensor, or one in each of its equal `sections` along `dim`."""
 
     tensor: Tensor
     offsets: tuple[int, ...]
     whole: tuple[int, ...]
+    dim: int = 0
+    sections: int = 1
 
     @classmethod
     def all_of(cls, tensor: Tensor) -> "Piece":
         return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
 
     @property
-    def chunk(self) -> ChunkStorageMetadata:
-        return ChunkStorageMetadata(torch.Size(self.offsets), self.tensor.shape)
+    def boxes(self) -> dict[torch.Size, Tensor]:
+        """Views, by their offsets."""
+        if self.sections == 1:
+            return {torch.Size(self.offsets): self.tensor}
+        boxes, offsets = {}, list(self.offsets)
+        for box in self.tensor.chunk(self.sections, self.dim):
+            boxes[torch.Size(offsets)] = box
+            offsets[self.dim] += self.whole[self.dim] // self.sections
+        return boxes
+
+    @property
+    def chunks(self) -> list[ChunkStorageMetadata]:
+        return [ChunkStorageMetadata(offsets, box.shape) for offsets, box in self.boxes.items()]
 
 
 def piece_of(entry: Entry, mesh: Mesh, tensor: Tensor) -> Piece:
@@ -49,7 +62,8 @@ def piece_of(entry: Entry, mesh: Mesh, tensor: Tensor) -> Piece:
         offsets[entry.shard.dim] = entry.shard.own.start
     if is_cut(entry):
         offsets[0] += mesh.dp_rank * -(-entry.tensor.shape[0] // mesh.dp_size)
-    return Piece(local_part(tensor), tuple(offsets), entry.shape)
+    dim, sections = (entry.shard.dim, entry.shard.sections) if entry.shard else (0, 1)
+    return Piece(local_part(tensor), tuple(offsets), entry.shape, dim, sections)
 
 
 def is_cut(entry: Entry) -> bool:
@@ -126,13 +140,13 @@ class _Saver(dcp.DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         items = []
         for key, piece in self.pieces.items():
-            if piece.tensor.numel() or 0 in piece.whole:  # FSDP2 leaves some ranks nothing
-                data = TensorWriteData(piece.chunk, TensorProperties(piece.tensor.dtype), torch.Size(piece.whole))
-                items.append(WriteItem(MetadataIndex(key, piece.offsets), WriteItemType.SHARD, tensor_data=data))
+            for chunk in piece.chunks if piece.tensor.numel() or 0 in piece.whole else ():  # FSDP2 leaves some nothing
+                data = TensorWriteData(chunk, TensorProperties(piece.tensor.dtype), torch.Size(piece.whole))
+                items.append(WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self.pieces[write_item.index.fqn].tensor
+        return _box(self.pieces, write_item.index)
 
 
 class _Loader(dcp.DefaultLoadPlanner):
@@ -144,10 +158,14 @@ class _Loader(dcp.DefaultLoadPlanner):
         assert self.metadata is not None
         stored = tensors_in(self.metadata)
         wanted = [(key, piece) for key, piece in self.pieces.items() if piece.tensor.numel()]
-        return LoadPlan([i for key, p in wanted for i in create_read_items_for_chunk_list(key, stored[key], [p.chunk])])
+        return LoadPlan([i for key, p in wanted for i in create_read_items_for_chunk_list(key, stored[key], p.chunks)])
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.pieces[index.fqn].tensor
+        return _box(self.pieces, index)
+
+
+def _box(pieces: dict[str, Piece], index: MetadataIndex) -> Tensor:
+    return pieces[index.fqn].boxes[torch.Size(index.offset or ())]
 
 
 @contextmanager

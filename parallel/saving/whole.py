@@ -1,22 +1,15 @@
 """Whole weights and gradients into and out of a sharded model."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ..agreement import roll_call
-from ..collectives import concatenate
 from ..inventory import Entry, by_stored_name, entries, stored_shape
 from ..mesh import Mesh
 from ..model_state import access_to, mesh_of
-
-
-class Sliceable(Protocol):
-    """A whole tensor, or one in a file."""
-
-    def __getitem__(self, index: tuple[slice, ...], /) -> Tensor: ...
+from ..shards import Sliceable
 
 
 def whole_tensors(
@@ -27,7 +20,7 @@ def whole_tensors(
         wholes = []
         for part in parts:
             if (share := read(part.tensor)) is not None:
-                wholes.append(concatenate(share, mesh.tp, part.shard.dim, part.shard.slices) if part.shard else share)
+                wholes.append(part.shard.gather(share, mesh.tp) if part.shard else share)
         if len(wholes) == len(parts):
             yield name, torch.cat(wholes) if len(wholes) > 1 else wholes[0]
 
@@ -73,16 +66,21 @@ def load_shares(
             raise ValueError(f"{name} has shape {shapes[name]}, but the whole model needs {stored_shape(parts)}")
     access = access_to(module)
     for name, parts in grouped.items():
-        start = 0
-        for part in parts:
-            index = [slice(0, size) for size in part.shape]
-            if part.shard:
-                index[part.shard.dim] = part.shard.index[-1]
-            if len(parts) > 1:
-                index[0] = slice(start + index[0].start, start + index[0].stop)
-                start += part.shape[0]
-            access.write(part.tensor, source[name][tuple(index)])
+        for part, share in shares_of(parts, source[name]):
+            access.write(part.tensor, share)
     access.finish_writing()
+
+
+def shares_of(parts: list[Entry], whole: Sliceable) -> Iterator[tuple[Entry, Tensor]]:
+    """This rank's share of each entry that one tensor of an unsharded model holds."""
+    start = 0
+    for part in parts:
+        index = tuple(slice(0, size) for size in part.shape)
+        if part.shard:
+            yield part, part.shard.take(whole, start)
+        else:
+            yield part, whole[(slice(start, start + part.shape[0]), *index[1:]) if start else index]
+        start += part.shape[0] if parts[1:] else 0
 
 
 def some(names: list[str]) -> str:

@@ -11,7 +11,7 @@ from ..cache.store import Placement
 from ..parallel.collectives import concatenate, pad_to
 from ..positions.rope import Rotation
 from .batch import Batch
-from .core import Part, Scoring, attend, merge
+from .core import Part, Scoring, attend, finish, merge
 from .masks import Mask, for_heads, whole_mask
 
 SPAN = 4096  # stored tokens at a time, where they have to be converted or their scores built
@@ -61,7 +61,7 @@ def prefill(
     if past == 0:
         return attend(q, k, v, among_new, scoring)
     stored = _over_stored(q, layer, rows, range(layer.first_needed(past), past), mask, scoring)
-    return merge(stored, attend(q, k, v, among_new, scoring, return_lse=True)).out.to(q.dtype)
+    return finish(merge(stored, attend(q, k, v, among_new, scoring, return_lse=True)), scoring, q.dtype)
 
 
 def decode(
@@ -71,7 +71,7 @@ def decode(
     layer.write(k, v, rows, past)
     tokens = range(layer.first_needed(past), past + 1)
     if layer.stride > 1 or layer.states.dtype != q.dtype or (given is not None and tokens.start):
-        return _over_stored(q, layer, rows, tokens, Mask(given=given), scoring).out.to(q.dtype)
+        return finish(_over_stored(q, layer, rows, tokens, Mask(given=given), scoring), scoring, q.dtype)
     mask = Mask(given=None if given is None else for_heads(given[..., : past + 1], layer.heads.q))
     return attend(q, *layer.read(rows, slice(0, len(tokens)), q.dtype), mask, scoring)  # their order does not matter
 
@@ -87,7 +87,7 @@ def _decode_with_kernel(
         stored = layer.states, layer.exponents, placement.store.device_lengths, layer.turn, layer.stride
         return Part(*append_and_attend(q, k, v, rotation, *stored, padding, scoring.scale, scoring.softcap))
 
-    return across_ranks(q, layer, over_own_tokens).out.to(q.dtype)
+    return finish(across_ranks(q, layer, over_own_tokens), scoring, q.dtype)
 
 
 def _over_stored(q: Tensor, layer: Layer, rows: slice, tokens: range, mask: Mask, scoring: Scoring) -> Part:

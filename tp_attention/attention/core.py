@@ -25,6 +25,7 @@ class Scoring(NamedTuple):
     scale: float
     softcap: float | None = None
     dropout: float = 0.0
+    sinks: Tensor | None = None  # (H,): each head's score for one more key, whose value is zero. Only `finish` reads it
 
 
 class Part(NamedTuple):
@@ -40,8 +41,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring) -> Ten
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, return_lse: Literal[True]) -> Part: ...
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, return_lse: bool = False) -> Tensor | Part:
     """The output, or with `return_lse` a `Part` that can be merged with attention over other keys."""
-    results = _attend(q, k, v, mask, scoring, return_lse)
-    return Part(*results) if return_lse else results[0]
+    if not return_lse and scoring.sinks is None:
+        return _attend(q, k, v, mask, scoring, False)[0]
+    part = Part(*_attend(q, k, v, mask, scoring, True))
+    return part if return_lse else finish(part, scoring, part.out.dtype)
+
+
+def finish(part: Part, scoring: Scoring, dtype: torch.dtype) -> Tensor:
+    """The output, from attention over all keys. The sinks are the last merge, and so count once."""
+    if scoring.sinks is None:
+        return part.out.to(dtype)
+    return (part.out * (part.lse - scoring.sinks[:, None]).sigmoid()[..., None]).to(dtype)
 
 
 def merge(first: Part, second: Part) -> Part:

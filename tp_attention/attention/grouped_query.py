@@ -5,25 +5,19 @@ from contextlib import nullcontext
 from torch import Tensor, nn
 from transformers import Cache, PretrainedConfig
 
-from ..cache.foreign import update_foreign
 from ..cache.interface import StoreCache
-from ..cache.reads import PoolPlacement
-from ..parallel.collectives import sum_gradient
 from ..parallel.mesh import Mesh
 from ..positions.rope import RotaryEmbedding, check_positions, head_size
 from .batch import Batch, find_documents
-from .cached import attend_cached
-from .core import Scoring, attend
+from .causal import CausalBlock
+from .core import Scoring
 from .head_block import HeadBlock
-from .masks import Mask, for_heads, whole_mask
-from .pooled import attend_pooled
 
 
-class GroupedQueryAttention(HeadBlock):
+class GroupedQueryAttention(HeadBlock, CausalBlock):
     """Llama-3's attention, built from a transformers config. With a `mesh`, every rank must build and call it."""
 
     output_name = "o_proj"
-    window: int | None = None
     softcap: float | None = None
 
     def __init__(self, config: PretrainedConfig, *, mesh: Mesh | None = None, sequence_parallel: bool = False) -> None:
@@ -74,16 +68,16 @@ class GroupedQueryAttention(HeadBlock):
         elif not batch.uses_kernels:  # the decode kernel rotates as it reads
             q, k, rotation = rotation(q), rotation(k), None
         scoring = Scoring(self.scaling * float(factor), self.softcap, self.attention_dropout if self.training else 0.0)
+        return self.attend_heads(q, k, v, batch, cache, layer_idx, scoring, rotation).transpose(1, 2).flatten(2)
 
-        if isinstance(batch.placement, PoolPlacement):
-            out = attend_pooled(q, k, v, batch, layer_idx, scoring, self.window, rotation)
-        elif batch.placement is not None:  # this rank may store only a part of the tokens
-            out = attend_cached(q, k, v, batch, layer_idx, scoring, rotation)
-        else:
-            k, v, mask = self._keys_and_mask(q, k, v, batch, cache, layer_idx)
-            with self.dropout_rng(scoring.dropout, q):
-                out = attend(q, k, v, mask, scoring)
-        return out.transpose(1, 2).flatten(2)
+    def facts(self) -> list:
+        sizes = self.num_heads, self.num_kv_heads, self.head_dim
+        return [*sizes, self.window, self.softcap, self.scaling, getattr(self.rope, "settings", None)]
+
+    def why_no_replay(self) -> str | None:
+        if type(self.rope) is not RotaryEmbedding:
+            return "has a rope of your own"
+        return "has dynamic RoPE, which reads the length on the host" if self.rope.rope_type == "dynamic" else None
 
     def build_rope(self, config: PretrainedConfig) -> nn.Module:
         return RotaryEmbedding(config)
@@ -91,19 +85,3 @@ class GroupedQueryAttention(HeadBlock):
     def normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """For model families with a QK norm."""
         return q, k
-
-    def _keys_and_mask(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, layer_idx: int
-    ) -> tuple[Tensor, Tensor, Mask]:
-        """K and V with whatever one of transformers' caches adds to them, and which of them each query sees."""
-        offset, window, padding = 0, None, batch.padding
-        if cache is not None:
-            k, v, offset, window, padding = update_foreign(cache, k, v, layer_idx, padding)
-        if batch.mask is None:
-            given = None if padding is None else padding[:, None, None]
-            return k, v, Mask(offset, self.window or window, given, documents=batch.documents)
-        if (count := batch.mask.shape[-1]) == offset + batch.length:  # a static cache's unwritten end may be left out
-            k, v = k[:, :, :count], v[:, :, :count]
-        given = whole_mask(batch.mask, "causal_mask", q, self.num_heads, k.shape[2])
-        given = sum_gradient(given, self.mesh.tp)  # a learned bias: each rank sees its own heads' gradient
-        return k, v, Mask(given=for_heads(given, self.local_heads))

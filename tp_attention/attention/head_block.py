@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels.cpu import linear
 from ..parallel.agreement import agree
 from ..parallel.block import Block
-from ..parallel.heads import HeadShare, plan_heads
+from ..parallel.heads import HeadShare, plan_heads, widened
 from ..parallel.layers import ColumnParallelLinear, RowParallelLinear
 from ..parallel.mesh import Mesh
 from ..parallel.randomness import rank_rng
@@ -30,10 +30,7 @@ class HeadBlock(Block):
 
     def shard(self, mesh: Mesh) -> None:
         self.plan = plan_heads(self.num_heads, self.num_kv_heads, mesh.tp_size)
-        q, kv = (
-            tuple(range(heads.start * self.head_dim, heads.stop * self.head_dim) for heads in by_rank)
-            for by_rank in zip(*self.plan, strict=True)
-        )
+        q, kv = (widened(by_rank, self.head_dim) for by_rank in zip(*self.plan, strict=True))
         self.shard_projections(mesh, [q, kv, kv, q], linear)
         self.heads = HeadShare(self.plan, mesh.tp, self.k_proj.holders)
         self.local_heads, self.local_kv_heads = self.heads.q, self.heads.kv

@@ -13,7 +13,7 @@ from ..kernels.transfer import to_device
 from ..positions.rope import Rotation
 from .batch import Batch
 from .cached import SPAN, across_ranks
-from .core import Part, Scoring, attend, merge
+from .core import Part, Scoring, attend, finish, merge
 from .masks import Mask
 
 
@@ -40,19 +40,19 @@ def attend_pooled(
 
         stored = layer.states, layer.exponents, batch.positions, layer.turn, layer.stride, None
         rest = scoring.scale, scoring.softcap, placement.tables[window]
-        out, _ = across_ranks(q, layer, lambda q, _: Part(*append_and_attend(q, k, v, rotation, *stored, *rest)))
-        return out.to(q.dtype)
+        part = across_ranks(q, layer, lambda q, _: Part(*append_and_attend(q, k, v, rotation, *stored, *rest)))
+        return finish(part, scoring, q.dtype)
 
     if placement.pieces is None:
         q, k, v = (x.transpose(0, 2) for x in (q, k, v))
     layer.scatter(k, v, *batch.once("writes", lambda: _writes(placement.places, layer)))
     if placement.pieces is None:
-        return _over_reads(q, layer, batch, scoring, window).out.to(q.dtype).transpose(0, 2)
+        return finish(_over_reads(q, layer, batch, scoring, window), scoring, q.dtype).transpose(0, 2)
     among_new = Mask(0, window, documents=[placement.pieces] if len(placement.pieces) > 1 else None)
     if not placement.reads:
         return attend(q, k, v, among_new, scoring)
     new = attend(q, k, v, among_new, scoring, return_lse=True)
-    return merge(_over_reads(q, layer, batch, scoring, window), new).out.to(q.dtype)
+    return finish(merge(_over_reads(q, layer, batch, scoring, window), new), scoring, q.dtype)
 
 
 def _writes(places: np.ndarray, layer: Layer) -> tuple[Tensor | slice, Tensor]:
@@ -73,7 +73,7 @@ def _over_reads(q: Tensor, layer: Layer, batch: Batch, scoring: Scoring, window:
         levels = batch.once((window, is_cut), lambda: _levels(placement, layer, window, group, is_cut))
 
         def nothing(count: int) -> Part:
-            out = rows.new_zeros(1, kv_heads, count, size)
+            out = rows.new_zeros(1, kv_heads, count, layer.values.shape[3])
             return Part(out, out[..., 0].to(torch.promote_types(q.dtype, torch.float32)) - torch.inf)
 
         def side_by_side(tiles: list[_Tile]) -> Iterator[Part]:

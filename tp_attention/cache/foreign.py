@@ -1,13 +1,17 @@
 """Update a cache that is not ours, and work out where the new tokens stand in what it returns."""
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, StaticLayer
 
 
 def update_foreign(
-    cache: Cache, k: Tensor, v: Tensor, layer_idx: int, padding: Tensor | None
+    cache: Cache, k: Tensor, v: Tensor, layer_idx: int, padding: Tensor | None, latent: int | None = None
 ) -> tuple[Tensor, Tensor, int, int | None, Tensor | None]:
     """K and V to attend over, the index in them of the first new token, the cache's window, and their padding."""
+    if latent:  # transformers keeps the latent as keys, and the rotated channels as values
+        v, rotated, offset, window, padding = update_foreign(cache, v, k[..., latent:], layer_idx, padding)
+        return torch.cat([v, rotated], 3), v, offset, window, padding
     layers, new = getattr(cache, "layers", ()), k.shape[2]
     layer: CacheLayerMixin = layers[layer_idx] if layer_idx < len(layers) else None
     sliding = getattr(layer, "is_sliding", False)

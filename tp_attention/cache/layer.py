@@ -33,6 +33,11 @@ class LayerShape(NamedTuple):
     heads: HeadShare
     head_dim: int
     window: int | None
+    latent: int | None = None  # V is that many first channels of K, and takes no room of its own
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        """For one KV head."""
+        return (1 if self.latent else 2) * (self.head_dim * dtype.itemsize + (dtype == FP8))
 
 
 class Held(NamedTuple):
@@ -55,9 +60,9 @@ class Layer:
         self.window = shape.window if shape.window and shape.window < max_tokens else None
         self.turn, self.stride = (0, 1) if self.window else (group.rank, group.size)
         self.slots = slots_needed(max_tokens, shape.window, group.size)
-        size = (2, rows, len(self.heads.kv), self.slots, shape.head_dim)
+        size = (1 if shape.latent else 2, rows, len(self.heads.kv), self.slots, shape.head_dim)
         self.states = torch.empty(size, dtype=dtype, device=device)
-        self.keys, self.values = self.states
+        self.keys, self.values = self.states[0], self.states[-1, ..., : shape.latent]
         self.exponents = torch.empty(size[:-1], dtype=torch.int8, device=device) if dtype == FP8 else None
         self.held: list[Held] = []
 
@@ -83,14 +88,14 @@ class Layer:
         if self.states.dtype == dtype:
             return _view(self.keys, rows, slots), _view(self.values, rows, slots)
         exponents = None if self.exponents is None else self.exponents[:, rows, :, slots]
-        k, v = from_stored(self.states[:, rows, :, slots], exponents, dtype).unbind()
-        return k, v
+        states = from_stored(self.states[:, rows, :, slots], exponents, dtype)
+        return states[0], states[-1, ..., : self.values.shape[3]]
 
     def write(self, k: Tensor, v: Tensor, rows: slice, start: int) -> None:
         """Store this rank's share of the tokens from `start` on. In a window they take the slots of older ones."""
         new = k.shape[2]
         for slots, tokens in self.spans(range(start + new - min(new, self.window or new), start + new), new):
-            for kind, (target, x) in enumerate(((self.keys, k), (self.values, v))):
+            for kind, (target, x) in enumerate(((self.keys, k), (self.values, v))[: len(self.states)]):
                 if slots.stop - slots.start < new:
                     x = x[:, :, tokens.start - start : tokens.stop - start : self.stride]
                 if self.exponents is not None:
@@ -99,7 +104,7 @@ class Layer:
 
     def scatter(self, k: Tensor, v: Tensor, tokens: Tensor | slice, slots: Tensor) -> None:
         """Store those `tokens` of one row in those `slots`."""
-        x = torch.stack([k[:, :, tokens], v[:, :, tokens]])
+        x = torch.stack([each[:, :, tokens] for each in (k, v)[: len(self.states)]])
         if self.exponents is None:
             self.states.index_copy_(3, slots, x.to(self.states.dtype))
         else:

@@ -37,7 +37,9 @@ class Store:
         model_dtype: torch.dtype,
     ) -> None:
         self.max_tokens, self.sequences, self.dtype, self.device = max_tokens, sequences, dtype, device
-        self.why_no_kernels = why_no_triton(device, model_dtype, dtype)
+        self.model_dtype, self.why_no_kernels = model_dtype, why_no_triton(device, model_dtype, dtype)
+        if any(shape.latent for shape in shapes):
+            self.why_no_kernels = "the decode kernel does not take latent attention"
         with torch.inference_mode(False):
             self.layers = [Layer(shape, max_tokens, sequences, dtype, device) for shape in shapes]
             self.ids = torch.empty(sequences, max_tokens, dtype=torch.int32, device=device)  # what K and V came from

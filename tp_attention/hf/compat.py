@@ -1,7 +1,7 @@
 """Differences between transformers' releases, and every private part of it that we touch."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType
@@ -11,6 +11,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 from transformers.integrations import deepspeed as deepspeed_integration
 
 Arguments = dict[str, Any]
@@ -109,6 +111,31 @@ def enable_recomputation(model: PreTrainedModel) -> None:
 def initialize(model: PreTrainedModel, module: nn.Module) -> None:
     """Give one unsharded module of `model` the weights of an untrained model."""
     model._init_weights(module)
+
+
+def conversions(model: PreTrainedModel, names: Mapping[str, object]) -> Callable[[str], tuple[str, Any, str]]:
+    """From a checkpoint's name to the one among `names`; and if the tensor is converted, by what and as which input."""
+    known = get_model_conversion_mapping(model)
+    converters = [each for each in known if isinstance(each, WeightConverter)]
+    renamings = [each for each in known if not isinstance(each, WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+
+    def convert(name: str) -> tuple[str, Any, str]:
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, names)
+        if name in names and target not in names:
+            return name, None, ""
+        return target, by_pattern.get(pattern), pattern
+
+    return convert
+
+
+def as_published(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names of the architecture's first checkpoints, which other libraries read: experts one by one, say."""
+    if any(len(each.target_patterns) > 1 for each in get_model_conversion_mapping(model)):
+        return tensors  # those to be joined may lie in other files
+    converted: dict[str, Any] = revert_weight_conversion(model, tensors)
+    kept = set(map(id, tensors.values()))  # the others may be views, which safetensors refuses
+    return {name: x if id(x) in kept else x.contiguous().clone() for name, x in converted.items()}
 
 
 def _stopping_criteria(wrap: Method, model: PreTrainedModel, original: Method, kwargs: Arguments) -> object:

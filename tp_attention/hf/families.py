@@ -1,4 +1,4 @@
-"""The model families that can be sharded, as data."""
+"""The model families that have the tuned attention and MLP, as data. Any other runs its own code (`hosted/`)."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -29,24 +29,40 @@ FAMILIES = {
     "olmo2": Family(qk_norm="full", norm_offset=0),
     "granite": Family(norm_offset=0),
 }
+_LISTED = dict(FAMILIES)
 
 
 def register_family(model_type: str, family: Family) -> None:
-    """Let models whose `config.model_type` is `model_type` be sharded. Check the result with `tp-attention verify`."""
+    """Give models whose `config.model_type` is `model_type` the tuned attention and MLP, in place of their own code.
+
+    A probe compares the two before such a model is used, and refuses it if they differ.
+    """
     FAMILIES[model_type] = family
 
 
-def family_of(config: PretrainedConfig) -> Family:
-    """The family of a config that we can honour in full."""
-    if config.model_type not in FAMILIES:
-        raise ValueError(
-            f"the architecture {config.model_type!r} is not supported; the known ones are {', '.join(FAMILIES)}, "
-            "and tpa.register_family adds others"
-        )
+def is_listed(config: PretrainedConfig) -> bool:
+    """Whether our tests are its proof."""
+    return config.model_type in _LISTED and FAMILIES[config.model_type] == _LISTED[config.model_type]
+
+
+class Unsupported(ValueError):
+    reason: str
+
+
+def unsupported(config: PretrainedConfig, reason: object) -> Unsupported:
+    registered = " as registered" * (config.model_type in FAMILIES and not is_listed(config))
+    error = Unsupported(f"the architecture {config.model_type!r} is not supported{registered}: {reason}")
+    error.reason = str(reason)
+    return error
+
+
+def check_config(config: PretrainedConfig) -> None:
+    """Refuse what a config alone shows that we cannot honour."""
     if getattr(config, "quantization_config", None):
-        raise ValueError("quantised checkpoints (quantization_config) cannot be sharded; use the unquantised weights")
+        raise ValueError("a quantised model (quantization_config) cannot be sharded; use tpa.from_pretrained")
     if getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", True) is False:
         raise ValueError("bidirectional attention (use_bidirectional_attention, is_causal=False) is not supported")
     if unknown := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise ValueError(f"the layer types {sorted(unknown)} are not supported")
-    return FAMILIES[config.model_type]
+        is_recurrent = any(word in name for name in unknown for word in ("linear", "mamba", "hybrid"))
+        kind = "state-space or linear-attention layers" if is_recurrent else "layers"
+        raise unsupported(config, f"it has {kind} of the types {sorted(unknown)}")

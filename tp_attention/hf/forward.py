@@ -13,11 +13,12 @@ from ..parallel.model_state import ModelState, state_of
 from ..parallel.randomness import share_rng
 from ..parallel.sequence import gather_sequence, split_sequence
 from .cached import run_cached, run_pooled
-from .call import current_call
+from .call import current_call, is_generating
 from .compat import CACHE, Arguments, Method, ready_mask, remove_output_hooks
 from .inputs import described
 from .logprobs import SCORING, run_scoring
 from .loss import VocabParallelLoss, forward_with_split_logits
+from .multimodal import refuse_media
 
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
 
@@ -30,6 +31,8 @@ def run_language_model(
     if state.mesh.tp_size > 1 and set(vars(model).get("peft_config", ())) - state.sharded_adapters:
         raise ValueError("PEFT's own functions do not shard an adapter; use tpa.get_peft_model or tpa.load_adapter")
     _check(model.base_model, state, kwargs)
+    if getattr(model.config, "output_router_logits", False) and (BATCH in kwargs or is_generating()):
+        kwargs["output_router_logits"] = False  # a setting left from training; nothing here reads the balancing loss
     if BATCH in kwargs:
         return run_pooled(model, state, kwargs)
     if SCORING in kwargs:
@@ -57,11 +60,11 @@ def run_decoder(decoder: PreTrainedModel, forward: Method, kwargs: Arguments) ->
     kwargs |= {"position_ids": batch.positions, "attention_mask": ready_mask()}
     if decoder.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
         kwargs["use_cache"] = False
-    if split := mesh.tp_size > 1 and next(iter(decoder.layers)).self_attn.splits_sequence():
+    if split := mesh.tp_size > 1 and state.sequence_parallel and not is_generating():
         if kwargs.get("output_hidden_states") or decoder.config.output_hidden_states:
             raise ValueError("output_hidden_states is not supported with sequence_parallel=True")
         embeds = (
-            decoder.embed_tokens(kwargs["input_ids"])
+            decoder.get_input_embeddings()(kwargs["input_ids"])
             if kwargs.get("inputs_embeds") is None
             else kwargs["inputs_embeds"]
         )
@@ -72,12 +75,16 @@ def run_decoder(decoder: PreTrainedModel, forward: Method, kwargs: Arguments) ->
         return (gather_sequence(out[0], mesh, batch.length), *out[1:])
     if split:
         out.last_hidden_state = gather_sequence(out[0], mesh, batch.length)
+    if split and out.get("router_logits"):  # the routers also saw the tokens that even out the ranks' parts
+        by_row = (x.view(len(out[0]), -1, x.shape[-1]) for x in out.router_logits)
+        out.router_logits = tuple(x[:, : batch.length].flatten(0, 1) for x in by_row)
     return out
 
 
 def _check(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> None:
     """Compare inputs at the first training step, which also aligns the ranks' dropout; or always, if asked to."""
     _refuse_options(decoder.config, kwargs)
+    refuse_media(decoder.config, kwargs)
     mesh, first_step = state.mesh, is_training(decoder) and not state.training_passes
     if (first_step or mesh.check) and not torch.compiler.is_compiling():
         agree(mesh.tp, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS})

@@ -9,25 +9,32 @@ from transformers.generation import EosTokenCriteria, MaxLengthCriteria
 
 from ..cache.store import UNKNOWN
 from ..inference.runner import say_why_no_graph
-from ..inference.sharded_cache import ShardedCache
+from ..inference.sharded_cache import ShardedCache, attentions_of
 from ..parallel.agreement import agree
 from ..parallel.group import Group
 from ..parallel.model_state import state_of
 from ..parallel.randomness import share_rng
 from .call import GenerateCall, current_call, running
 from .compat import CACHE, Arguments, Method, adapt_generation_internals, override
-from .families import family_of
+from .families import FAMILIES
 from .inputs import as_noted, cached_length
+from .multimodal import refuse_media
 
 
 def install(model: PreTrainedModel) -> None:
     override(model, "generate", _generate)
-    refills = state_of(model).refills_cache = family_of(model.config).refills_cache
+    if family := FAMILIES.get(model.config.model_type):
+        refills = family.refills_cache
+    else:  # as Phi-3's relatives do
+        has_own = type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
+        refills = has_own and getattr(attentions_of(model)[0].rope, "rope_type", None) == "longrope"
+    state_of(model).refills_cache = refills
     override(model, "prepare_inputs_for_generation", _refill_at_long_rope if refills else _prepare_inputs)
     adapt_generation_internals(model, _stop_together, _room_for_guesses)
 
 
 def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> object:
+    refuse_media(model.config, kwargs)
     state, cache, mask = state_of(model), kwargs.get(CACHE), kwargs.get("attention_mask")
     prompt = next(
         (kwargs[key] for key in ("inputs_embeds", "inputs", "input_ids") if kwargs.get(key) is not None), None

@@ -25,12 +25,12 @@ from .families import Family
 Stock = Any  # one of transformers' own modules, whose class differs by family
 
 
-class _DecoderBlock(Block):
+class DecoderBlock(Block):
     def splits_sequence(self) -> bool:
         return self.sequence_parallel and not is_generating()  # one token cannot be split
 
 
-class DecoderAttention(_DecoderBlock, GroupedQueryAttention):
+class DecoderAttention(DecoderBlock, GroupedQueryAttention):
     """`self_attn` for every family: `GroupedQueryAttention` with the original's weights, scale, window and norms."""
 
     q_norm: nn.Module
@@ -87,7 +87,7 @@ class FullWidthNorm(Sharded):
         return (sum_gradient(self.weight, self.holders) * normed).to(x.dtype)
 
 
-class GatedMLP(_DecoderBlock):
+class GatedMLP(DecoderBlock):
     input_names = ("gate_proj", "up_proj")
     output_name = "down_proj"
 
@@ -151,11 +151,16 @@ def adopt_projections(block: Block, original: nn.Module, fused: str | None) -> N
         whole = getattr(original, fused)
         widths = [getattr(block, name).out_features for name in block.input_names if hasattr(block, name)]
         widths = widths or [whole.out_features // 2] * 2
-        layers = [ColumnParallelLinear(whole.in_features, n, whole.bias is not None, device="meta") for n in widths]
-        for kind, parameter in whole.named_parameters():
-            for layer, rows in zip(layers, parameter.detach().split(widths), strict=True):
-                setattr(layer, kind, nn.Parameter(rows, parameter.requires_grad))
+        layers = split_fused(whole, widths)
         block.stored_as = dict.fromkeys(block.input_names, fused)
     for name, layer in zip(block.input_names, layers, strict=True):
         setattr(block, name, layer)
     setattr(block, block.output_name, convert(getattr(original, block.output_name), RowParallelLinear))
+
+
+def split_fused(whole: nn.Linear, widths: list[int]) -> list[ColumnParallelLinear]:
+    layers = [ColumnParallelLinear(whole.in_features, n, whole.bias is not None, device="meta") for n in widths]
+    for kind, parameter in whole.named_parameters():
+        for layer, rows in zip(layers, parameter.detach().split(widths), strict=True):
+            setattr(layer, kind, nn.Parameter(rows, parameter.requires_grad))
+    return layers

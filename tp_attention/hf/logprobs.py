@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from ..parallel.layers import ColumnParallelLinear
 from ..parallel.scores import Scores, Scoring, score
@@ -44,16 +44,19 @@ def token_logprobs(model: nn.Module, input_ids: Tensor, *, temperature: float = 
 
 def run_scoring(
     model: PreTrainedModel, kwargs: Arguments, targets: Tensor, temperature: float, with_statistics: bool
-) -> dict[str, Tensor | None]:
-    """The fields of `Scores` for `targets`, which follow the first tokens of each row."""
+) -> dict[str, object]:
+    """The fields of `Scores` for `targets`, which follow the first tokens of each row; and any `router_logits`."""
     kwargs = {key: value for key, value in kwargs.items() if key not in ("labels", "logits_to_keep")}
-    hidden = model.base_model(**{"use_cache": False} | kwargs | {"return_dict": True}).last_hidden_state
+    out = model.base_model(**{"use_cache": False} | kwargs | {"return_dict": True})
+    hidden = out.last_hidden_state
     scoring = Scoring(targets.to(hidden.device), partial(_finish, model, temperature), with_statistics)
-    return Scores(*model.lm_head(hidden[:, : targets.shape[1]], scoring=scoring))._asdict()
+    scores = Scores(*model.lm_head(hidden[:, : targets.shape[1]], scoring=scoring))
+    return scores._asdict() | {"router_logits": out.get("router_logits")}
 
 
 def _finish(model: PreTrainedModel, temperature: float, product: Tensor) -> Tensor:
     """Whatever the model's own `forward` does after its head, such as a softcap."""
-    decoder = {model.base_model_prefix: lambda *_, **__: BaseModelOutputWithPast(last_hidden_state=product[None])}
-    logits = with_parts(model, lm_head=lambda x: x, **decoder)(return_dict=True).logits[0]
+    decoder = {model.base_model_prefix: lambda *_, **__: MoeModelOutputWithPast(last_hidden_state=product[None])}
+    options = {"output_router_logits": False} if hasattr(model.config, "output_router_logits") else {}
+    logits = with_parts(model, lm_head=lambda x: x, **decoder)(return_dict=True, **options).logits[0]
     return logits if temperature == 1 else logits / temperature

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from safetensors import safe_open
 from torch import nn
 
+from ..inference.sharded_cache import attentions_of
 from ..optional import require
 from ..parallel.agreement import roll_call, together
 from ..parallel.block import Block
@@ -24,7 +25,9 @@ from ..parallel.saving.files import drafting, open_safetensors, read_json, write
 from ..parallel.saving.whole import load_shares, some, whole_tensors
 from ..parallel.shards import Sharded, convert
 from .compat import Arguments, Method, override
+from .hosted.experts import Experts
 from .hub import fetch
+from .multimodal import ORIGIN
 
 if TYPE_CHECKING:
     import peft
@@ -44,6 +47,7 @@ def get_peft_model(model: nn.Module, lora_config: peft.LoraConfig) -> peft.PeftM
     """`peft.get_peft_model` for a sharded model. Every rank must call it, and the result's `save_pretrained`."""
     check_options(lora_config)
     _check_targets(model, lora_config)
+    _refuse_experts(model, lora_config)
     mesh = mesh_of(model)
     with _as_stored(model):
         wrapped = peft.get_peft_model(model, lora_config)
@@ -65,7 +69,7 @@ def load_adapter(model: nn.Module, name_or_folder: str | os.PathLike, is_trainab
         config, file = read_adapter(name_or_folder)
     config.inference_mode = not is_trainable
     wrapped = get_peft_model(model, config)
-    stored = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    stored = {_stored_name(wrapped, key): file.get_slice(key) for key in file.keys()}  # noqa: SIM118
     found = _adapter_entries(wrapped)
     if unexpected := sorted(stored.keys() - {entry.stored_name for entry in found}):
         raise ValueError(f"{name_or_folder} is an adapter for another model: this one has no {some(unexpected)}")
@@ -95,6 +99,32 @@ def check_options(config: peft.LoraConfig) -> None:
             raise ValueError(f"LoRA's option {field.name} cannot be sharded; leave it at its default")
     if config.init_lora_weights not in (True, False, "gaussian"):
         raise ValueError(f"init_lora_weights={config.init_lora_weights!r} cannot be sharded; use True or 'gaussian'")
+
+
+def usual_targets(model: nn.Module) -> str | list[str]:
+    """All linear layers; beside experts, which PEFT would count among them, the attention's."""
+    if not _has_experts(model):
+        return "all-linear"
+    children = (each for attention in attentions_of(model) for each in attention.named_children())
+    stored_as = attentions_of(model)[0].stored_as
+    return sorted({stored_as.get(name, name) for name, child in children if isinstance(child, nn.Linear)})
+
+
+def _has_experts(model: nn.Module) -> bool:
+    return any(isinstance(module, Experts) for module in model.modules())
+
+
+def _refuse_experts(model: nn.Module, config: peft.LoraConfig) -> None:
+    """PEFT takes some names of modules for the experts' 3-D parameters."""
+    if _has_experts(model) and config.target_modules:
+        from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+        convert_peft_config_for_transformers(config := copy.deepcopy(config), model, None)
+        if config.target_parameters:
+            raise ValueError(
+                f"target_modules reaches {min(config.target_parameters)}, but LoRA on experts and routers cannot be "
+                f"sharded; name the attention's projections, {usual_targets(model)}"
+            )
 
 
 def _check_targets(model: nn.Module, config: peft.LoraConfig) -> None:
@@ -177,10 +207,22 @@ def _adapter_entries(wrapped: peft.PeftModel) -> list[Entry]:
     """What an adapter's file holds, under the names that it has there."""
     biases = {"all": ("bias",), "lora_only": ("base_layer.bias",)}.get(wrapped.peft_config["default"].bias, ())
     return [
-        dataclasses.replace(entry, stored_name=re.sub(r"(\.modules_to_save)?\.default\.", ".", entry.stored_name))
+        dataclasses.replace(entry, stored_name=_stored_name(wrapped, entry.stored_name))
         for entry in entries(wrapped, ties=False)
         if re.search(r"\.(lora_[AB]|modules_to_save)\.", entry.name) or entry.name.endswith(biases)
     ]
+
+
+def _stored_name(wrapped: peft.PeftModel, name: str) -> str:
+    """An adapter for the text model of a multimodal one is stored as for that one, whose name its config has."""
+    name = re.sub(r"(\.modules_to_save)?\.default\.", ".", name)
+    if hasattr(getattr(wrapped, "config", None), ORIGIN):
+        name = re.sub(
+            r"^(base_model\.model\.)(model\.language_model|language_model\.model|model)\.",
+            r"\1model.language_model.",
+            name,
+        )
+    return name
 
 
 def _save_pretrained(wrapped: peft.PeftModel, _: Method, kwargs: Arguments) -> None:

@@ -15,42 +15,41 @@ from ..parallel.shards import convert
 from ..positions.rope import RotaryEmbedding
 from . import forward, generation, saving
 from .compat import override, remove_output_hooks
-from .families import Family, family_of
+from .families import FAMILIES, Family, check_config, is_listed, unsupported
 from .fused_layer import fuse
-from .layers import DecoderAttention, GatedMLP, NoRotary, ScaledEmbedding, quicken
+from .hosted.attention import HostedAttention
+from .hosted.experts import ExpertBlock
+from .hosted.latent import LatentAttention
+from .hosted.mlp import HostedMLP
+from .hosted.rotary import keep_frequencies, length_rope
+from .layers import DecoderAttention, DecoderBlock, GatedMLP, NoRotary, ScaledEmbedding, quicken
+from .layout import blocks_of, check_layout, heads_of
 from .logprobs import Head
 from .loss import VocabParallelLoss
 
 
 def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
     config, decoder = model.config, model.base_model
-    family = family_of(config)
-    _check_layout(model, family)
-    plan_heads(config.num_attention_heads, config.num_key_value_heads, mesh.tp_size)  # refuse before changing anything
+    check_model(model)
+    plan_heads(*heads_of(config), mesh.tp_size)  # refuse before changing anything
     settings = {f"config.{key}": value for key, value in config.to_dict().items() if key != "_name_or_path"}
     agree(mesh.tp, "the model's set-up", settings | {"dtype": model.dtype, "sequence_parallel": sequence_parallel})
 
-    layer_types = getattr(config, "layer_types", None) or [None] * len(decoder.layers)
-    ropes = {layer_type: RotaryEmbedding(config, layer_type) for layer_type in set(layer_types)}
-    for layer, layer_type in zip(decoder.layers, layer_types, strict=False):
-        layer.self_attn = DecoderAttention(layer.self_attn, config, family, ropes[layer_type], mesh)
-        layer.mlp = GatedMLP(layer.mlp, family, mesh)
-        layer.self_attn.sequence_parallel = layer.mlp.sequence_parallel = sequence_parallel
-        if family.norm_offset == 0:
-            fuse(layer)
-    decoder.rotary_emb = NoRotary()
-    for norm in [decoder.norm, *(m for layer in decoder.layers for m in layer.children() if m._parameters)]:
-        quicken(norm, family)
-        if sequence_parallel:
-            sum_gradients(norm, mesh)
+    family, embedding = FAMILIES.get(config.model_type), decoder.get_input_embeddings()
+    _tune(decoder, family, mesh) if family else _host(decoder, mesh)
+    for part in (part for owner in (decoder, *decoder.layers) for part in owner.children()):
+        if isinstance(part, DecoderBlock):
+            part.sequence_parallel = sequence_parallel
+        elif isinstance(part, nn.Dropout) and sequence_parallel:
+            drop_by_rank(part, mesh.tp)
+        elif part not in (embedding, decoder.layers) and any(True for _ in part.parameters()):  # a norm
+            quicken(part, family or Family())
+            if sequence_parallel:
+                sum_gradients(part, mesh)
 
-    for layer in decoder.layers if sequence_parallel else ():
-        for dropout in (module for module in layer.children() if isinstance(module, nn.Dropout)):
-            drop_by_rank(dropout, mesh.tp)
-
-    scaled = decoder.embed_tokens._buffers.pop("embed_scale", None) is not None
-    convert(decoder.embed_tokens, ScaledEmbedding if scaled else VocabParallelEmbedding).shard(mesh)
-    state = ModelState(mesh)
+    scaled = embedding._buffers.pop("embed_scale", None) is not None
+    convert(embedding, ScaledEmbedding if scaled else VocabParallelEmbedding).shard(mesh)
+    state = ModelState(mesh, sequence_parallel=sequence_parallel)
     attach_state(model, state)
     attach_state(decoder, state)
     remove_output_hooks(decoder)
@@ -65,18 +64,54 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
         generation.install(model)
 
 
+def check_model(model: PreTrainedModel) -> None:
+    if is_sharded(model):
+        raise ValueError(f"this {type(model).__name__} is sharded already")
+    check_config(model.config)
+    if family := FAMILIES.get(model.config.model_type):
+        _check_family(model, family)
+    try:
+        if not is_listed(model.config):
+            check_layout(model)
+    except ValueError as error:
+        raise unsupported(model.config, error) from None
+
+
 def is_sharded(model: nn.Module) -> bool:
-    return any(isinstance(module, DecoderAttention) for module in model.modules())
+    return any(isinstance(module, DecoderBlock) for module in model.modules())
+
+
+def _tune(decoder: PreTrainedModel, family: Family, mesh: Mesh) -> None:
+    config = decoder.config
+    layer_types = getattr(config, "layer_types", None) or [None] * len(decoder.layers)
+    ropes = {layer_type: RotaryEmbedding(config, layer_type) for layer_type in set(layer_types)}
+    for layer, layer_type in zip(decoder.layers, layer_types, strict=False):
+        if layer._modules:
+            layer.self_attn = DecoderAttention(layer.self_attn, config, family, ropes[layer_type], mesh)
+            layer.mlp = GatedMLP(layer.mlp, family, mesh)
+            if family.norm_offset == 0:
+                fuse(layer)
+    decoder.rotary_emb = NoRotary()
+
+
+def _host(decoder: PreTrainedModel, mesh: Mesh) -> None:
+    rope = length_rope(decoder, decoder.config)
+    keep_frequencies(decoder)
+    for index, layer in enumerate(decoder.layers):
+        for name, block, role in blocks_of(layer):
+            if role in ("mlp", "experts"):
+                setattr(layer, name, (HostedMLP if role == "mlp" else ExpertBlock)(block, mesh))
+            else:
+                kind = HostedAttention if role == "attention" else LatentAttention
+                setattr(layer, name, kind(block, decoder.config, index, rope, mesh))
 
 
 def _refuse_resize(*_: object) -> None:
     raise ValueError("resize_token_embeddings cannot change a sharded model; resize first, then call tpa.parallelize")
 
 
-def _check_layout(model: PreTrainedModel, family: Family) -> None:
+def _check_family(model: PreTrainedModel, family: Family) -> None:
     """Refuse a model with parts that its family does not account for: they would be dropped or left whole."""
-    if is_sharded(model):
-        raise ValueError(f"this {type(model).__name__} is sharded already")
     inputs = (
         (["qkv_proj"], ["gate_up_proj"]) if family.fused else (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"])
     )
@@ -86,7 +121,7 @@ def _check_layout(model: PreTrainedModel, family: Family) -> None:
     for name in ("embed_tokens", "layers", "norm", "rotary_emb"):
         if not hasattr(model.base_model, name):
             raise ValueError(f"{type(model).__name__} has no `{name}`, so it is not laid out like Llama")
-    for layer in model.base_model.layers:
+    for layer in (layer for layer in model.base_model.layers if layer._modules):  # a miniature empties some
         for name, parts in expected.items():
             block = getattr(layer, name, nn.Module())
             found = {path.split(".")[0] for path, _ in block.named_parameters()}

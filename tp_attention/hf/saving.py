@@ -16,7 +16,8 @@ from ..parallel.inventory import by_stored_name, entries, stored_shape
 from ..parallel.model_state import access_to, mesh_of
 from ..parallel.saving.files import drafting, move_aside, write_safetensors
 from ..parallel.saving.whole import whole_tensors
-from .compat import Arguments, Method
+from .compat import Arguments, Method, as_published
+from .multimodal import ORIGIN, say_what_is_left_out
 
 
 def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> None:
@@ -29,6 +30,7 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
         raise ValueError("this model holds an adapter: save the PEFT model, or call merge_and_unload first")
     mesh, folder = mesh_of(model), Path(kwargs["save_directory"])
     roll_call(mesh, mesh.world, "save_pretrained")
+    say_what_is_left_out(model.config)
     found = entries(model, ties=False)
     grouped = by_stored_name(found)
     outline = {
@@ -38,6 +40,7 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
     split = split_torch_state_dict_into_shards(outline, max_shard_size=kwargs.get("max_shard_size", "5GB"))
 
     writes = mesh.rank == 0
+    files: dict[str, str] = {}
     with ExitStack() as stack:
         with together(mesh.world):
             draft = stack.enter_context(drafting(folder)) if writes else folder
@@ -46,22 +49,24 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if writes}
             with together(mesh.world):
                 if writes:
+                    files |= dict.fromkeys(tensors := as_published(model, tensors), filename)
                     write_safetensors(tensors, draft / filename, {"format": "pt"})
         with together(mesh.world):
             if writes:
-                _describe(model, draft, split)
+                _describe(model, draft, split, files)
                 new = {path.name for path in draft.iterdir()}
                 stack.close()
                 _remove_other_weights(folder, new)
 
 
-def _describe(model: PreTrainedModel, draft: Path, split: StateDictSplit) -> None:
+def _describe(model: PreTrainedModel, draft: Path, split: StateDictSplit, files: dict[str, str]) -> None:
     if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        index = {"metadata": split.metadata, "weight_map": files}
         (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.dtype = model.dtype
+    vars(config).pop(ORIGIN, None)
     config.save_pretrained(draft)
     if model.can_generate():
         model.generation_config.save_pretrained(draft)

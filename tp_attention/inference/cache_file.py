@@ -93,9 +93,9 @@ def load(store: Store, model: nn.Module, path: str | os.PathLike) -> dict[str, s
             for key in (f"layers.{index}.states", f"layers.{index}.exponents")
         )
         assert states is not None
-        k, v = from_stored(states, exponents, states.dtype if exponents is None else torch.float32)
+        states = from_stored(states, exponents, states.dtype if exponents is None else torch.float32)
         oldest.append(length - states.shape[3])
-        layer.write(k, v, slice(0, rows), oldest[-1])
+        layer.write(states[0], states[-1], slice(0, rows), oldest[-1])
     store.adopt(rows, length, oldest, file.get_tensor("token_ids") if "token_ids" in names else None)
     return header["notes"]
 
@@ -123,7 +123,7 @@ def _check_tensors(path: str | os.PathLike, file: safe_open, store: Store, rows:
     for index, layer in enumerate(store.layers):
         name = f"layers.{index}.states"
         shape = shapes.get(name, [])
-        expected = [2, rows, layer.heads.plan[-1].kv.stop, *shape[3:4], layer.states.shape[-1]]
+        expected = [len(layer.states), rows, layer.heads.plan[-1].kv.stop, *shape[3:4], layer.states.shape[-1]]
         fits = fits and shape == expected and len(shape) == 5
         fits = fits and length - layer.first_needed(length) <= shape[3] <= length
         is_fp8 = fits and file.get_slice(name).get_dtype() == "F8_E4M3"

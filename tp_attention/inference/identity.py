@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..attention.grouped_query import GroupedQueryAttention
+from ..attention.causal import CausalBlock
 from ..parallel.inventory import Entry, entries
 from ..parallel.model_state import access_to, mesh_of
 from ..positions.rope import RotaryEmbedding
@@ -64,11 +64,7 @@ def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
 
 
 def attention_settings(model: nn.Module) -> list[list]:
-    return [
-        [m.num_heads, m.num_kv_heads, m.head_dim, m.window, m.softcap, m.scaling, getattr(m.rope, "settings", None)]
-        for m in model.modules()
-        if isinstance(m, GroupedQueryAttention)
-    ]
+    return [module.facts() for module in model.modules() if isinstance(module, CausalBlock)]
 
 
 def first_identity(model: nn.Module) -> dict[str, int]:
@@ -94,7 +90,7 @@ def _weighted_sum(share: Tensor, entry: Entry) -> int:
         for dim, size in enumerate(entry.shape or (1,))
     ]
     if shard := entry.shard:
-        factors[shard.dim] = factors[shard.dim][shard.index[-1]]
+        factors[shard.dim] = torch.cat([factors[shard.dim][each] for each in shard.ranges])
     step = max(1, (1 << 22) * len(share) // max(1, share.numel()))
     for rows, own in zip(share.split(step), factors[0].split(step), strict=True):
         x = rows.bfloat16().view(torch.int16).long()

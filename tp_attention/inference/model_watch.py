@@ -5,9 +5,8 @@ from collections import OrderedDict
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..attention.grouped_query import GroupedQueryAttention
+from ..attention.causal import CausalBlock
 from ..parallel.mesh import Mesh
-from ..positions.rope import RotaryEmbedding
 
 _PLAIN = (bool, int, float, str, type(None))
 _TABLES = {dict, OrderedDict, set}
@@ -25,10 +24,8 @@ def why_no_replay(model: nn.Module, mesh: Mesh) -> str | None:
     for name, module in model.named_modules():
         if module._forward_hooks or module._forward_pre_hooks:  # FSDP2 and ZeRO-3 gather parameters in theirs
             return f"{name or 'the model'} has a forward hook"
-        if isinstance(module, GroupedQueryAttention) and type(module.rope) is not RotaryEmbedding:
-            return f"{name} has a rope of your own"
-        if isinstance(module, RotaryEmbedding) and module.rope_type == "dynamic":
-            return "dynamic RoPE reads the length on the host"
+        if isinstance(module, CausalBlock) and (reason := module.why_no_replay()):
+            return f"{name} {reason}"
     return None
 
 

@@ -65,7 +65,7 @@ class Passes:
         layer = self.store.layers[0]
         if key not in self._tables:
             kv_heads, heads = len(layer.heads.kv), sum(map(len, layer.heads.q_by_kv_rank))
-            head_bytes = self._attentions[0].head_dim * self._attentions[0].q_proj.weight.itemsize
+            head_bytes = self._attentions[0].head_dim * self.store.model_dtype.itemsize
             self._tables[key] = {
                 window: ReadTables(*key, kv_heads, heads // kv_heads, head_bytes, window, self.store.device)
                 for window in {attention.window for attention in self._attentions}

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..attention.grouped_query import GroupedQueryAttention
+from ..attention.causal import CausalBlock
 from ..cache.interface import StoreCache
-from ..cache.layer import FP8, LayerShape
+from ..cache.layer import FP8
 from ..cache.store import UNKNOWN, Store
 from ..parallel.inventory import unwrap
 from ..parallel.model_state import mesh_of
@@ -82,8 +82,8 @@ class ShardedCache(StoreCache):
         store.crop(keep, rows)
 
 
-def attentions_of(model: nn.Module) -> list[GroupedQueryAttention]:
-    if not (found := [module for module in model.modules() if isinstance(module, GroupedQueryAttention)]):
+def attentions_of(model: nn.Module) -> list[CausalBlock]:
+    if not (found := [module for module in model.modules() if isinstance(module, CausalBlock)]):
         raise ValueError(f"{type(model).__name__} has no GroupedQueryAttention; pass it to tpa.parallelize first")
     return found
 
@@ -100,10 +100,10 @@ def make_store(
     if max_tokens * batch_size >= 2**31:
         raise ValueError(f"max_tokens × batch_size must be below 2**31, got {max_tokens} × {batch_size}")
     attentions = attentions_of(model)
-    weight = attentions[0].q_proj.weight
+    weight = next(attentions[0].get_submodule(attentions[0].output_name).parameters())
     if (dtype := dtype or weight.dtype) not in _DTYPES:
         raise ValueError(f"a cache cannot be stored as {dtype}; use one of {', '.join(map(str, _DTYPES))}")
-    shapes = [LayerShape(each.heads, each.head_dim, each.window if with_windows else None) for each in attentions]
+    shapes = [each.cache_shape()._replace(window=each.window if with_windows else None) for each in attentions]
     try:
         return Store(shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype)
     except RuntimeError as error:

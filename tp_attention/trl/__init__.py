@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from ..hf.compat import Arguments, Method, override
 from ..hf.forward import run_language_model
@@ -94,16 +95,24 @@ def _add_head(original: Method, model: nn.Module, outputs: tuple[str, ...] = ("l
     return override(model, "forward", partial(_forward, len(outputs) > 1))
 
 
-def _forward(with_statistics: bool, model: nn.Module, forward: Method, kwargs: Arguments) -> object:
+def _forward(with_statistics: bool, model: Any, forward: Method, kwargs: Arguments) -> object:
     if not kwargs.pop("fused_lm_head", False):
         return run_language_model(model, forward, kwargs)
     labels: Tensor = kwargs["labels"][:, 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
     counted, count = labels != -100, kwargs.pop("num_items_in_batch", None)
     request = {"targets": labels.where(counted, 0), "temperature": 1.0, "with_statistics": with_statistics}
+    weight = kwargs.pop("router_aux_loss_coef", None)
     scores: Any = run_language_model(model, forward, kwargs | {SCORING: request})
+    routing, balance = scores.pop("router_logits"), None
     scores = {name: x.where(counted, torch.zeros_like(x)) for name, x in scores.items() if x is not None}
+    loss = -scores["logprobs"].sum() / (counted.sum().clamp(min=1) if count is None else count)
+    if routing is not None:  # TRL gives every architecture Mixtral's balancing loss
+        sizes = (routing[0].shape[-1], model.config.num_experts_per_tok) if routing else ()
+        balance = load_balancing_loss_func(routing, *sizes, kwargs.get("attention_mask")) if sizes else 0 * loss
+        loss = loss + (getattr(model.config, "router_aux_loss_coef", 0.0) if weight is None else weight) * balance
     return trl.trainer.utils.FusedCausalLMOutput(
-        loss=-scores["logprobs"].sum() / (counted.sum().clamp(min=1) if count is None else count),
+        loss=loss,
+        aux_loss=balance,
         log_probs=scores["logprobs"],
         entropy=scores.get("entropy"),
         log_sum_sq_probs=scores.get("log_sum_of_squares"),

@@ -41,7 +41,7 @@ class StoredEngine:
             return self._share(entry.name, 0)
         slices = entry.shard.slices
         owners = [rank for rank, own in enumerate(slices) if slices.index(own) == rank]
-        return torch.cat([self._share(entry.name, rank) for rank in owners], entry.shard.dim)
+        return entry.shard.join([self._share(entry.name, rank) for rank in owners])
 
     def _share(self, name: str, tp_rank: int) -> Tensor:
         if self.stage < 3:
