@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ..hf.compat import CACHE
+from ..hf.hosted.experts import Experts
 from ..hf.loading import from_config
-from ..inference.sharded_cache import ShardedCache
+from ..inference.sharded_cache import ShardedCache, attentions_of
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import mesh_of
 from .footprint import Footprint
@@ -73,7 +75,7 @@ def _measure(
     mesh, batch = mesh_of(model), args.batch
     default = 512 if mesh.device.type == "cpu" else 4096
     length = args.tokens or default
-    body = sum(parameter.numel() for parameter in model.base_model.layers.parameters())
+    body, read_in_step = used_weights(model, 1), used_weights(model, batch)
     head = model.lm_head.weight.numel()
 
     def tokens(count: int) -> torch.Tensor:
@@ -84,7 +86,7 @@ def _measure(
         for _ in range(args.repeats):
             cache = filled_cache(model, context, batch, kv_dtype)
             times += torch.inference_mode()(time_decode)(model, tokens(context + 1), cache)
-            read = (body + head) * model.dtype.itemsize + cache.nbytes
+            read = (read_in_step + head) * model.dtype.itemsize + cache.nbytes
             del cache
         yield "decode", context, times, read / bandwidth
     ids, flops = tokens(length), batch * (2 * length * body + attention_flops(model, length))
@@ -94,7 +96,7 @@ def _measure(
         @torch.inference_mode()
         def prefill() -> None:
             cache.reset()
-            model(ids, past_key_values=cache, logits_to_keep=1)
+            model(ids, logits_to_keep=1, **{CACHE: cache})
 
         yield "prefill", length, repeat(prefill, mesh, args.repeats), (flops + 2 * batch * head) / rate
     if "train" in args.work:
@@ -107,13 +109,22 @@ def _measure(
         yield "train", length, repeat(step, mesh, args.repeats), 3 * (flops + 2 * batch * length * head) / rate
 
 
+def used_weights(model: PreTrainedModel, tokens: int) -> float:
+    """Of this rank's layers. Tokens are taken to choose their experts at random."""
+    total = 0.0
+    for module in model.base_model.layers.modules():
+        chosen = getattr(model.config, "num_experts_per_tok", 1)
+        unused = (1 - chosen / len(module.down_proj)) ** tokens if isinstance(module, Experts) else 0
+        total += (1 - unused) * sum(parameter.numel() for parameter in module.parameters(recurse=False))
+    return total
+
+
 def attention_flops(model: PreTrainedModel, length: int) -> int:
     """Of one row on this rank, counting only the pairs that the mask leaves."""
     total = 0
-    for layer in model.base_model.layers:
-        attention = layer.self_attn
+    for attention in attentions_of(model):
         reach = min(length, attention.window or length)
-        total += 4 * len(attention.local_heads) * attention.head_dim * (reach * length - reach * (reach - 1) // 2)
+        total += 4 * len(attention.heads.q) * attention.head_dim * (reach * length - reach * (reach - 1) // 2)
     return total
 
 

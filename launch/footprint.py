@@ -9,8 +9,11 @@ from itertools import groupby
 import torch
 from transformers import PretrainedConfig
 
-from ..cache.layer import FP8, slots_needed
-from ..hf.loading import skeleton
+from ..cache.layer import slots_needed
+from ..hf.layers import FullWidthNorm
+from ..hf.skeleton import skeleton
+from ..inference.sharded_cache import attentions_of
+from ..parallel.block import Block
 from ..parallel.inventory import entries
 from ..parallel.mesh import Mesh
 from .ranks import Layout, host_memory
@@ -22,8 +25,11 @@ class Footprint:
     ) -> None:
         model = skeleton(config, Mesh(tp), dtype)
         self.config, self.tp, self.dtype, self.kv_dtype, self.batch = config, tp, dtype, kv_dtype, batch
-        self.attentions = [layer.self_attn for layer in model.base_model.layers]
-        self.plan = self.attentions[0].plan
+        self.attentions = attentions_of(model)
+        self.shape = self.attentions[0].cache_shape()
+        self.plan = self.shape.heads.plan
+        self._norms = sum(isinstance(module, FullWidthNorm) for module in model.modules())
+        self._blocks = sum(isinstance(part, Block) for layer in model.base_model.layers for part in layer.children())
         self._holders = {kv: [each.q for each in ranks] for kv, ranks in groupby(self.plan, lambda each: each.kv)}
         self._windows = Counter(each.window for each in self.attentions)
         self.weights = [0] * tp
@@ -31,16 +37,15 @@ class Footprint:
             size = math.prod(entry.shape) * entry.tensor.itemsize
             for rank in range(tp):
                 shard = entry.shard
-                self.weights[rank] += size * len(shard.slices[rank]) // entry.shape[shard.dim] if shard else size
+                self.weights[rank] += size * len(shard.slices[rank]) // shard.slices[-1].stop if shard else size
 
     def holders(self, rank: int) -> list[range]:
         """The query heads of each rank that has this one's KV heads."""
         return self._holders[self.plan[rank].kv]
 
     def cache(self, rank: int, tokens: int) -> int:
-        vector = self.attentions[0].head_dim * self.kv_dtype.itemsize + (self.kv_dtype == FP8)
         slots = sum(n * slots_needed(tokens, window, len(self.holders(rank))) for window, n in self._windows.items())
-        return 2 * self.batch * len(self.plan[rank].kv) * slots * vector
+        return self.batch * len(self.plan[rank].kv) * slots * self.shape.token_bytes(self.kv_dtype)
 
     def sent(self, rank: int, tokens: int) -> int:
         """What this rank hands to collectives in one decode step."""
@@ -48,11 +53,11 @@ class Footprint:
             return 0
         config, size, holders = self.config, self.dtype.itemsize, self.holders(rank)
         total = (config.hidden_size + -(-config.vocab_size // self.tp)) * size  # the embedding and the logits
-        widest = max(map(len, holders))
+        total += self._blocks * config.hidden_size * size + 4 * self._norms
+        widest, keys = max(map(len, holders)), self.shape.head_dim
         for each in self.attentions:
-            total += 2 * config.hidden_size * size + (2 * 4 if each.qk_norm == "full" else 0)
             if len(holders) > 1 and not (each.window and each.window < tokens):  # queries out, float32 results back
-                total += widest * (each.head_dim * size + len(holders) * (each.head_dim + 1) * 4)
+                total += widest * (keys * size + len(holders) * ((self.shape.latent or keys) + 1) * 4)
         return total * self.batch
 
     def longest_context(self, memory: int) -> int | None:

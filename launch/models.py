@@ -14,7 +14,9 @@ from transformers import (
 )
 
 from ..hf.hub import TEXT_FILES, WEIGHT_FILES, fetch
-from ..hf.loading import from_pretrained, read_config, stored_tensors
+from ..hf.layout import heads_of
+from ..hf.loading import from_pretrained, read_config
+from ..hf.published import stored_tensors
 from ..parallel.heads import plan_heads
 from ..parallel.mesh import Mesh
 from .shapes import SHAPES
@@ -22,7 +24,7 @@ from .shapes import SHAPES
 
 def checked_config(model: str, tp: int, **changes: object) -> PretrainedConfig:
     config = read_config(fetch(model, TEXT_FILES), **changes)
-    plan_heads(config.num_attention_heads, config.num_key_value_heads, tp)
+    plan_heads(*heads_of(config), tp)
     return config
 
 

@@ -11,6 +11,7 @@ import torch
 import transformers
 from transformers import PretrainedConfig
 
+from ..hf.layout import heads_of
 from ..hf.loading import check_sizes
 from ..parallel.heads import plan_heads
 from .footprint import Footprint, readable
@@ -29,7 +30,7 @@ def run(args: Namespace) -> int:
     result = {
         "tp": tp,
         "heads": config.num_attention_heads,
-        "kv_heads": config.num_key_value_heads,
+        "kv_heads": heads_of(config)[1],
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
         "context": context,
@@ -79,7 +80,7 @@ def _better_sizes(config: PretrainedConfig, tp: int) -> dict[str, int | None]:
 
     @cache
     def share(size: int) -> Fraction:
-        held = Counter(rank.kv for rank in plan_heads(config.num_attention_heads, config.num_key_value_heads, size))
+        held = Counter(rank.kv for rank in plan_heads(*heads_of(config), size))
         return max(Fraction(*each) for each in {(len(kv), ranks) for kv, ranks in held.items()})
 
     fewer = (size for size in range(1, tp) if share(size) == share(tp))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...parallel.inventory import unwrap
 from ...parallel.mesh import Mesh
 from ...parallel.saving.checkpoint import load_checkpoint, save_checkpoint
 from ...parallel.training import clip_grad_norm_, data_parallel
@@ -31,7 +32,7 @@ class TorchEngine:
         # Autocast's cache would keep a copy of every weight that FSDP2 gathers until the pass ends.
         narrow = self.settings.precision == "bfloat16"
         with torch.autocast(self.mesh.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
-            return self.model(**batch, use_cache=False).loss
+            return _loss(self.model, batch)
 
     def accumulate(self, batch: dict[str, Tensor | int], is_last: bool) -> Tensor:
         with nullcontext() if is_last else getattr(self.model, "no_sync", nullcontext)():
@@ -70,7 +71,7 @@ class DeepSpeedEngine:
         self.model, self.optimizer, _, self.scheduler = results
 
     def loss(self, **batch: Tensor | int) -> Tensor:
-        return self.model(**batch, use_cache=False).loss
+        return _loss(self.model, batch)
 
     def accumulate(self, batch: dict[str, Tensor | int], is_last: bool) -> Tensor:
         loss = self.loss(**batch)
@@ -98,6 +99,16 @@ class DeepSpeedEngine:
             self.model.load_checkpoint(folder)
         if hasattr(self.scheduler, "last_batch_iteration"):  # the next rate, by this run's schedule
             self.scheduler.step(self.scheduler.last_batch_iteration)
+
+
+def _loss(model: nn.Module, batch: dict[str, Any]) -> Tensor:
+    """A balancing loss is a mean. It counts by this batch's share of the step's labels, and not in evaluation."""
+    out = model(**batch, use_cache=False)
+    if not torch.is_tensor(balance := out.get("aux_loss")):
+        return out.loss
+    inner: Any = unwrap(model)  # a DeepSpeed engine does not follow its model into `eval`
+    share = (batch["labels"] != -100).sum() / batch["num_items_in_batch"] if inner.training else 0
+    return out.loss - (1 - share) * inner.config.router_aux_loss_coef * balance
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ...hf.compat import enable_recomputation
-from ...hf.loading import from_config, from_pretrained, skeleton
+from ...hf.loading import from_config, from_pretrained
+from ...hf.skeleton import skeleton
 from ...inference.identity import settings_of, weights_of
 from ...parallel.inventory import entries
 from ...parallel.mesh import Mesh
@@ -75,7 +76,7 @@ def save_text_files(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, 
 def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:
     if settings.lora is None:
         return model
-    from ...hf.lora import get_peft_model, peft
+    from ...hf.lora import get_peft_model, peft, usual_targets
 
     for each in fields(peft.LoraConfig):  # PEFT takes any text for true
         value = settings.lora.get(each.name, each.default)
@@ -83,7 +84,7 @@ def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:
             raise ValueError(f"lora: {each.name} must be true or false, got {value!r}")
         if type(each.default) in (int, float) and not (type(value) in (int, float) and 0 <= value <= 2**16):
             raise ValueError(f"lora: {each.name} must be a number from 0 to {2**16}, got {value!r}")
-    defaults = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"}
+    defaults = {"task_type": "CAUSAL_LM", "target_modules": usual_targets(model)}
     try:
         wrapped = get_peft_model(model, peft.LoraConfig(**defaults | settings.lora))
     except (TypeError, ValueError) as error:
