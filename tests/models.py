@@ -106,7 +106,8 @@ def assert_generates(target, model, reference, batch, count, cache=None, **optio
     mask = torch.cat([batch.get("attention_mask", torch.ones_like(prompt)), torch.ones_like(text[:, -count:-1])], 1)
 
     def one_pass(dtype):
-        return cast(reference, dtype)(text[:, :-1], mask, (mask.cumsum(1) - 1).clamp(min=0)).logits[:, -count:]
+        inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+        return cast(reference, dtype)(text[:, :-1], **inputs).logits[:, -count:]
 
     target.check(torch.stack(out.logits, 1), one_pass)
     assert text.shape[1] == prompt.shape[1] + count and torch.equal(text[:, :-count], prompt)

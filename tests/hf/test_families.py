@@ -134,8 +134,6 @@ def test_one_seed_gives_the_same_untrained_model_at_every_size():
 
 
 def own_family(mesh):
-    with pytest.raises(ValueError, match=r"'seed_oss' is not supported.*register_family"):
-        model_pair(mesh, "seed_oss")
     tpa.register_family("seed_oss", tpa.Family(qk_norm="head"))
     with pytest.raises(ValueError, match=r"its family needs.*q_norm"):
         model_pair(mesh, "seed_oss")

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import tp_attention as tpa
+from tests.launch.test_architectures import saved
 from tests.models import close
 from tests.ranks import run_ranks
 
@@ -69,6 +70,15 @@ def test_losses_gradient_norms_and_metrics_match_one_process(ranks, tp, extra, e
     # TRL counts the padding there, which depends on the rows that share a device.
     by_device = "packed num_tokens" if ranks > tp else ()
     close(*({name: x for name, x in each.items() if not name.endswith(by_device)} for each in (found, expected)))
+
+
+@pytest.mark.slow
+def test_the_balancing_loss_of_experts_matches_one_process(offline_folder, tmp_path):
+    saved("qwen3_moe", tmp_path / "model", offline_folder)
+    arguments = tmp_path / "model", tmp_path, ["SFT", "DPO"], {"router_aux_loss_coef": 0.5}
+    expected = run_ranks(1, train, *arguments)[0]
+    assert expected["SFT aux_loss"].min() > 1
+    close(run_ranks(3, train, *arguments)[0], expected)
 
 
 def refusals(mesh, folder):

@@ -1,0 +1,109 @@
+"""Every causal LM in the installed transformers. `python -m tests.hf.test_sweep` prints the manual's list."""
+
+import re
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+
+import tp_attention as tpa
+from tests.architectures import small_config, small_model
+from tests.models import assert_generates, close, gradients, left_padded, tokens
+from tests.ranks import run_ranks
+from tests.targets import Target
+
+MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
+FLOAT32 = Target(dtype=torch.float32)
+
+
+def outline(model_type):
+    """Without weights: small where that builds, else at its default size; None if transformers can build neither."""
+    for make in (small_config, transformers.AutoConfig.for_model):
+        try:
+            with torch.device("meta"):
+                return AutoModelForCausalLM.from_config(make(model_type)), make is small_config
+        except Exception:
+            continue
+    return None, False
+
+
+def verdict(mesh, model_type, folder):
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, is_small = outline(model_type)
+    if model is None:
+        return "transformers cannot build it from its defaults"
+    try:
+        tpa.parallelize(model, mesh)
+    except ValueError as error:
+        return str(error)
+    assert is_small, "it is admitted, and this test needs a small config for it"
+    compare(mesh, small_model(small_config(model_type)), folder)
+    return None
+
+
+def compare(mesh, reference, folder):
+    if mesh.rank == 0:
+        reference.save_pretrained(folder / "in")
+    mesh.world.gather_objects(None)
+    model = tpa.from_pretrained(folder / "in", mesh)
+    is_whole = type(model) is type(reference)  # and not the text model of a multimodal one
+    size, whole = (sum(p.numel() for p in m.parameters()) for m in (model, reference))
+    assert size < 0.6 * whole
+
+    def trained(model, gradients_of):
+        ids = tokens(2, 21)
+        out = model(ids, labels=ids)
+        out.loss.backward()
+        return {"logits": out.logits, "loss": out.loss} | (gradients_of(model) if is_whole else {})
+
+    FLOAT32.check(trained(model, tpa.full_gradients), lambda _: trained(reference, gradients))
+    for cache in (None, tpa.ShardedCache(model, 24, 2)):
+        assert_generates(FLOAT32, model, reference, left_padded(19), 3, cache, do_sample=False)
+    prompts = [tokens(1, length)[0].tolist() for length in (19, 11)]
+    for prompt, completion in zip(prompts, tpa.Engine(model, 64).generate(prompts, 3), strict=True):
+        logits = reference(torch.tensor([prompt + completion.token_ids])).logits[0, len(prompt) - 1 : -1]
+        close(torch.tensor(completion.logprobs), logits.log_softmax(1).amax(1), 1e-4)
+    model.save_pretrained(folder / "out")
+    if mesh.rank == 0:
+        loaded, report = AutoModelForCausalLM.from_pretrained(folder / "out", output_loading_info=True)
+        before, after = (load_file(folder / name / "model.safetensors") for name in ("in", "out"))
+        if before.keys() != after.keys():
+            before, after = (reference if is_whole else loaded).state_dict(), loaded.state_dict()
+        assert not any(report.values()) and all(torch.equal(x, before[name]) for name, x in after.items()), report
+
+
+def sweep(folder, model_types=CAUSAL):
+    """For each model type None if it is right, or why it is refused. Anything else is listed as WRONG."""
+    found = {}
+    for model_type in model_types:
+        try:
+            first, *others = run_ranks(3, verdict, model_type, folder / model_type)
+            found[model_type] = first if others == [first] * 2 else f"WRONG: the ranks say {first} and {others}"
+        except AssertionError as error:
+            found[model_type] = f"WRONG: {error}"
+    return found
+
+
+@pytest.mark.slow
+def test_every_causal_lm_is_right_or_refused_and_the_manual_lists_only_right_ones(tmp_path):
+    found = sweep(tmp_path)
+    assert not (wrong := [f"{name} {why}" for name, why in found.items() if why and "WRONG" in why]), "\n".join(wrong)
+    listed = set(re.search(r"```text\n(.*?)```", MANUAL.read_text(), re.S)[1].split())
+    assert len(listed) >= 55 and not {name: found[name] for name in listed & found.keys() if found[name]}
+
+
+if __name__ == "__main__":
+    from tests.hf import test_sweep
+
+    with tempfile.TemporaryDirectory() as scratch:
+        verdicts = test_sweep.sweep(Path(scratch), sys.argv[1:] or CAUSAL)
+    print(*(f"{name}: {why}" for name, why in verdicts.items() if why), sep="\n", file=sys.stderr)
+    print(textwrap.fill(" ".join(name for name, why in verdicts.items() if not why), 120))
