@@ -120,7 +120,7 @@ def decode(mesh: tpa.Mesh, models: dict[str, Any], context: int, rounds: int) ->
         return cache
 
     def once(name: str, kind: str) -> list[float]:
-        with torch.inference_mode(name != THEIR_TP):  # its DTensors do not run in that mode
+        with torch.inference_mode(name in (OURS, ALONE, AUTO_TP)):  # DTensors do not run in that mode
             return time_decode(models[name], ids, filled(name, kind))
 
     entries = [(name, kind) for name in models for kind in (["sharded"] if name == OURS else ["dynamic", "static"])]
