@@ -76,14 +76,14 @@ def test_five_clipped_steps_match_one_process(stage, kind, split):
         close(state, one_process(kind)[1])
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_an_offloaded_optimizer_matches_one_process(stage):
     history, state = run_ranks(4, five_steps, (6, 1), configured(stage, offload_optimizer={"device": "cpu"}), tp=2)[0]
     close(history, one_process((6, 1))[0])
     close(state, one_process((6, 1))[1])
 
 
-@pytest.mark.parametrize("heads", [(6, 1), (9, 3)], ids=str)
+@pytest.mark.parametrize("heads", [(6, 1), pytest.param((9, 3), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("stage", [SLOW_0, *STAGES])
 def test_bf16_is_within_one_percent(stage, heads):
     history, state = run_ranks(4, five_steps, heads, configured(stage, BF16), tp=2)[0]

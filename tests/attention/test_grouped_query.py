@@ -11,7 +11,7 @@ import tp_attention as tpa
 from tests.attention import formulas
 from tests.models import close, tiny_config
 from tests.ranks import run_ranks, traced
-from tests.targets import CPU, HEAD_SIZES, cases
+from tests.targets import CPU, HEAD_SIZES, Slow, cases
 from tp_attention.attention.batch import find_documents
 
 SHAPES = [(8, 2), (8, 1), (14, 2), (9, 3), (12, 3), (40, 10), (28, 4), (8, 8)]
@@ -47,7 +47,11 @@ def every_shape(mesh, target, size):
         assert_matches(attention, weights, x, positions, None, formulas.causal(9), target, size)
 
 
-@cases("ranks size", [(ranks, 8) for ranks in range(1, 9)], gpu=[(1, size) for size in HEAD_SIZES])
+@cases(
+    "ranks size",
+    [(ranks, 8) if ranks < 6 else Slow((ranks, 8)) for ranks in range(1, 9)],
+    gpu=[(1, size) for size in HEAD_SIZES],
+)
 def test_outputs_and_gradients_match_the_formula_for_every_head_shape(target, ranks, size):
     target.run(ranks, every_shape, size, shared_memory=ranks % 2 == 0)
 

@@ -180,7 +180,9 @@ def guessed(mesh, family):
     assert len(passes) > 16  # there were guesses to check
 
 
-@pytest.mark.parametrize(("ranks", "family"), [(1, "mistral"), (3, "qwen2"), (2, "llama")])
+@pytest.mark.parametrize(
+    ("ranks", "family"), [(1, "mistral"), pytest.param(3, "qwen2", marks=pytest.mark.slow), (2, "llama")]
+)
 def test_guesses_give_greedys_tokens_past_a_window_and_up_to_a_full_cache(ranks, family):
     run_ranks(ranks, guessed, family)
 

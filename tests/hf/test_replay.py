@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook
 import tp_attention as tpa
 from tests import replay
 from tests.models import assert_generates, left_padded, model_pair, tokens
-from tests.targets import cases
+from tests.targets import Slow, cases
 from tp_attention.hf import fused_layer
 from tp_attention.kernels import graph
 from tp_attention.parallel import CollectiveError
@@ -53,7 +53,7 @@ def replayed(mesh, target, family, path):
 
 @cases(
     "ranks family",
-    interpreted=[(1, "gemma2"), (2, "qwen2")],
+    interpreted=[Slow((1, "gemma2")), (2, "qwen2")],
     gpu=[(1, "llama"), (1, "gemma2")],
     gpu_float32=[(3, "qwen2")],
     gpu_bfloat16=[(2, "gemma2")],

@@ -33,7 +33,9 @@ def ranks_of(pid):
     return wait_for(lambda: (children := psutil.Process(pid).children())[1:] and children)
 
 
-@pytest.mark.parametrize("fault", CAUSES)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(each, marks=[pytest.mark.slow] * ("memory" in each)) for each in CAUSES]
+)
 @pytest.mark.parametrize("place", PLACES)
 def test_when_one_rank_fails_all_exit_quickly_and_the_cause_comes_first(place, fault, generating, training, tmp_path):
     argv, marker = training if place in ("backward", "save") else generating, tmp_path / "fault"

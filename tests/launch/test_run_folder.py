@@ -219,8 +219,8 @@ def test_generate_refuses_nan_logits_and_replaces_no_file_but_a_cache(offline_fo
     [
         "fsdp=true",
         pytest.param("lora.r=2", marks=needs_peft),
-        pytest.param("deepspeed=zero0.json", marks=needs_deepspeed),
-        pytest.param("deepspeed=zero2.json precision=bfloat16", marks=needs_deepspeed),
+        pytest.param("deepspeed=zero0.json", marks=[needs_deepspeed, pytest.mark.slow]),
+        pytest.param("deepspeed=zero2.json precision=bfloat16", marks=[needs_deepspeed, pytest.mark.slow]),
         pytest.param("deepspeed=zero3.json precision=bfloat16", marks=needs_deepspeed),
         pytest.param("deepspeed=zero3.json lora.r=3", marks=[needs_deepspeed, needs_peft, pytest.mark.slow]),
     ],

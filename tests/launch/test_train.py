@@ -52,7 +52,7 @@ def test_the_first_loss_is_transformers_on_the_replies_alone_and_the_folder_is_w
     "layout",
     [
         "tp=2 sequence_parallel=true activation_checkpointing=true",
-        "tp=2 fsdp=true",
+        pytest.param("tp=2 fsdp=true", marks=pytest.mark.slow),
         pytest.param("tp=2 deepspeed=zero3.json", marks=needs_deepspeed),
         pytest.param("tp=4 deepspeed=zero2.json", marks=[needs_deepspeed, pytest.mark.slow]),
     ],

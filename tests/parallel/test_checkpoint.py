@@ -41,7 +41,7 @@ def go_on(mesh, target, folder, fsdp, saves, dropout=0.0):
     )
 
 
-@pytest.mark.parametrize(("tp", "fsdp"), [(4, False), (2, True)])
+@pytest.mark.parametrize(("tp", "fsdp"), [pytest.param(4, False, marks=pytest.mark.slow), (2, True)])
 def test_a_checkpoint_of_four_ranks_goes_on_at_any_layout(tp, fsdp, tmp_path):
     unbroken = CPU.run(4, go_on, tmp_path, fsdp, True, tp=tp)[0]
     assert len(list(tmp_path.glob("shards-*/*.distcp"))) == 4

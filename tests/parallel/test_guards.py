@@ -133,7 +133,7 @@ def rightly(mesh, shard):
     return sorted(set(passes))
 
 
-@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("shard", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_right_training_on_three_replicas_is_not_warned_and_only_passes_1_2_4_and_so_on_compare(shard):
     assert run_ranks(6, rightly, shard, tp=2)[0] == [1, 2, 4, 8, 16, 32]
 
