@@ -16,7 +16,8 @@ def small_config(model_type, heads=(10, 2), **changes):
     if hasattr(default, "text_config"):
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         text = small_config(changes.pop("text_type", default.text_config.model_type), heads, **changes)
-        return type(default)(text_config=text.to_dict(), vision_config=default.vision_config.to_dict() | vision)
+        more = {"vision_config": default.vision_config.to_dict() | vision} if hasattr(default, "vision_config") else {}
+        return type(default)(text_config=text.to_dict(), **more)
     given = default.to_dict()
     sizes = {"hidden_size": 8 * heads[0], "num_attention_heads": heads[0], "num_key_value_heads": heads[1]}
     sizes |= {"num_hidden_layers": LAYERS, "vocab_size": VOCABULARY, "max_position_embeddings": 64, "head_dim": 8}

@@ -73,7 +73,7 @@ def compare(mesh, reference, folder):
         close(torch.tensor(completion.logprobs), logits.log_softmax(1).amax(1), 1e-4)
     model.save_pretrained(folder / "out")
     if mesh.rank == 0:
-        loaded, report = AutoModelForCausalLM.from_pretrained(folder / "out", output_loading_info=True)
+        loaded, report = type(model).from_pretrained(folder / "out", output_loading_info=True)
         before, after = (load_file(folder / name / "model.safetensors") for name in ("in", "out"))
         if before.keys() != after.keys():
             before, after = (reference if is_whole else loaded).state_dict(), loaded.state_dict()
