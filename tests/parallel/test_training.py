@@ -134,3 +134,15 @@ def steady(mesh):
 def test_a_steady_training_step_makes_the_fewest_collectives():
     hidden = [("all_reduce", 8 * 32 * 4)]
     assert run_ranks(2, steady)[0] == [*hidden * 5, ("all_gather", 2 * 8 * 4), *hidden * 5]
+
+
+def recomputed(mesh):
+    model, ids, calls = model_pair(mesh)[0].train(), tokens(1, 9), []
+    enable_recomputation(model)
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    tpa.data_parallel(model, mesh, shard=True)(ids, labels=ids).loss.backward()
+    return len(calls)
+
+
+def test_checkpointing_stays_on_when_fsdp2_changes_a_layers_class():
+    assert run_ranks(2, recomputed, tp=1) == [2, 2]

@@ -1,6 +1,5 @@
 """A decode step of one sequence through a Llama-like layer, with the norms, activation and sums inside the products."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +18,7 @@ _SILU = nn.SiLU, type(ACT2FN["silu"])
 
 def fuse(layer: Stock) -> None:
     if type(layer).forward.__module__ in _KNOWN and "forward" not in vars(layer):
-        layer.forward = FusedLayer(layer, layer.forward)
+        layer.forward = FusedLayer(layer)
 
 
 @dataclass(eq=False)
@@ -27,7 +26,10 @@ class FusedLayer:
     """A layer's `forward`. Whatever the kernels cannot stand in for goes to the `original`, their plain twin."""
 
     layer: Stock
-    original: Callable[..., Tensor]
+
+    def original(self, *args: object, **kwargs: object) -> Tensor:
+        # Looked up late: FSDP2 changes the class, and transformers checkpoints only in the latest one's `forward`.
+        return type(self.layer).forward(self.layer, *args, **kwargs)
 
     def __call__(self, hidden_states: Tensor, *args: object, **kwargs: Stock) -> Tensor:
         x, batch, attention, mlp = hidden_states, kwargs.get(BATCH), self.layer.self_attn, self.layer.mlp
