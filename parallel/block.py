@@ -1,6 +1,7 @@
 """Column-parallel projections, local work and a row-parallel projection, with one collective at each end."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Self, TypeGuard, TypeVar
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from .layers import ColumnParallelLinear, Matmul, ParallelLinear, RowParallelLinear
 from .mesh import Mesh
+from .randomness import rank_rng
 from .replicas import sums_gradients
 from .sequence import Gathered, enter, leave
 from .shards import Sharded
@@ -59,6 +61,10 @@ class Block(Sharded):
         if _is_inference() and is_plain(layer, RowParallelLinear) and layer._parameters["bias"] is None:
             return layer.matmul(x, layer.weight, None)  # a module's call costs as much as a small product
         return layer(x)
+
+    def dropout_rng(self, dropout: float, like: Tensor) -> AbstractContextManager:
+        """Heads on different ranks must not drop alike."""
+        return rank_rng(self.mesh.tp, like) if dropout else nullcontext()
 
     def bare_weights(self) -> tuple[tuple[Tensor, Tensor | None, list[int]], tuple[Tensor, Tensor | None]] | None:
         """For a kernel that stands in for the projections, if nothing wraps or watches them.

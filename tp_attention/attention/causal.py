@@ -1,7 +1,5 @@
 """What follows the rotation in any causal attention layer: cache and attend, on this rank's heads."""
 
-from contextlib import nullcontext
-
 from torch import Tensor, nn
 from transformers import Cache
 
@@ -11,7 +9,6 @@ from ..cache.reads import PoolPlacement
 from ..parallel.block import Block
 from ..parallel.collectives import sum_gradient
 from ..parallel.heads import HeadShare
-from ..parallel.randomness import rank_rng
 from ..positions.rope import Rotation
 from .batch import Batch
 from .cached import attend_cached
@@ -49,7 +46,7 @@ class CausalBlock(Block):
         if batch.placement is not None:  # this rank may store only a part of the tokens
             return attend_cached(q, k, v, batch, layer_idx, scoring, rotation)
         k, v, mask = self._keys_and_mask(q, k, v, batch, cache, layer_idx)
-        with rank_rng(self.mesh.tp, q) if scoring.dropout else nullcontext():  # heads must not drop alike
+        with self.dropout_rng(scoring.dropout, q):
             return attend(q, k, v, mask, scoring)
 
     def _keys_and_mask(

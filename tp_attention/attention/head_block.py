@@ -1,7 +1,5 @@
 """What both attention modules share: projections cut by the head plan."""
 
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,6 @@ from ..parallel.block import Block
 from ..parallel.heads import HeadShare, plan_heads, widened
 from ..parallel.layers import ColumnParallelLinear, RowParallelLinear
 from ..parallel.mesh import Mesh
-from ..parallel.randomness import rank_rng
 
 
 class HeadBlock(Block):
@@ -45,10 +42,6 @@ class HeadBlock(Block):
     def join_heads(self, out: Tensor) -> Tensor:
         """(B, H, Q, D) -> (B, Q, E): the output projection and the all-reduce."""
         return self.join(out.transpose(1, 2).flatten(2))
-
-    def dropout_rng(self, dropout: float, like: Tensor) -> AbstractContextManager:
-        """Heads on different ranks must not drop alike."""
-        return rank_rng(self.mesh.tp, like) if dropout else nullcontext()
 
     def check_inputs(self, sequences: dict[str, Tensor], **others: object) -> None:
         """Check shapes and, at the first training step (always under `init(check=True)`), that the ranks agree."""

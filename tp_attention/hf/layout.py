@@ -57,7 +57,7 @@ def check_layout(model: PreTrainedModel) -> None:
     if type(head := model.get_output_embeddings()) is nn.Linear and head is not getattr(model, "lm_head", None):
         raise ValueError("its output layer is not called lm_head")
     _refuse_matrices(decoder, [layers, decoder.get_input_embeddings()])
-    for layer in filter(_has_parameters, layers):
+    for layer in filter(has_parameters, layers):
         blocks = blocks_of(layer)
         _refuse_matrices(layer, [block for _, block, _ in blocks])
         if (count := sum(role.endswith("attention") for _, _, role in blocks)) != 1:
@@ -96,5 +96,5 @@ def _with_matrices(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return ((name, child) for name, child in module.named_children() if any(p.ndim > 1 for p in child.parameters()))
 
 
-def _has_parameters(module: nn.Module) -> bool:
+def has_parameters(module: nn.Module) -> bool:
     return any(True for _ in module.parameters())

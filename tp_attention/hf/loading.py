@@ -16,7 +16,6 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from ..parallel.agreement import agree, together
 from ..parallel.group import Group
-from ..parallel.heads import plan_heads
 from ..parallel.inventory import entries
 from ..parallel.mesh import Mesh
 from ..parallel.saving.files import read_json
@@ -26,7 +25,6 @@ from .compat import initialize
 from .families import check_config, is_listed
 from .hosted.attention import HeadNorms
 from .hub import TEXT_FILES, WEIGHT_FILES, fetch
-from .layout import heads_of
 from .lazy import Lazy
 from .model import shard_model
 from .multimodal import ORIGIN, WRAPPERS, text_config
@@ -175,7 +173,6 @@ def _admitted(
 ) -> PreTrainedModel:
     """With memory for its weights."""
     model = whole_skeleton(config, dtype, model_class)
-    plan_heads(*heads_of(config), mesh.tp_size)
     admit(model, mesh, sequence_parallel)
     shard_model(model, mesh, sequence_parallel)
     allocate(model, mesh.device)

@@ -23,7 +23,7 @@ from .hosted.latent import LatentAttention
 from .hosted.mlp import HostedMLP
 from .hosted.rotary import keep_frequencies, length_rope
 from .layers import DecoderAttention, DecoderBlock, GatedMLP, NoRotary, ScaledEmbedding, quicken
-from .layout import blocks_of, check_layout, heads_of
+from .layout import blocks_of, check_layout, has_parameters, heads_of
 from .logprobs import Head
 from .loss import VocabParallelLoss
 
@@ -42,7 +42,7 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
             part.sequence_parallel = sequence_parallel
         elif isinstance(part, nn.Dropout) and sequence_parallel:
             drop_by_rank(part, mesh.tp)
-        elif part not in (embedding, decoder.layers) and any(True for _ in part.parameters()):  # a norm
+        elif part not in (embedding, decoder.layers) and has_parameters(part):  # a norm
             quicken(part, family or Family())
             if sequence_parallel:
                 sum_gradients(part, mesh)

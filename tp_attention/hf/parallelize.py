@@ -9,14 +9,12 @@ from ..kernels.cpu import linear
 from ..parallel.agreement import agree
 from ..parallel.block import Block
 from ..parallel.drift import watch
-from ..parallel.heads import plan_heads
 from ..parallel.inventory import entries
 from ..parallel.layers import ParallelLinear
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import mesh_of
 from ..parallel.shards import Sharded
-from .layout import heads_of
-from .model import check_model, is_sharded, shard_model
+from .model import is_sharded, shard_model
 from .multimodal import WRAPPERS, keep_text_model
 from .probe import admit
 
@@ -50,8 +48,6 @@ def _shard(module: nn.Module, mesh: Mesh, sequence_parallel: bool) -> int:
     if isinstance(module, PreTrainedModel) and not _holds_only_our_attention(module):
         if module.config.model_type in WRAPPERS:
             keep_text_model(module)
-        check_model(module)
-        plan_heads(*heads_of(module.config), mesh.tp_size)
         admit(module, mesh, sequence_parallel)
         shard_model(module, mesh, sequence_parallel)
     elif isinstance(module, Sharded):

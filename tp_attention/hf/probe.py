@@ -14,15 +14,17 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from ..inference.sharded_cache import ShardedCache, attentions_of
 from ..parallel.group import CollectiveError
+from ..parallel.heads import plan_heads
 from ..parallel.inventory import by_stored_name, entries
 from ..parallel.mesh import Mesh
 from ..parallel.saving.whole import shares_of
 from ..parallel.sequence import gather_sequence
 from .compat import CACHE
 from .families import is_listed, unsupported
+from .layout import heads_of
 from .logprobs import token_logprobs
 from .miniature import WINDOW, miniature
-from .model import shard_model
+from .model import check_model, shard_model
 
 TOLERANCE = 3e-4  # of a tensor's norm, in float32
 _LENGTH, _PADDING = 2 * WINDOW + 3, 2
@@ -33,6 +35,8 @@ def admit(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
     """Raise a ValueError on every rank unless the architecture of `model` shards exactly. Every rank must call it."""
     if is_listed(model.config):
         return
+    check_model(model)
+    plan_heads(*heads_of(model.config), mesh.tp_size)
     kind = type(model if hasattr(model, "lm_head") else model.base_model)
     mesh = Mesh() if mesh.tp.is_silent else mesh
     for seed in range(2):  # rounding can tip a router's choice, but not twice

@@ -15,14 +15,10 @@ from .model import check_model, shard_model
 
 
 def skeleton(
-    config: PretrainedConfig,
-    mesh: Mesh,
-    dtype: torch.dtype | str | None,
-    sequence_parallel: bool = False,
-    model_class: Any = None,
+    config: PretrainedConfig, mesh: Mesh, dtype: torch.dtype | str | None, model_class: Any = None
 ) -> PreTrainedModel:
     """The sharded model. Whoever gives it weights must `admit` it."""
-    shard_model(model := whole_skeleton(config, dtype, model_class), mesh, sequence_parallel)
+    shard_model(model := whole_skeleton(config, dtype, model_class), mesh, sequence_parallel=False)
     return model
 
 

@@ -18,7 +18,7 @@ from ...parallel.replicas import sum_gradients
 from ...parallel.sequence import enter
 from ..compat import CACHE
 from ..layers import FullWidthNorm, Stock
-from ..layout import ATTENTION_OUTPUTS, heads_of, output_of, settings_at
+from ..layout import ATTENTION_OUTPUTS, has_parameters, heads_of, output_of, settings_at
 from .base import Hosted, HostedBlock, Overlay
 from .rotary import LengthRope
 
@@ -71,7 +71,7 @@ class HostedAttention(HostedBlock, CausalBlock):
         q, kv = zip(*self.plan, strict=True)
         self.heads = HeadShare(self.plan, mesh.tp, mesh.holders_of(kv))
         for name, child in list(self.named_children()):
-            if name not in linears and any(True for _ in child.parameters()):
+            if name not in linears and has_parameters(child):
                 setattr(self, name, self._norm(name, child, mesh))
         if own := {name: each for name, each in self._parameters.items() if each is not None}:  # sinks, say
             widths = {name: len(self._by_head(name, len(each))[0]) // len(q[0]) for name, each in own.items()}

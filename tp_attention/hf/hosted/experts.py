@@ -9,7 +9,7 @@ from ...parallel.layers import added_once
 from ...parallel.mesh import Mesh
 from ...parallel.sequence import computed_in, enter, leave
 from ..layers import Stock
-from ..layout import MLP_OUTPUTS, output_of
+from ..layout import MLP_OUTPUTS, has_parameters, output_of
 from .base import Hosted, HostedBlock, Overlay
 from .mlp import HostedMLP
 
@@ -28,7 +28,7 @@ class ExpertBlock(HostedBlock):
                 self.experts = Experts(child, mesh)
             elif output_of(child, MLP_OUTPUTS):
                 setattr(self, name, HostedMLP(child, mesh, is_expert=True))
-            elif any(True for _ in child.parameters()):
+            elif has_parameters(child):
                 self._routers.append(name)
 
     def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor | tuple:

@@ -6,7 +6,7 @@ from ...kernels.cpu import linear
 from ...parallel.mesh import Mesh
 from ...parallel.replicas import sum_gradients
 from ...parallel.sequence import enter
-from ..layout import MLP_OUTPUTS, output_of
+from ..layout import MLP_OUTPUTS, has_parameters, output_of
 from .base import HostedBlock
 
 
@@ -18,7 +18,7 @@ class HostedMLP(HostedBlock):
         for name, child in list(self.named_children()):
             if type(child) is nn.Linear and child.out_features == 2 * width:
                 self.unfuse(name, {"gate_proj": width, "up_proj": width})
-            elif not isinstance(child, nn.Linear) and any(True for _ in child.parameters()):  # a learned activation
+            elif not isinstance(child, nn.Linear) and has_parameters(child):  # a learned activation
                 sum_gradients(child, mesh)
         linears = [name for name, child in self.named_children() if isinstance(child, nn.Linear)]
         self.input_names = tuple(name for name in linears if name != self.output_name)
