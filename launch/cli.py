@@ -55,6 +55,8 @@ def build_parser() -> argparse.ArgumentParser:
         add = commands.add_parser(name, help=summary, description=summary).add_argument
         if name not in ("export", "data"):
             add("--tp", type=count, help="ranks that share the model (default: all of a launcher's, or 1)")
+        if name in ("generate", "train", "plan", "verify"):
+            add("--cp", type=count, help="TP groups that share the tokens of each sequence (default: 1)")
         add("--json", action="store_true", help="print the result as JSON")
         if has_ranks:
             add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
@@ -116,8 +118,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("--shape", choices=SHAPES)
     for flag in ("heads", "kv-heads", "head-dim", "layers", "hidden-size", "mlp-size", "vocab-size"):
         add(f"--{flag}", type=count)
+    add("--train", nargs="*", metavar="ARG", help="plan training: optionally train's YAML file, and any key=value")
+    add("--dp", type=count, help="replicas, for --train")
     add("--context", type=count, help="tokens per row (default: the model's trained length)")
-    add("--batch", type=count, default=1)
+    add("--batch", type=count, help="rows at a time (default: 1)")
     add("--gpu-memory", type=_size, default="80GiB", help="default: 80GiB")
     add_dtypes(add, "the checkpoint's, or bfloat16")
 
@@ -143,6 +147,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     args, rest = parser.parse_known_args([arg for arg in argv if not re.fullmatch(r"--local[_-]rank=\d+", arg)])
     if args.command in ("train", "data") and not any(arg.startswith("-") for arg in rest):
         args.overrides += rest  # those after a flag
+    elif getattr(args, "train", None) is not None and not any(arg.startswith("-") for arg in rest):
+        args.train += rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return args

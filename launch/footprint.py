@@ -21,11 +21,11 @@ from .ranks import Layout, host_memory
 
 class Footprint:
     def __init__(
-        self, config: PretrainedConfig, tp: int, dtype: torch.dtype, kv_dtype: torch.dtype, batch: int = 1
+        self, config: PretrainedConfig, tp: int, dtype: torch.dtype, kv_dtype: torch.dtype, batch: int = 1, cp: int = 1
     ) -> None:
         model = skeleton(config, Mesh(tp), dtype)
         self.config, self.tp, self.dtype, self.kv_dtype, self.batch = config, tp, dtype, kv_dtype, batch
-        self.attentions = attentions_of(model)
+        self.attentions, self.cp = attentions_of(model), cp
         self.shape = self.attentions[0].cache_shape()
         self.plan = self.shape.heads.plan
         self._norms = sum(isinstance(module, FullWidthNorm) for module in model.modules())
@@ -44,20 +44,23 @@ class Footprint:
         return self._holders[self.plan[rank].kv]
 
     def cache(self, rank: int, tokens: int) -> int:
-        slots = sum(n * slots_needed(tokens, window, len(self.holders(rank))) for window, n in self._windows.items())
+        ranks = len(self.holders(rank)) * self.cp
+        slots = sum(n * slots_needed(tokens, window, ranks) for window, n in self._windows.items())
         return self.batch * len(self.plan[rank].kv) * slots * self.shape.token_bytes(self.kv_dtype)
 
     def sent(self, rank: int, tokens: int) -> int:
         """What this rank hands to collectives in one decode step."""
-        if self.tp == 1:
-            return 0
-        config, size, holders = self.config, self.dtype.itemsize, self.holders(rank)
-        total = (config.hidden_size + -(-config.vocab_size // self.tp)) * size  # the embedding and the logits
-        total += self._blocks * config.hidden_size * size + 4 * self._norms
+        config, size, holders, total = self.config, self.dtype.itemsize, self.holders(rank), 0
+        if self.tp > 1:
+            total += (config.hidden_size + -(-config.vocab_size // self.tp)) * size  # the embedding and the logits
+            total += self._blocks * config.hidden_size * size + 4 * self._norms
         widest, keys = max(map(len, holders)), self.shape.head_dim
-        for each in self.attentions:
-            if len(holders) > 1 and not (each.window and each.window < tokens):  # queries out, float32 results back
-                total += widest * (keys * size + len(holders) * ((self.shape.latent or keys) + 1) * 4)
+        result = ((self.shape.latent or keys) + 1) * 4  # of one head, in float32
+        dealt = sum(n for window, n in self._windows.items() if not (window and window < tokens))
+        if len(holders) > 1:  # queries out, and results back
+            total += dealt * widest * (keys * size + len(holders) * result)
+        if self.cp > 1:
+            total += dealt * len(self.plan[rank].q) * result + config.hidden_size * size
         return total * self.batch
 
     def longest_context(self, memory: int) -> int | None:
@@ -72,11 +75,11 @@ class Footprint:
 
     def check_fits(self, layout: Layout, tokens: int = 0, advice: str = "more ranks") -> None:
         """Refuse weights and a cache that exceed the machine, whatever else a job needs."""
-        needs = [(self.weights[rank], self.cache(rank, tokens)) for rank in range(layout.tp)]
+        needs = [(self.weights[rank], self.cache(rank, tokens)) for rank in range(layout.tp)] * layout.cp
         if layout.device == "cuda":
             (weights, cache), memory = max(needs, key=sum), torch.cuda.get_device_properties(0).total_memory
         else:  # the ranks of a host share its memory
-            here = int(os.environ.get("LOCAL_WORLD_SIZE", layout.tp))
+            here = int(os.environ.get("LOCAL_WORLD_SIZE", len(needs)))
             (weights, cache), memory = map(sum, zip(*needs[:here], strict=True)), host_memory()
         if weights + cache > memory:
             what = f"a cache of {tokens} tokens ({readable(cache)}) and " * bool(tokens)

@@ -32,7 +32,7 @@ def run(args: Namespace) -> int:
         return prompt_file.run(args)
     if args.output or args.n > 1 or (args.dp or 1) > 1:
         raise ValueError("--output, --n and --dp go with --prompts")
-    layout = choose_layout(args.tp, 1, args.device, args.timeout)
+    layout = choose_layout(args.tp, 1, args.device, args.timeout, args.cp)
     if is_launched():
         return run_on_ranks(layout, _prepare_and_generate, args, layout)
     return run_on_ranks(layout, _generate, prepare(args, layout, read_prompt(args)))

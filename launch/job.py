@@ -82,7 +82,7 @@ def fitting_dtypes(
     """Of the weights and of the cache. Refuses them if they leave no room for `capacity` tokens."""
     dtype, kv_dtype = dtypes(args, default_dtype(config, layout.device))
     advice = "a lower --max-new-tokens, --kv-dtype fp8 or more ranks"
-    Footprint(config, layout.tp, dtype, kv_dtype).check_fits(layout, capacity, advice)
+    Footprint(config, layout.tp, dtype, kv_dtype, cp=layout.cp).check_fits(layout, capacity, advice)
     return dtype, kv_dtype
 
 

@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 from collections import Counter
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from transformers import PretrainedConfig
 from ..hf.layout import heads_of
 from ..hf.loading import check_sizes
 from ..parallel.heads import plan_heads
+from . import plan_training
 from .footprint import Footprint, readable
 from .models import dtypes, model_or_shape
 from .shapes import SHAPES
@@ -21,20 +22,25 @@ from .table import table
 
 
 def run(args: Namespace) -> int:
-    tp = args.tp or 1
+    if args.train is not None:
+        return plan_training.run(args, partial(_config, args))
+    if args.dp:
+        raise ValueError("--dp goes with --train; in inference every replica holds the same")
+    tp, cp, batch = args.tp or 1, args.cp or 1, args.batch or 1
     config = _config(args, tp)
     dtype, kv_dtype = dtypes(args, config.dtype or torch.bfloat16)
     context = args.context or config.max_position_embeddings
-    footprint = Footprint(config, tp, dtype, kv_dtype, args.batch)
+    footprint = Footprint(config, tp, dtype, kv_dtype, batch, cp)
     longest = footprint.longest_context(args.gpu_memory)
     result = {
         "tp": tp,
+        "cp": cp,
         "heads": config.num_attention_heads,
         "kv_heads": heads_of(config)[1],
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
         "context": context,
-        "batch": args.batch,
+        "batch": batch,
         "dtype": str(dtype).removeprefix("torch."),
         "kv_dtype": str(kv_dtype).removeprefix("torch."),
         "gpu_memory": args.gpu_memory,
@@ -108,6 +114,8 @@ def _report(plan: dict[str, Any]) -> str:
         table(rows),
         f"\nLongest context in {readable(plan['gpu_memory'])} on the fullest rank, activations aside: {longest}",
     ]
+    if plan["cp"] > 1:
+        lines.append(f"Each of the {plan['cp']} TP groups holds this much.")
     if plan["longest_context"] == 0:
         lines.append("The weights alone do not fit.")
     if fewer := plan["better_tp"]["same_cache"]:

@@ -39,10 +39,14 @@ class Layout:
     dp: int
     device: str
     timeout: float
+    cp: int = 1
 
     @property
     def size(self) -> int:
-        return self.tp * self.dp
+        return self.tp * self.cp * self.dp
+
+    def join(self) -> Mesh:
+        return init(self.tp, self.timeout, cp=self.cp, device=self.device)
 
 
 def is_launched() -> bool:
@@ -57,27 +61,31 @@ def host_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def choose_layout(tp: int | None, dp: int | None, device: str | None, timeout: float) -> Layout:
+def choose_layout(tp: int | None, dp: int | None, device: str | None, timeout: float, cp: int | None = None) -> Layout:
     """Fill in and check the layout, before any rank starts."""
+    cp = cp or 1
+    times_cp = f" × cp={cp}" * (cp > 1)
     if is_launched():
         size = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
-        tp = tp or max(1, size // (dp or 1))
-        if size % tp or (dp and tp * dp != size):
-            raise ValueError(f"tp={tp}{f' × dp={dp}' if dp else ''} does not fit the {size} ranks that were started")
-        dp, here = size // tp, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        tp = tp or max(1, size // (cp * (dp or 1)))
+        if size % (tp * cp) or (dp and tp * cp * dp != size):
+            raise ValueError(
+                f"tp={tp}{times_cp}{f' × dp={dp}' if dp else ''} does not fit the {size} ranks that were started"
+            )
+        dp, here = size // (tp * cp), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     else:
         tp, dp = tp or 1, dp or 1
-        here, most = tp * dp, min(MOST_RANKS, host_memory() // _RANK_BYTES)
+        here, most = tp * cp * dp, min(MOST_RANKS, host_memory() // _RANK_BYTES)
         if here > most:
             raise ValueError(
-                f"tp={tp} × dp={dp} is {here} processes, and the command starts at most {most} on this host"
+                f"tp={tp}{times_cp} × dp={dp} is {here} processes, and the command starts at most {most} on this host"
             )
     device = device or ("cuda" if torch.cuda.device_count() else "cpu")
     if device == "cuda" and here > torch.cuda.device_count():
         raise ValueError(
             f"{here} ranks need a GPU each, and this host has {torch.cuda.device_count()}; use fewer, or --device cpu"
         )
-    return Layout(tp, dp, device, timeout)
+    return Layout(tp, dp, device, timeout, cp)
 
 
 def run_on_ranks(layout: Layout, work: Callable[..., int | None], *args: object) -> int:
@@ -172,7 +180,7 @@ def _be_a_rank(layout: Layout, work: Callable[..., int | None], args: tuple) -> 
     quieten_libraries()
     mesh = None
     try:
-        mesh = init(layout.tp, layout.timeout, device=layout.device)
+        mesh = layout.join()
         return work(mesh, *args) or 0
     except KeyboardInterrupt:
         os._exit(130)

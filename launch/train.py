@@ -29,7 +29,9 @@ _PATHS = ("model", "tokenizer", "data", "eval_data", "output", "deepspeed", "giv
 
 def run(args: Namespace) -> int:
     settings = read_settings(args.config, args.overrides)
-    layout = choose_layout(args.tp or settings.tp, args.dp or settings.dp, args.device, args.timeout)
+    layout = choose_layout(
+        args.tp or settings.tp, args.dp or settings.dp, args.device, args.timeout, args.cp or settings.cp
+    )
     return run_on_ranks(layout, work, settings, prepare(settings, layout), args.json)
 
 

@@ -31,7 +31,7 @@ MISMATCH = 3  # the exit status
 
 
 def run(args: Namespace) -> int:
-    layout = choose_layout(args.tp, None, args.device, args.timeout)
+    layout = choose_layout(args.tp, None, args.device, args.timeout, args.cp)
     if args.model:
         checked_config(args.model, layout.tp)
         fetch_weights(args.model)
@@ -74,7 +74,8 @@ def verify(mesh: Mesh, name: str | None, as_json: bool) -> int:
         limit = f"of the largest value; at most {TOLERANCE:g}"
         rows = [["logits", f"{logit_error:.1e}", limit], ["gradients", f"{gradient_error:.1e}", limit]]
         print(table([*rows, ["greedy tokens", int(differing), f"of {tokens.numel()} differ"]]))
-        print(f"{'OK' if ok else 'MISMATCH'} at tp={mesh.tp_size} on {mesh.device.type}")
+        layout = f"tp={mesh.tp_size}" + f", cp={mesh.cp_size}" * (mesh.cp_size > 1)
+        print(f"{'OK' if ok else 'MISMATCH'} at {layout} on {mesh.device.type}")
     return 0 if ok else MISMATCH
 
 

@@ -22,6 +22,7 @@ class Block(Sharded):
 
     input_names: tuple[str, ...]
     output_name: str
+    runs_in_pieces = False  # whether one call of it may call its projections any number of times
     stored_as: Mapping[str, str] = {}  # for each projection that checkpoints hold as a part of another, that one's name
 
     def shard_projections(self, mesh: Mesh, slices: Sequence[tuple[range, ...] | None], matmul: Matmul) -> None:

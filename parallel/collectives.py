@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .group import Group
 
+_AT_ONCE = 1 << 23  # elements
+
 
 def pad_to(x: Tensor, dim: int, size: int) -> Tensor:
     """Append zeros along `dim`: collectives need equal sizes."""
@@ -35,7 +37,10 @@ class _Pair(torch.autograd.Function):
         return ctx.back(gradient), None, None
 
 
-def _pair(x: Tensor, group: Group, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
+def paired(
+    x: Tensor, group: Group, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`forward(x)`, whose gradient goes through `backward`."""
     if group.size == 1:
         return x
     return _Pair.apply(x, forward, backward) if x.requires_grad and torch.is_grad_enabled() else forward(x)
@@ -43,35 +48,50 @@ def _pair(x: Tensor, group: Group, forward: Callable[[Tensor], Tensor], backward
 
 def sum_gradient(x: Tensor, group: Group) -> Tensor:
     """`x` is the same on all ranks and each uses it for its own share: identity, and an all-reduce in backward."""
-    return _pair(x, group, lambda x: x, lambda gradient: group.all_reduce(gradient))
+    return paired(x, group, lambda x: x, lambda gradient: group.all_reduce(gradient))
 
 
 def share_gradient(x: Tensor, group: Group) -> Tensor:
     """Each rank will get the whole gradient of `x`, where a `sum_gradient` before it expects terms: pass on a share."""
-    return _pair(x, group, lambda x: x, lambda gradient: gradient / group.size)
+    return paired(x, group, lambda x: x, lambda gradient: gradient / group.size)
 
 
 def sum_partials(x: Tensor, group: Group) -> Tensor:
     """Add up partial results, consuming `x`. All ranks go on alike, so the gradient passes unchanged."""
     in_place = not x.requires_grad
-    return _pair(x, group, lambda x: group.all_reduce(x, in_place), lambda gradient: gradient)
+    return paired(x, group, lambda x: group.all_reduce(x, in_place), lambda gradient: gradient)
 
 
 def sum_statistic(x: Tensor, group: Group) -> Tensor:
     """Add up a statistic that each rank then applies to its own share: an all-reduce both ways."""
-    return _pair(x, group, lambda x: group.all_reduce(x), lambda gradient: group.all_reduce(gradient))
+    return paired(x, group, lambda x: group.all_reduce(x), lambda gradient: group.all_reduce(gradient))
 
 
 def gather_slices(x: Tensor, group: Group, dim: int, slices: Sequence[range]) -> Tensor:
     """Join the ranks' slices of `dim`. All ranks go on alike, so each keeps its slice of the gradient."""
     own = slices[group.rank]
-    return _pair(x, group, lambda x: concatenate(x, group, dim, slices), lambda g: g.narrow(dim, own.start, len(own)))
+    return paired(x, group, lambda x: concatenate(x, group, dim, slices), lambda g: g.narrow(dim, own.start, len(own)))
+
+
+def gather_columns(x: Tensor, group: Group, slices: Sequence[range]) -> Tensor:
+    """`gather_slices` of the last dimension. A few rows travel at a time, so that no second copy of them all exists."""
+    own, size = slices[group.rank], max(1, _AT_ONCE // slices[-1].stop)
+    if torch.compiler.is_compiling() or x.numel() <= size * len(own):
+        return gather_slices(x, group, -1, slices)
+
+    def gather(x: Tensor) -> Tensor:
+        whole = x.new_empty(*x.shape[:-1], slices[-1].stop)
+        for target, rows in zip(*(each.flatten(0, -2).split(size) for each in (whole, x)), strict=True):
+            target.copy_(concatenate(rows, group, 1, slices))
+        return whole
+
+    return paired(x, group, gather, lambda gradient: gradient[..., own.start : own.stop])
 
 
 def keep_slice(x: Tensor, group: Group, dim: int, slices: Sequence[range]) -> Tensor:
     """The inverse of `gather_slices`: keep this rank's slice, and gather the gradient."""
     own = slices[group.rank]
-    return _pair(
+    return paired(
         x, group, lambda x: x.narrow(dim, own.start, len(own)).clone(), lambda g: concatenate(g, group, dim, slices)
     )
 
@@ -97,17 +117,17 @@ def whole_sequence(part: Tensor, group: Group, length: int) -> Tensor:
 def split_tokens(x: Tensor, group: Group) -> Tensor:
     """From replicated to sequence-parallel: keep a part, and gather the gradient."""
     length = x.shape[1]
-    return _pair(x, group, lambda x: _own_part(x, group), lambda g: whole_sequence(g, group, length))
+    return paired(x, group, lambda x: _own_part(x, group), lambda g: whole_sequence(g, group, length))
 
 
 def gather_tokens(part: Tensor, group: Group, length: int) -> Tensor:
     """From sequence-parallel to replicated: gather, and keep a part of the gradient."""
-    return _pair(part, group, lambda x: whole_sequence(x, group, length), lambda g: _own_part(g, group))
+    return paired(part, group, lambda x: whole_sequence(x, group, length), lambda g: _own_part(g, group))
 
 
 def gather_for_shares(part: Tensor, group: Group, length: int) -> Tensor:
     """`sum_gradient` under sequence parallelism: all-gather, and a reduce-scatter in backward."""
-    return _pair(
+    return paired(
         part, group, lambda x: whole_sequence(x, group, length), lambda g: group.reduce_scatter(_cut_sequence(g, group))
     )
 
@@ -115,6 +135,6 @@ def gather_for_shares(part: Tensor, group: Group, length: int) -> Tensor:
 def scatter_partials(x: Tensor, group: Group) -> Tensor:
     """`sum_partials` under sequence parallelism: reduce-scatter, and an all-gather in backward."""
     length = x.shape[1]
-    return _pair(
+    return paired(
         x, group, lambda x: group.reduce_scatter(_cut_sequence(x, group)), lambda g: whole_sequence(g, group, length)
     )

@@ -27,7 +27,7 @@ def is_training(model: nn.Module) -> bool:
 
 def watch(model: nn.Module) -> None:
     """For a model of the user's own, whose `forward` we do not wrap."""
-    if not state_of(model).mesh.tp.is_silent and _before_forward not in model._forward_pre_hooks.values():
+    if not state_of(model).mesh.cp_tp.is_silent and _before_forward not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_before_forward)
 
 
@@ -39,7 +39,7 @@ def _before_forward(model: nn.Module, _: object) -> None:
 def count_pass(model: nn.Module, state: ModelState) -> None:
     """Compare the ranks before training passes 1, 2, 4, 8, ... Any other pass only counts."""
     number, mesh = state.training_passes + 1, state.mesh
-    if not (number & (number - 1) or mesh.tp.is_silent):
+    if not (number & (number - 1) or mesh.cp_tp.is_silent):
         ranks = mesh.tp.gather_objects(own := _samples(model, state.engine_access or Access(), mesh))
         state.first_samples = state.first_samples or {name: sample.values for name, sample in own.items()}
         _refuse_equal_shards(ranks)
@@ -68,7 +68,7 @@ def _samples(model: nn.Module, access: Access, mesh: Mesh) -> dict[str, _Sample]
             if not parameter.is_meta and (values := access.stored(parameter).flatten()).numel():
                 values = values[:: len(values) // _SAMPLE | 1].to("cpu", torch.float32, copy=True)
                 # Three or more replicas add up their gradients in an order that can differ between TP ranks.
-                rounding = torch.finfo(parameter.dtype if mesh.dp_size > 2 else torch.float32).eps ** 0.5
+                rounding = torch.finfo(parameter.dtype if mesh.dp_cp.size > 2 else torch.float32).eps ** 0.5
                 samples[f"{path}.{name}".lstrip(".")] = _Sample(
                     shard.own if shard else None, values, max(rounding, 3e-4)
                 )

@@ -19,6 +19,7 @@ class HeadShare(NamedTuple):
     plan: tuple[RankHeads, ...]  # by TP rank
     tp: Group
     kv_ranks: Group  # the ranks that hold this rank's KV heads
+    cp: Group  # and those of other TP groups, which hold the same query heads too
 
     @property
     def q(self) -> range:

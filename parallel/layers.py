@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .collectives import gather_slices, sum_gradient, sum_partials
+from .collectives import gather_columns, sum_gradient, sum_partials
 from .mesh import Mesh
 from .sequence import Gathered, enter, lean_linear, leave
 from .shards import Sharded
@@ -96,7 +96,7 @@ class ColumnParallelLinear(ParallelLinear):
         bias = None if self.bias is None else sum_gradient(self.bias, self.holders)
         y = self._multiply(x, sum_gradient(self.weight, self.holders), bias, gathered)
         if self.gather_output and self.shards and not keep_split:
-            return gather_slices(y, self.mesh.tp, -1, self.shards["weight"].slices)
+            return gather_columns(y, self.mesh.tp, self.shards["weight"].slices)
         return y
 
 

@@ -18,7 +18,7 @@ from .transports import peer_memory
 from .transports.process_group import ProcessGroupTransport
 from .transports.shared_memory import SharedMemory
 
-Axis = Literal["dp", "tp"]
+Axis = Literal["dp", "cp", "tp"]
 
 
 class Graph(Protocol):
@@ -26,7 +26,8 @@ class Graph(Protocol):
 
 
 class Mesh:
-    """Ranks on a grid of named axes. Along "tp" they are adjacent and share a model; along "dp" they read other data.
+    """Ranks on a grid of named axes. Along "tp" they are adjacent and share the weights; along "cp" they share the
+    tokens of a row; along "dp" they read other data.
 
     Made by `init`. `Mesh()` is one rank. With sizes and no `store` it stands for one rank of a layout without
     communicating, which is how shapes are planned and one rank's share is timed.
@@ -38,13 +39,14 @@ class Mesh:
         dp_size: int = 1,
         rank: int = 0,
         *,
+        cp_size: int = 1,
         device: torch.device | str = "cpu",
         store: dist.Store | None = None,
         timeout: float = 600,
         check: bool = False,
         shared_memory: bool = True,
     ) -> None:
-        self.axes: dict[Axis, int] = {"dp": dp_size, "tp": tp_size}  # outermost first
+        self.axes: dict[Axis, int] = {"dp": dp_size, "cp": cp_size, "tp": tp_size}  # outermost first
         self.rank, self.size = rank, math.prod(self.axes.values())
         self.device, self.store, self.timeout, self.check = torch.device(device), store, timeout, check
         self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()  # CUDA graphs that hold this mesh's communicators
@@ -52,13 +54,18 @@ class Mesh:
         self._groups: dict[tuple, Group] = {}
         self.world, self.tp, self.dp = self.group(*self.axes), self.group("tp"), self.group("dp")
         self.tp_rank, self.tp_size, self.dp_rank, self.dp_size = self.tp.rank, tp_size, self.dp.rank, dp_size
+        self.cp = self.group("cp") if cp_size > 1 else Group((rank,))
+        self.cp_rank, self.cp_size = self.cp.rank, cp_size
+        self.cp_tp = self.group("cp", "tp")  # a replica: they read the same data and draw the same random numbers
+        self.dp_cp = self.group("dp", "cp")  # they hold the same shards, and average their gradients
         self.world_host, self.tp_host = self.world, self.tp  # other names for the same: every group takes CPU tensors
         if store is not None:  # a store can outlive a mesh, and its keys with it
             self.store = dist.PrefixStore(self.world.gather_objects(uuid.uuid4().hex)[0], store)
             self._connect_peers()
 
     def __repr__(self) -> str:
-        return f"Mesh(tp={self.tp_rank}/{self.tp_size}, dp={self.dp_rank}/{self.dp_size}, device={self.device})"
+        cp = f"cp={self.cp_rank}/{self.cp_size}, " * (self.cp_size > 1)
+        return f"Mesh(tp={self.tp_rank}/{self.tp_size}, {cp}dp={self.dp_rank}/{self.dp_size}, device={self.device})"
 
     def __deepcopy__(self, memo: dict) -> "Mesh":
         return self

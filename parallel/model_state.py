@@ -47,6 +47,7 @@ class ModelState:
     mesh: Mesh
     engine_access: Access | None = None  # set once DeepSpeed holds the parameters
     sequence_parallel: bool = False
+    is_fully_sharded: bool = False  # by `data_parallel`
     refills_cache: bool = False  # as in its `Family`
     training_passes: int = 0
     first_samples: dict[str, Tensor] = field(default_factory=dict)  # of the weights, to tell how far they have moved

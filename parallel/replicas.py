@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import unserializable_hook
 
 from .collectives import sum_gradient
 from .group import Group
@@ -54,3 +56,29 @@ def sum_gradients(module: Module, mesh: Mesh) -> Module:
 
 def sums_gradients(module: nn.Module) -> bool:
     return isinstance(module.forward, _SummingForward)
+
+
+@dataclass(eq=False)
+class _Average:
+    group: Group
+
+    def __call__(self, gradient: torch.Tensor) -> torch.Tensor:
+        return self.group.all_reduce(gradient).div_(self.group.size)
+
+
+@torch.compiler.disable
+def average_over_cp(module: nn.Module, mesh: Mesh, is_wrapped: bool = False) -> None:
+    """Before a pass in which `module` sees only this rank's tokens: see to it that its gradients get averaged.
+
+    DDP, FSDP2 and ZeRO do that. Where none is known to, each parameter does it in backward; twice does no harm.
+    """
+    if not torch.is_grad_enabled():
+        return
+    is_wrapped |= DistributedDataParallel._get_active_ddp_module() is not None
+    for parameter in module.parameters():
+        hooks = parameter._backward_hooks or {}
+        ours = [key for key, hook in hooks.items() if isinstance(hook, _Average)]
+        if is_wrapped and ours:
+            del hooks[ours[0]]
+        elif not (is_wrapped or ours) and parameter.requires_grad:
+            parameter.register_hook(unserializable_hook(_Average(mesh.cp)))

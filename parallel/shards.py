@@ -91,7 +91,7 @@ class Sharded(nn.Module):
 
         One may have several `sections` that are cut alike, or a `width` of several elements for each that they count.
         """
-        if not mesh.tp.is_silent:
+        if not mesh.cp_tp.is_silent:
             watch_for_wrappers()
         shards = {}
         for name, dim in dims.items():

@@ -7,6 +7,7 @@ import sys
 import time
 import uuid
 from datetime import timedelta
+from numbers import Integral
 
 import torch
 import torch.distributed as dist
@@ -19,21 +20,26 @@ def init(
     tp: int | None = None,
     timeout: float = 600,
     *,
+    cp: int = 1,
     check: bool = False,
     device: torch.device | str | None = None,
     shared_memory: bool = True,
 ) -> Mesh:
     """Join the launcher's ranks, or the existing process group. Every rank must call it.
 
-    `tp` ranks (default: all) share a model, and the rest is data parallelism. `timeout` bounds every wait for other
-    ranks, in seconds. `check` compares the ranks' inputs at every call. `shared_memory=False` keeps CPU ranks on gloo.
-    Afterwards the ranks of a TP group draw the same random numbers.
+    `tp` ranks (default: all that `cp` leaves) share the weights, `cp` such groups share the tokens of each row, and
+    the rest is data parallelism. `timeout` bounds every wait for other ranks, in seconds. `check` compares the ranks'
+    inputs at every call. `shared_memory=False` keeps CPU ranks on gloo. Afterwards the `tp` × `cp` ranks of a replica
+    draw the same random numbers.
     """
     joined = dist.is_initialized()
     size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))
-    tp = size if tp is None else tp
-    if tp < 1 or size % tp:
-        raise ValueError(f"tp={tp} does not divide the {size} ranks that were started; start a multiple of it")
+    if not isinstance(cp, Integral) or cp < 1:
+        raise ValueError(f"cp must be a whole number from 1 up, got {cp!r}")
+    tp = max(1, size // cp) if tp is None else tp
+    if tp < 1 or size % (tp * cp):
+        asked = f"tp={tp}" + f" × cp={cp}" * (cp > 1)
+        raise ValueError(f"{asked} does not divide the {size} ranks that were started; start a multiple of it")
     if not (joined or "WORLD_SIZE" in os.environ):
         return Mesh(device=choose_device(device, dist.HashStore(), 0, 1), timeout=timeout, check=check)
 
@@ -48,10 +54,11 @@ def init(
         backend, limit = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     mesh = Mesh(
-        tp, size // tp, rank, device=device, store=store, timeout=timeout, check=check, shared_memory=shared_memory
-    )
+        tp, size // (tp * cp), rank, cp_size=cp, device=device, store=store, timeout=timeout, check=check,
+        shared_memory=shared_memory,
+    )  # fmt: skip
     atexit.register(_close_at_exit, mesh)
-    share_rng(mesh.tp, device)
+    share_rng(mesh.cp_tp, device)
     return mesh
 
 

@@ -16,24 +16,25 @@ from .model_state import Access, access_to, mesh_of, state_of
 
 
 def data_parallel(model: nn.Module, mesh: Mesh, shard: bool = False) -> nn.Module:
-    """Average gradients over the DP group with DDP, or with FSDP2 (in place) if `shard`. Every rank must call it.
+    """Average gradients over the DP and CP ranks with DDP, or with FSDP2 (in place) if `shard`.
 
-    Either way all replicas start from the first one's weights. Build the optimizer afterwards.
+    Every rank must call it. All replicas start from the first one's weights. Build the optimizer afterwards.
     """
     state_of(model).mesh = mesh
     if mesh.store is None:
         return model
     if not shard:
-        replicas = mesh.dp.process_group(next(model.parameters()).device)
+        replicas = mesh.dp_cp.process_group(next(model.parameters()).device)
         return DistributedDataParallel(model, process_group=replicas, gradient_as_bucket_view=True)
     for parameter in model.parameters():
-        mesh.dp.broadcast(parameter.detach())
-    replicas = mesh.dp.process_group(mesh.device)
+        mesh.dp_cp.broadcast(parameter.detach())
+    replicas = mesh.dp_cp.process_group(mesh.device)
     assert replicas is not None
     devices = DeviceMesh.from_group(replicas, mesh.device.type)
     for layer in _layers(model):
         fully_shard(layer, mesh=devices)
     fully_shard(model, mesh=devices)
+    state_of(model).is_fully_sharded = True
     return model
 
 
@@ -64,11 +65,11 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     for entry in found:
         if (gradient := entry.tensor.grad) is not None:
             gradients.append(local_part(gradient))
-            if entry.is_owned(mesh) and (isinstance(gradient, DTensor) or not cut_again or mesh.dp_rank == 0):
+            if entry.is_owned(mesh) and (isinstance(gradient, DTensor) or not cut_again or mesh.dp_cp.rank == 0):
                 counted.append(gradients[-1])
     norms = torch._foreach_norm(counted, 2, torch.promote_types(like.dtype, torch.float32))
     square = mesh.tp.all_reduce(torch.stack(list(norms)).square().sum())
-    norm = (mesh.dp.all_reduce(square) if cut_again else square).sqrt()
+    norm = (mesh.dp_cp.all_reduce(square) if cut_again else square).sqrt()
     if gradients:
         torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm

@@ -17,9 +17,12 @@ _NOT_ELEMENTWISE = "lamb lars muon onebit zeroone adafactor muadam musgd shampoo
 
 def check_replicas(wrapper: str, replicas: dist.ProcessGroup | None, mesh: Mesh) -> None:
     """`wrapper` takes the ranks of `replicas`, or else all ranks, to hold the same weights."""
-    if mesh.tp.is_silent:
+    if mesh.cp_tp.is_silent:
         return
-    if len(set(dist.get_process_group_ranks(replicas or dist.group.WORLD)) & set(mesh.tp.ranks)) > 1:
+    ranks = set(dist.get_process_group_ranks(replicas or dist.group.WORLD))
+    if not ranks >= set(mesh.cp.ranks):
+        raise ValueError(f"{wrapper} would not average gradients over the CP ranks {list(mesh.cp.ranks)}. {ADVICE}")
+    if len(ranks & set(mesh.tp.ranks)) > 1:
         raise ValueError(f"{wrapper} would mix up the shards of ranks {list(mesh.tp.ranks)}, which differ. {ADVICE}")
 
 

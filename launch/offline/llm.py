@@ -28,7 +28,7 @@ _TIMEOUT = 600
 
 
 class LLM:
-    """Starts `tp` × `dp` ranks and keeps them until `close`, or the end of a `with` block or of this process.
+    """Starts `tp` × `cp` × `dp` ranks and keeps them until `close`, or the end of a `with` block or of this process.
 
     Under torchrun it joins the ranks there, and every rank must make the same calls. `dtype` defaults to float32 on
     CPU and the checkpoint's on GPU, `adapter` is a LoRA adapter to merge, and `max_tokens` sizes each replica's pool.
@@ -40,13 +40,14 @@ class LLM:
         tp: int = 1,
         dp: int = 1,
         *,
+        cp: int = 1,
         dtype: torch.dtype | str | None = None,
         adapter: str | os.PathLike | None = None,
         max_tokens: int | None = None,
     ) -> None:
         name, adapter = os.fspath(name_or_folder), os.fspath(adapter) if adapter else None
         tp, dp = whole_number(tp, "tp", 1), whole_number(dp, "dp", 1)
-        layout = choose_layout(tp, None if dp == 1 else dp, None, _TIMEOUT)
+        layout = choose_layout(tp, None if dp == 1 else dp, None, _TIMEOUT, whole_number(cp, "cp", 1))
         config, self._tokenizer = checked_config(name, tp), tokenizer_for(name, adapter)
         chosen = (
             getattr(torch, dtype, None) if isinstance(dtype, str) else dtype or default_dtype(config, layout.device)
@@ -55,12 +56,14 @@ class LLM:
             raise ValueError(f"dtype must be one such as torch.bfloat16 or 'float32', got {dtype!r}")
         if max_tokens is not None:
             whole_number(max_tokens, "max_tokens", 1)
-        Footprint(config, tp, chosen, chosen).check_fits(layout, max_tokens or 0, "a lower max_tokens or more ranks")
+        Footprint(config, tp, chosen, chosen, cp=cp).check_fits(
+            layout, max_tokens or 0, "a lower max_tokens or more ranks"
+        )
         fetch_weights(name, adapter)
         setup, self._lock = Setup(name, adapter, chosen, max_tokens=max_tokens), threading.Lock()
         self._ranks: Replica | Workers | None
         if is_launched() or layout.size == 1:
-            self._ranks = Replica(init(tp, _TIMEOUT), setup)
+            self._ranks = Replica(init(tp, _TIMEOUT, cp=cp), setup)
         else:
             self._ranks = Workers(layout, setup)
         self._limits, self._day = self._ranks.limits, self._first(date.today())

@@ -47,7 +47,7 @@ def run(args: Namespace) -> int:
         raise FileNotFoundError(f"--prompts needs a file, which is read twice, and {args.prompts} is none")
     if args.output and Path(args.output).exists() and Path(args.output).samefile(args.prompts):
         raise ValueError("--output is the file of --prompts")
-    layout = choose_layout(args.tp, args.dp, args.device, args.timeout)
+    layout = choose_layout(args.tp, args.dp, args.device, args.timeout, args.cp)
     if is_launched() or layout.size == 1:
         return run_on_ranks(layout, _generate, args, layout)
     return _generate(None, args, layout)

@@ -66,7 +66,7 @@ class Replica:
         return serve(self._engine, share.requests, replace(share.sampling, stops=stops))
 
     def on_any_rank(self, is_so: bool) -> bool:
-        return bool(self.mesh.tp.all_reduce(torch.tensor([float(is_so)], device="cpu")))
+        return bool(self.mesh.cp_tp.all_reduce(torch.tensor([float(is_so)], device="cpu")))
 
     def run(self, call: Call) -> Iterator[Finished]:
         """Where every rank of a launcher makes the same call: each works on its share, and gets all results."""

@@ -18,7 +18,6 @@ from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
 from ...parallel.group import CollectiveError
-from ...parallel.startup import init
 from ..ranks import EXPLAINED, Layout, describe, ending_of, quieten_libraries, started_ranks
 from .replica import Call, Finished, Replica, Setup
 
@@ -62,7 +61,7 @@ class Workers:
         """Every rank gets the same sequence of messages, or none lives on."""
         try:
             for rank, outbox in enumerate(self._outboxes):
-                outbox.put((self._calls, shares[rank // self._layout.tp]))
+                outbox.put((self._calls, shares[rank // (self._layout.tp * self._layout.cp)]))
         except BaseException:
             self.close()
             raise
@@ -124,9 +123,9 @@ def be_a_worker(parent: int) -> NoReturn:
     try:
         layout, setup = inbox.get()
         quieten_libraries()
-        replica = Replica(init(layout.tp, layout.timeout, device=layout.device), setup)
+        replica = Replica(layout.join(), setup)
         connection.send((0, "ready", replica.limits))
-        speaks = replica.mesh.tp_rank == 0
+        speaks = replica.mesh.cp_tp.rank == 0
         while True:
             number, share = inbox.get()
             for finished in replica.work(share) if share else ():

@@ -25,7 +25,7 @@ class TorchEngine:
 
     def __init__(self, model: nn.Module, mesh: Mesh, settings: Settings) -> None:
         self.mesh, self.settings = mesh, settings
-        self.model = data_parallel(model, mesh, shard=settings.fsdp) if mesh.dp_size > 1 else model
+        self.model = data_parallel(model, mesh, shard=settings.fsdp) if mesh.dp_cp.size > 1 else model
         self.optimizer = _adamw(model, settings)
 
     def loss(self, **batch: Tensor | int) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ...hf.call import loss_alone
 from ...parallel.agreement import together
 from ...parallel.mesh import Mesh
 from ...parallel.model_state import access_to
@@ -30,7 +31,7 @@ def train(
 ) -> dict[str, Any]:
     """Go on from `progress` until the last step or a SIGTERM, and return the last step's metrics."""
     engine = (DeepSpeedEngine if settings.deepspeed else TorchEngine)(model.train(), mesh, settings)
-    torch.manual_seed(settings.seed + 1 + mesh.dp_rank)  # dropout: alike within a TP group, and not between them
+    torch.manual_seed(settings.seed + 1 + mesh.dp_rank)  # dropout: alike within a replica, and not between them
     if progress["step"]:
         engine.load(RunFolder(settings.output).checkpoint)
         prune(mesh, settings, progress["step"])  # only now is that checkpoint known to be good
@@ -99,7 +100,8 @@ def evaluate(engine: DeepSpeedEngine | TorchEngine, corpus: Corpus, mesh: Mesh, 
         count += labelled(corpus, rows)
         # A replica without a row still has to take part in gathering sharded parameters.
         (batch,) = micro_batches(corpus, rows + [0] * (mesh.dp_size - len(rows)), mesh, settings, 1)
-        total += float(engine.loss(**batch)) * (mesh.dp_rank < len(rows))
+        with loss_alone():
+            total += float(engine.loss(**batch)) * (mesh.dp_rank < len(rows))
     engine.model.train()
     return add_up(mesh, total)[0] / max(1, count)
 
@@ -120,7 +122,7 @@ def labelled(corpus: Corpus, rows: list[int]) -> int:
 
 def add_up(mesh: Mesh, *numbers: float) -> list[float]:
     """Sums over the replicas."""
-    return (mesh.world.all_reduce(torch.tensor(numbers, dtype=torch.float64)) / mesh.tp_size).tolist()
+    return (mesh.world.all_reduce(torch.tensor(numbers, dtype=torch.float64)) / mesh.cp_tp.size).tolist()
 
 
 def is_due(step: int, every: int, settings: Settings) -> bool:

@@ -42,7 +42,7 @@ def build_model(settings: Settings, mesh: Mesh) -> tuple[PreTrainedModel, dict[s
         model = from_pretrained(settings.model, mesh, dtype, split, model_class=AutoModelForCausalLM, **changes)
         weights = weights_of(model)
     if settings.activation_checkpointing:
-        enable_recomputation(model)
+        enable_recomputation(model, settings.offload_activations)
     model = _add_lora(model, settings)
     trained = sum(math.prod(entry.shape) for entry in entries(model, ties=False) if entry.tensor.requires_grad)
     return model, settings_of(model) | weights | {"number_of_trained_weights": trained}

@@ -55,11 +55,13 @@ class Settings:
     max_grad_norm: float = _from(0, 1.0)
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     tp: int | None = _from(1, None)
+    cp: int | None = _from(1, None)
     dp: int | None = _from(1, None)
     fsdp: bool = False
     deepspeed: str | None = None
     sequence_parallel: bool = False
     activation_checkpointing: bool = False
+    offload_activations: bool = False
     eval_every: int = _from(0, 100)
     save_every: int = _from(0, 100)
     keep_checkpoints: int = _from(1, 1)
@@ -89,10 +91,15 @@ class Settings:
         return self.min_learning_rate + left * (self.learning_rate - self.min_learning_rate)
 
 
-def read_settings(name: str, overrides: list[str], needs_steps: bool = True) -> Settings:
-    path = _locate(name, "the config", SHIPPED)
-    with path.open("rb") as file:
-        given = parse(file.read(MOST_BYTES + 1), str(path))
+def read_settings(
+    name: str | None, overrides: list[str], needs_steps: bool = True, needs_data: bool = True
+) -> Settings:
+    """Without the `name` of a file, they are of no run and serve only to plan one."""
+    path = Path() if name is None else _locate(name, "the config", SHIPPED)
+    given: Any = {}
+    if name is not None:
+        with path.open("rb") as file:
+            given = parse(file.read(MOST_BYTES + 1), str(path))
     if not isinstance(given, dict):
         raise ValueError(f"{path} must hold `key: value` lines")
     for override in overrides:
@@ -111,7 +118,7 @@ def read_settings(name: str, overrides: list[str], needs_steps: bool = True) -> 
         raise ValueError(
             f"unknown key {key!r}; " + (f"did you mean {close[0]!r}?" if close else "see docs/training.md")
         )
-    values = {}
+    values: dict[str, Any] = {"model": "", "data": [], "output": ""} if name is None else {}
     for key, each in known.items():
         if key in given:
             values[key] = value = _convert(key, given[key], each.type)
@@ -119,18 +126,20 @@ def read_settings(name: str, overrides: list[str], needs_steps: bool = True) -> 
             if low is not None and value is not None and not low <= value < below:
                 limit = f"at least {low}" + (f" and below {below}" if below < math.inf else "")
                 raise ValueError(f"{key} must be {limit}, got {given[key]}")
-        elif each.default is MISSING:
+        elif each.default is MISSING and key not in values:
             raise ValueError(f"{path} lacks the key {key!r}")
     settings = Settings(**values)
     settings.given = sorted(values)
     if needs_steps and not (settings.steps or settings.epochs):
         raise ValueError(f"{path} lacks the key 'steps' or 'epochs'")
-    for name in set(settings.trackers) - set(TRACKERS):
-        raise ValueError(f"report_to must be among {', '.join(TRACKERS)}, got {name!r}")
+    for tracker in set(settings.trackers) - set(TRACKERS):
+        raise ValueError(f"report_to must be among {', '.join(TRACKERS)}, got {tracker!r}")
     if settings.batch_size * settings.sequence_length > MOST_TOKENS_A_STEP:
         raise ValueError(f"batch_size × sequence_length must be at most {MOST_TOKENS_A_STEP} tokens")
 
     places = (path.parent, SHIPPED)
+    if not needs_data:
+        settings.data, settings.eval_data = [], None
     settings.data = [source for name in settings.data for source in locate(name, "data", *places)]
     settings.eval_data = [
         each for name in settings.eval_data or () for each in locate(name, "eval_data", *places)
@@ -140,6 +149,10 @@ def read_settings(name: str, overrides: list[str], needs_steps: bool = True) -> 
     if not Path(settings.model).exists() and (path.parent / settings.model).exists():
         settings.model = str(path.parent / settings.model)
     settings.from_scratch |= settings.model.endswith(".json")
+    if settings.offload_activations and not settings.activation_checkpointing:
+        if "activation_checkpointing" in given:
+            raise ValueError("offload_activations moves what activation_checkpointing keeps; set that to true")
+        settings.activation_checkpointing = True
     if settings.fsdp and settings.deepspeed:
         raise ValueError("fsdp and deepspeed both shard the optimizer; set one of them")
     if settings.precision == "float16" and not settings.deepspeed:

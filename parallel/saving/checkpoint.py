@@ -65,7 +65,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
-    """Restore what `save_checkpoint` saved, at any TP × DP, and return its `extra`. Every rank must call it.
+    """Restore what `save_checkpoint` saved, in any layout, and return its `extra`. Every rank must call it.
 
     Nothing changes until every rank has read all of its share.
     """

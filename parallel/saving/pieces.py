@@ -61,7 +61,7 @@ def piece_of(entry: Entry, mesh: Mesh, tensor: Tensor) -> Piece:
     if entry.shard:
         offsets[entry.shard.dim] = entry.shard.own.start
     if is_cut(entry):
-        offsets[0] += mesh.dp_rank * -(-entry.tensor.shape[0] // mesh.dp_size)
+        offsets[0] += mesh.dp_cp.rank * -(-entry.tensor.shape[0] // mesh.dp_cp.size)
     dim, sections = (entry.shard.dim, entry.shard.sections) if entry.shard else (0, 1)
     return Piece(local_part(tensor), tuple(offsets), entry.shape, dim, sections)
 

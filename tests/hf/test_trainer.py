@@ -31,7 +31,7 @@ def accuracy(outputs):
 
 
 def run(mesh, folder, resume=None, **changes):
-    is_ours, model = mesh.store is not None and mesh.tp_size > 1, tiny_model("qwen3", (6, 1), use_cache=False)
+    is_ours, model = mesh.store is not None and mesh.cp_tp.size > 1, tiny_model("qwen3", (6, 1), use_cache=False)
     options = {
         "per_device_train_batch_size": 2 // mesh.dp_size,
         "per_device_eval_batch_size": 2,

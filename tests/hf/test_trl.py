@@ -54,7 +54,7 @@ def train(mesh, folder, output, names, extra=None):
         logs = [row for row in trainer.state.log_history if "grad_norm" in row]
         histories |= {f"{name} {key}": torch.tensor([float(row[key]) for row in logs]) for key in logs[0]}
         histories[f"{name} evaluation"] = torch.tensor(trainer.evaluate()["eval_loss"])
-        assert mesh.size == 1 or len(model.lm_head.weight) < model.config.vocab_size
+        assert mesh.tp_size == 1 or len(model.lm_head.weight) < model.config.vocab_size
     return histories
 
 
@@ -64,11 +64,15 @@ def expected(offline_folder, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "tp", "extra"), [(3, 3, None), (4, 2, None), (4, 2, {"deepspeed": ZERO})], ids=str)
-def test_losses_gradient_norms_and_metrics_match_one_process(ranks, tp, extra, expected, offline_folder, tmp_path):
-    found = run_ranks(ranks, train, offline_folder, tmp_path, RUNS, extra, tp=tp)[-1]
+@pytest.mark.parametrize(
+    ("tp", "cp", "dp", "extra"),
+    [(3, 1, 1, None), (2, 1, 2, None), (2, 1, 2, {"deepspeed": ZERO}), (1, 2, 1, None)],
+    ids=str,
+)
+def test_losses_gradient_norms_and_metrics_match_one_process(tp, cp, dp, extra, expected, offline_folder, tmp_path):
+    found = run_ranks(tp * cp * dp, train, offline_folder, tmp_path, RUNS, extra, tp=tp, cp=cp)[-1]
     # TRL counts the padding there, which depends on the rows that share a device.
-    by_device = "packed num_tokens" if ranks > tp else ()
+    by_device = "packed num_tokens" if dp > 1 else ()
     close(*({name: x for name, x in each.items() if not name.endswith(by_device)} for each in (found, expected)))
 
 

@@ -16,7 +16,7 @@ PLACES = {  # a function, and the call of it that fails
     "loading": ("tp_attention.hf.loading", "load_shares", 1),
     "prefill": ("tp_attention.attention.cached", "prefill", 2),
     "decode": ("tp_attention.attention.cached", "decode", 4),
-    "backward": ("tp_attention.parallel.loss", "_CrossEntropy.backward", 7),
+    "backward": ("tp_attention.parallel.scores", "_Sum.backward", 7),
     "save": ("tp_attention.parallel.saving.pieces", "_Saver.create_local_plan", 2),
 }
 

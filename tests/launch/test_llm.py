@@ -83,6 +83,12 @@ def test_under_a_launcher_every_rank_gets_all_results_and_they_are_one_processs(
     assert shared == [shared[0]] * ranks and shared[0][0] == alone[0]
 
 
+@pytest.mark.slow
+def test_ranks_of_its_own_share_a_pool_by_context_parallelism(offline_folder):
+    with tpa.LLM(offline_folder, dp=2, cp=2, max_tokens=700) as llm:
+        Reference(offline_folder).check(llm)
+
+
 def test_stop_strings_raw_text_and_a_context_that_is_read_once(folder):
     reference = Reference(folder)
     with tpa.LLM(folder) as llm:

@@ -20,14 +20,21 @@ def really(mesh, folder, kv_dtype):
     model = tpa.from_pretrained(folder, mesh, torch.bfloat16)
     cache = tpa.ShardedCache(model, 33, 2, getattr(torch, kv_dtype))
     with traced() as calls:
-        model(tokens(2, 1), past_key_values=cache)
+        model.generate(tokens(2, 1), past_key_values=cache, max_new_tokens=1)
+    calls = [call for call in calls if call[2] != len(torch.get_rng_state())]  # shared once a call
     return [sum(p.nbytes for p in model.parameters()), cache.nbytes, sum(size for _, _, size in calls)]
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "kv_dtype"), [("gemma2", 5, "float8_e4m3fn"), ("olmo2", 3, "bfloat16"), ("llama", 1, "float32")]
+    ("family", "ranks", "cp", "kv_dtype"),
+    [
+        ("gemma2", 5, 1, "float8_e4m3fn"),
+        ("olmo2", 3, 1, "bfloat16"),
+        ("llama", 1, 1, "float32"),
+        ("qwen2", 3, 2, "float32"),
+    ],
 )
-def test_the_plans_bytes_are_what_is_really_allocated_and_sent(family, ranks, kv_dtype, tmp_path):
+def test_the_plans_bytes_are_what_is_really_allocated_and_sent(family, ranks, cp, kv_dtype, tmp_path):
     tiny_model(family).save_pretrained(tmp_path)
     argv = [
         "plan",
@@ -35,6 +42,8 @@ def test_the_plans_bytes_are_what_is_really_allocated_and_sent(family, ranks, kv
         tmp_path,
         "--tp",
         ranks,
+        "--cp",
+        cp,
         "--batch",
         2,
         "--dtype",
@@ -50,7 +59,7 @@ def test_the_plans_bytes_are_what_is_really_allocated_and_sent(family, ranks, kv
         return rows, plan["longest_context"], max(weights + cache for weights, cache, _ in rows)
 
     rows, longest, _ = at(33)
-    assert rows == run_ranks(ranks, really, tmp_path, kv_dtype)
+    assert rows * cp == run_ranks(ranks * cp, really, tmp_path, kv_dtype, cp=cp)
     assert at(longest)[2] <= 2**20 < at(longest + 1)[2]
 
 
@@ -107,3 +116,29 @@ def test_bench_reports_each_work_against_its_floor_and_says_when_it_times_one_sh
     assert floors[3] / floors[2] == pytest.approx(3 * (flops + 16 * 2 * head) / (flops + 2 * head))
     share = command(*argv, "--shard-of", 4, "--kv-dtype", "fp8", target=target).out
     assert "share of 4, without communication" in share
+
+
+def test_a_training_plan_names_a_layout_that_it_then_finds_to_fit():
+    shape = "plan", "--shape", "llama-3-8b", "--json", "--train"
+    plan = command(*shape, "llama-3-8b.yaml").json  # whose data does not exist
+    assert (plan["tp"], plan["context"]) == (8, 8192) and 16e9 < plan["state_bytes"] < plan["peak_bytes"]
+    for best in (plan["best"], plan["best_with_offload"]):
+        keys = [f"{key}={value}" for key, value in best["settings"].items()]
+        again = command(*shape, *keys, "--context", best["longest_context"]).json
+        assert again["longest_context"] == best["longest_context"] > plan["longest_context"]
+        assert again["on_host_bytes"] == best["on_host_bytes"] and 0.89 < again["peak_bytes"] / 80 / 2**30 <= 0.9
+    assert "offload_activations=true" in command("plan", "--train", "--heads", 6, "--cp", 3).out
+    for arguments, cause in [
+        (["--train", "fdsp=true"], "did you mean 'fsdp'"),
+        (["--train", "offload_activations=true", "activation_checkpointing=false"], "set that to true"),
+        (["--dp", 2], "--dp goes with --train"),
+    ]:
+        assert cause in command("plan", "--heads", 6, *arguments).err
+
+
+@pytest.mark.slow
+def test_verify_and_generate_take_cp(offline_folder):
+    assert command("verify", "--cp", 2, "--json", ranks=4).json["ok"]
+    ask = "generate", "--model", offline_folder, "--prompt", "why", "--max-new-tokens", 6, "--json"
+    assert command(*ask, "--cp", 3, ranks=3).json["token_ids"] == command(*ask).json["token_ids"]
+    assert "tp=1 × cp=3 does not fit the 2 ranks" in command(*ask, "--cp", 3, ranks=2).err

@@ -54,6 +54,9 @@ def test_the_first_loss_is_transformers_on_the_replies_alone_and_the_folder_is_w
         "tp=2 sequence_parallel=true activation_checkpointing=true",
         pytest.param("tp=2 fsdp=true", marks=pytest.mark.slow),
         pytest.param("tp=2 deepspeed=zero3.json", marks=needs_deepspeed),
+        "--cp 2 sequence_parallel=true offload_activations=true",
+        pytest.param("tp=1 cp=2 fsdp=true", marks=pytest.mark.slow),
+        pytest.param("tp=1 cp=2 deepspeed=zero3.json", marks=[needs_deepspeed, pytest.mark.slow]),
         pytest.param("tp=4 deepspeed=zero2.json", marks=[needs_deepspeed, pytest.mark.slow]),
     ],
 )

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ..cache.reads import PoolPlacement
 from ..cache.store import Placement
+from ..parallel.context import Cut
+from ..parallel.group import Group
 from ..positions.rope import RotaryEmbedding, Rotation
 
 Value = TypeVar("Value")
@@ -27,6 +29,7 @@ class Batch:
         mask: Tensor | None = None,
         placement: Placement | PoolPlacement | None = None,
         planned_length: int | Tensor = 0,
+        cut: Cut | None = None,
     ) -> None:
         self.positions, self.length = positions, positions.shape[-1]  # (B or 1, Q)
         self.padding = padding  # (B, all tokens so far), False for padding
@@ -34,12 +37,23 @@ class Batch:
         self.mask = mask  # the caller's own, for all heads and all tokens so far; it alone governs
         self.placement = placement  # where the new tokens go in a store of ours
         self.planned_length = planned_length  # of the whole prompt, if this is a chunk of it; or each token's own
+        self.cut = cut  # then `positions` and `length` are of this rank's tokens, and the masks of the whole row
         self._made: dict[Hashable, Any] = {}
 
     @property
     def uses_kernels(self) -> bool:
         """Whether this is a decode step that the Triton kernels take."""
         return self.placement is not None and self.placement.uses_kernels and self.mask is None
+
+    def part(self, group: Group) -> "Batch":
+        """This rank's tokens under context parallelism."""
+        cut, positions = Cut(self.length, group), torch.atleast_2d(self.positions)
+        # RoPE may depend on the last position, which one rank alone has.
+        last = positions.max().add(1).clamp(min=self.planned_length).view(1, 1)
+        return Batch(
+            cut.take(positions), padding=self.padding, documents=self.documents, mask=self.mask,
+            planned_length=last.expand(len(positions), 2 * cut.chunk), cut=cut,
+        )  # fmt: skip
 
     def rotation(self, rope: nn.Module, dtype: torch.dtype) -> Rotation | None:
         """The tables of `rope` for these positions, made once for all layers. None if it has to be called."""

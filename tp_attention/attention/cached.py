@@ -107,15 +107,25 @@ def _over_stored(q: Tensor, layer: Layer, rows: slice, tokens: range, mask: Mask
 
 
 def across_ranks(q: Tensor, layer: Layer, over_own_tokens: Callable[[Tensor, range], Part]) -> Part:
-    """Queries go to the tokens and results come back: two collectives, whose size does not depend on the context."""
+    """Queries go to the tokens and results come back, in collectives whose size does not depend on the context."""
     if layer.stride == 1:
         return over_own_tokens(q, layer.heads.q)
+    part = _within_tp(q, layer, over_own_tokens) if layer.heads.kv_ranks.size > 1 else over_own_tokens(q, layer.heads.q)
+    if layer.heads.cp.size == 1:
+        return part
+    return _merged(layer.heads.cp.all_gather(torch.cat([part.out, part.lse[..., None]], -1)))  # they have equal queries
+
+
+def _within_tp(q: Tensor, layer: Layer, over_own_tokens: Callable[[Tensor, range], Part]) -> Part:
     group, by_rank = layer.heads.kv_ranks, layer.heads.q_by_kv_rank
     out, lse = over_own_tokens(concatenate(q, group, 1, by_rank), range(by_rank[0].start, by_rank[-1].stop))
     sizes = [len(heads) for heads in by_rank]
     results = torch.cat([out, lse[..., None]], -1).split_with_sizes(sizes, 1)  # in the wider dtype
     parts = group.all_to_all(torch.stack([pad_to(result, 1, max(sizes)) for result in results]))
-    parts = parts.narrow(2, 0, sizes[group.rank])
+    return _merged(parts.narrow(2, 0, sizes[group.rank]))
+
+
+def _merged(parts: Tensor) -> Part:
     return reduce(merge, map(Part, parts[..., :-1].unbind(), parts[..., -1].unbind()))
 
 

@@ -8,10 +8,12 @@ from ..cache.layer import LayerShape
 from ..cache.reads import PoolPlacement
 from ..parallel.block import Block
 from ..parallel.collectives import sum_gradient
+from ..parallel.context import use_in_parts
 from ..parallel.heads import HeadShare
 from ..positions.rope import Rotation
 from .batch import Batch
 from .cached import attend_cached
+from .context import attend_across
 from .core import Scoring, attend
 from .masks import Mask, for_heads, whole_mask
 from .pooled import attend_pooled
@@ -47,7 +49,7 @@ class CausalBlock(Block):
             return attend_cached(q, k, v, batch, layer_idx, scoring, rotation)
         k, v, mask = self._keys_and_mask(q, k, v, batch, cache, layer_idx)
         with self.dropout_rng(scoring.dropout, q):
-            return attend(q, k, v, mask, scoring)
+            return attend_across(q, k, v, mask, scoring, batch.cut) if batch.cut else attend(q, k, v, mask, scoring)
 
     def _keys_and_mask(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, layer_idx: int
@@ -59,8 +61,12 @@ class CausalBlock(Block):
         if batch.mask is None:
             given = None if padding is None else padding[:, None, None]
             return k, v, Mask(offset, self.window or window, given, documents=batch.documents)
-        if (count := batch.mask.shape[-1]) == offset + batch.length:  # a static cache's unwritten end may be left out
+        if (
+            cache is not None and (count := batch.mask.shape[-1]) == offset + batch.length
+        ):  # a static one's end is unused
             k, v = k[:, :, :count], v[:, :, :count]
-        given = whole_mask(batch.mask, "causal_mask", q, self.heads.total, k.shape[2])
+        lengths = (batch.cut.length, batch.cut.length) if batch.cut else (q.shape[2], k.shape[2])
+        given = whole_mask(batch.mask, "causal_mask", q, self.heads.total, lengths[1], lengths[0])
+        given = use_in_parts(given, batch.cut.group) if batch.cut else given
         given = sum_gradient(given, self.mesh.tp)  # a learned bias: each rank sees its own heads' gradient
         return k, v, Mask(given=for_heads(given, self.heads.q))

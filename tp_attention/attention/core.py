@@ -5,6 +5,7 @@ q is (B, H, Q, D), k is (B, KV, K, D), and v is like k or narrower. A query that
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -109,13 +110,22 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, with_
 def _by_document(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, with_lse: bool) -> Sequence[Tensor]:
     assert mask.documents
     rows, per_call = [], q.shape[0] // len(mask.documents)
-    for row, tensors in enumerate(zip(q.split(per_call), k.split(per_call), v.split(per_call), strict=True)):
+    for row, (queries, keys, values) in enumerate(zip(*(x.split(per_call) for x in (q, k, v)), strict=True)):
         sizes = list(mask.documents[row])
         paddings: Sequence[Tensor | None] = [None] * len(sizes)
         if mask.given is not None:
             paddings = mask.given[row * per_call : (row + 1) * per_call].split(sizes, 3)
-        documents = zip(*(x.split(sizes, 2) for x in tensors), paddings, strict=True)
-        results = [_attend(q, k, v, Mask(0, mask.window, given), scoring, with_lse) for q, k, v, given in documents]
+        # The queries may be only those from `offset` on.
+        starts = list(accumulate(sizes, initial=-(mask.offset or 0)))
+        counts = [b - a for a, b in pairwise(min(max(start, 0), q.shape[2]) for start in starts)]
+        documents = zip(
+            queries.split(counts, 2), keys.split(sizes, 2), values.split(sizes, 2), paddings, starts, strict=False
+        )
+        results = [
+            _attend(q, k, v, Mask(max(0, -start), mask.window, given), scoring, with_lse)
+            for q, k, v, given, start in documents
+            if q.shape[2]
+        ]
         rows.append(_join(results, 2))
     return _join(rows, 0)
 

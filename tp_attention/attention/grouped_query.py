@@ -7,6 +7,8 @@ from transformers import Cache, PretrainedConfig
 
 from ..cache.interface import StoreCache
 from ..parallel.mesh import Mesh
+from ..parallel.randomness import rank_rng
+from ..parallel.replicas import average_over_cp
 from ..positions.rope import RotaryEmbedding, check_positions, head_size
 from .batch import Batch, find_documents
 from .causal import CausalBlock
@@ -51,7 +53,18 @@ class GroupedQueryAttention(HeadBlock, CausalBlock):
         documents = find_documents(position_ids) if cache is None and causal_mask is None else None
         with cache.extend(len(x), length, layer_idx) if isinstance(cache, StoreCache) else nullcontext() as placement:
             batch = Batch(position_ids.to(x.device), documents=documents, mask=causal_mask, placement=placement)
+            if cache is None and self.mesh.cp_size > 1 and length:
+                return self._run_own_tokens(x, batch)
             return self.run(x, batch, cache, layer_idx)
+
+    def _run_own_tokens(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.sequence_parallel and self.mesh.tp_size > 1:
+            raise ValueError("in a model of your own, sequence_parallel does not go with cp; drop one of them")
+        average_over_cp(self, self.mesh)
+        batch = batch.part(self.mesh.cp)
+        assert batch.cut
+        with rank_rng(self.mesh.cp, x) if self.training else nullcontext():
+            return batch.cut.gather(self.run(batch.cut.split(x), batch, None, 0))
 
     def run(self, x: Tensor, batch: Batch, cache: Cache | None, layer_idx: int) -> Tensor:
         """Project, rotate, cache, attend, project, all-reduce."""

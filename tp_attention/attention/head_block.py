@@ -29,7 +29,7 @@ class HeadBlock(Block):
         self.plan = plan_heads(self.num_heads, self.num_kv_heads, mesh.tp_size)
         q, kv = (widened(by_rank, self.head_dim) for by_rank in zip(*self.plan, strict=True))
         self.shard_projections(mesh, [q, kv, kv, q], linear)
-        self.heads = HeadShare(self.plan, mesh.tp, self.k_proj.holders)
+        self.heads = HeadShare(self.plan, mesh.tp, self.k_proj.holders, mesh.cp)
         self.local_heads, self.local_kv_heads = self.heads.q, self.heads.kv
 
     def extra_repr(self) -> str:
@@ -53,5 +53,5 @@ class HeadBlock(Block):
         first_step = self.training and torch.is_grad_enabled() and not self._inputs_checked
         if first_step or self.mesh.check:
             facts = {name: x.shape if self.sequence_parallel else x for name, x in sequences.items()}
-            agree(self.mesh.tp, f"the inputs of {type(self).__name__}", facts | others)
+            agree(self.mesh.cp_tp, f"the inputs of {type(self).__name__}", facts | others)
             self._inputs_checked |= first_step

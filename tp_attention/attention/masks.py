@@ -15,7 +15,7 @@ class Mask(NamedTuple):
     window: int | None = None  # and only the last `window` of those
     given: Tensor | None = None  # (B or 1, H or 1, Q or 1, K): True attends, or additive
     bias: Callable[[slice, slice], Tensor] | None = None  # (queries, keys) -> that tile of a term of the scores
-    documents: Sequence[Sequence[int]] | None = None  # for each row, or for all: the lengths of what is packed in it
+    documents: Sequence[Sequence[int]] | None = None  # for each row, or for all: the lengths of the runs of keys
 
     def keys(self, queries: slice, count: int) -> slice:
         """The span of `count` keys that `queries` can see at all."""
@@ -37,8 +37,9 @@ class Mask(NamedTuple):
         starts = stops - self.window if self.window and self.offset is not None else torch.zeros_like(stops)
         if self.documents:
             edges = torch.tensor([0, *chain(*self.documents)], device="cpu").cumsum(0).to(device, non_blocking=True)
-            rows = torch.arange(0, len(self.documents) * q_len, q_len, device=device)[:, None]
-            starts = starts.maximum(edges[torch.searchsorted(edges, rows + queries, right=True) - 1] - rows)
+            rows = torch.arange(0, len(self.documents) * k_len, k_len, device=device)[:, None]
+            places = rows + queries + (self.offset or 0)
+            starts = starts.maximum(edges[torch.searchsorted(edges, places, right=True) - 1] - rows)
         starts, stops, bias = starts.clamp(0, k_len), stops.clamp(0, k_len), None
         if self.given is not None:  # padding at either end is left out
             bias = hide(torch.zeros((), device=device), self.given[:, 0, 0])
@@ -97,9 +98,9 @@ def _combine(first: Tensor | None, second: Tensor) -> Tensor:
     return hide(second, first) if second.is_floating_point() else first & second
 
 
-def whole_mask(mask: Tensor, name: str, q: Tensor, heads: int, keys: int) -> Tensor:
+def whole_mask(mask: Tensor, name: str, q: Tensor, heads: int, keys: int, queries: int | None = None) -> Tensor:
     """Check a user's mask, which covers all heads, and give it four dimensions. Three mean (batch, queries, keys)."""
-    given, full = tuple(mask.shape), (q.shape[0], heads, q.shape[2], keys)
+    given, full = tuple(mask.shape), (q.shape[0], heads, queries or q.shape[2], keys)
     mask = mask[:, None] if mask.ndim == 3 else mask[(None,) * (4 - mask.ndim)]
     if mask.ndim != 4 or any(size not in (1, whole) for size, whole in zip(mask.shape, full, strict=True)):
         raise ValueError(f"{name} has shape {given}; expected one that broadcasts to (batch, heads, q, kv) = {full}")

@@ -37,6 +37,11 @@ class MultiHeadAttention(HeadBlock):
         self.sequence_parallel, self._room = sequence_parallel, SpareRoom()
         self.shard(mesh or self.mesh)
 
+    def shard(self, mesh: Mesh) -> None:
+        if mesh.cp_size > 1:
+            raise ValueError("MultiHeadAttention has no context parallelism (cp); GroupedQueryAttention does")
+        super().shard(mesh)
+
     def forward(
         self,
         query: Tensor,

@@ -50,16 +50,16 @@ class Held(NamedTuple):
 
 
 class Layer:
-    """Where n ranks share a KV head, token t lives on the (t % n)-th of them, in slot t // n.
+    """Where n ranks of a replica share a KV head, token t lives on the (t % n)-th of them, in slot t // n.
 
     With a sliding window, each of them keeps token t in slot t % window. Only the store knows how many there are.
     """
 
     def __init__(self, shape: LayerShape, max_tokens: int, rows: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.heads, group = shape.heads, shape.heads.kv_ranks
+        self.heads, group, cp = shape.heads, shape.heads.kv_ranks, shape.heads.cp
         self.window = shape.window if shape.window and shape.window < max_tokens else None
-        self.turn, self.stride = (0, 1) if self.window else (group.rank, group.size)
-        self.slots = slots_needed(max_tokens, shape.window, group.size)
+        self.turn, self.stride = (0, 1) if self.window else (cp.rank * group.size + group.rank, cp.size * group.size)
+        self.slots = slots_needed(max_tokens, shape.window, self.stride)
         size = (1 if shape.latent else 2, rows, len(self.heads.kv), self.slots, shape.head_dim)
         self.states = torch.empty(size, dtype=dtype, device=device)
         self.keys, self.values = self.states[0], self.states[-1, ..., : shape.latent]

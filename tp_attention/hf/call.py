@@ -1,4 +1,4 @@
-"""What a running `generate` call tells the forward passes beneath it, which transformers' loop cannot hand on."""
+"""What a running `generate` or evaluation tells the forward passes beneath it, which transformers cannot hand on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +23,7 @@ class GenerateCall:
 
 
 _CURRENT: ContextVar[GenerateCall | None] = ContextVar("tp_attention_generate", default=None)
+_LOSS_ALONE: ContextVar[bool] = ContextVar("tp_attention_loss_alone", default=False)
 
 
 @contextmanager
@@ -42,3 +43,17 @@ def current_call(state: ModelState) -> GenerateCall | None:
 
 def is_generating() -> bool:
     return not torch.is_grad_enabled() and _CURRENT.get() is not None
+
+
+@contextmanager
+def loss_alone() -> Iterator[None]:
+    """Passes with labels need not return logits, as in training."""
+    token = _LOSS_ALONE.set(True)
+    try:
+        yield
+    finally:
+        _LOSS_ALONE.reset(token)
+
+
+def wants_loss_alone() -> bool:
+    return _LOSS_ALONE.get()

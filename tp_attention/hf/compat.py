@@ -102,10 +102,10 @@ def remove_output_hooks(decoder: PreTrainedModel) -> None:
         decoder._output_capturing_hooks_installed = False
 
 
-def enable_recomputation(model: PreTrainedModel) -> None:
+def enable_recomputation(model: PreTrainedModel, offload: bool = False) -> None:
     """Activation checkpointing, whose switch 5.27 renames."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
+    enable({"use_reentrant": False}, offload=offload and model.device.type != "cpu")  # there it fails to pin them
 
 
 def initialize(model: PreTrainedModel, module: nn.Module) -> None:

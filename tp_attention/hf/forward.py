@@ -1,4 +1,4 @@
-"""What runs around a sharded model's own `forward`: the checks, the batch description and sequence parallelism."""
+"""What runs around a sharded model's own `forward`: the checks, the batch description, and its cuts."""
 
 from functools import partial
 
@@ -15,9 +15,10 @@ from ..parallel.sequence import gather_sequence, split_sequence
 from .cached import run_cached, run_pooled
 from .call import current_call, is_generating
 from .compat import CACHE, Arguments, Method, ready_mask, remove_output_hooks
+from .context import OWN_TOKENS, cut_of, run_own_tokens
 from .inputs import described
 from .logprobs import SCORING, run_scoring
-from .loss import VocabParallelLoss, forward_with_split_logits
+from .loss import VocabParallelLoss, forward_with_loss_alone, forward_with_split_logits, needs_no_logits
 from .multimodal import refuse_media
 
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
@@ -39,7 +40,9 @@ def run_language_model(
         request = kwargs.pop(SCORING)
         return run_scoring(model, kwargs, **request)
     if kwargs.get("labels") is not None and isinstance(model.loss_function, VocabParallelLoss):
-        forward = partial(forward_with_split_logits, model)
+        forward = partial(
+            forward_with_loss_alone if needs_no_logits(model, kwargs) else forward_with_split_logits, model
+        )
     kwargs["return_dict"] = True
     out = forward(**kwargs) if kwargs.get(CACHE) is None else run_cached(model, state, forward, kwargs)
     return out if (model.config.return_dict if as_dict is None else as_dict) else out.to_tuple()
@@ -54,9 +57,20 @@ def run_decoder(decoder: PreTrainedModel, forward: Method, kwargs: Arguments) ->
         with described(kwargs, call.planned_length if call else 0) as batch:
             return run_decoder(decoder, forward, kwargs | {BATCH: batch})
 
-    batch, mesh = kwargs[BATCH], state.mesh
     if is_training(decoder):
         count_pass(decoder, state)
+    run, gathers = partial(_run_layers, decoder, state, forward), not kwargs.pop(OWN_TOKENS, False)
+    if kwargs[BATCH].placement or not cut_of(decoder, state, kwargs):
+        return run(kwargs)
+    as_dict = decoder.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
+    out = run_own_tokens(decoder, state, run, kwargs | {"return_dict": True}, gathers)
+    return out if as_dict else out.to_tuple()
+
+
+def _run_layers(
+    decoder: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments
+) -> BaseModelOutputWithPast | tuple:
+    batch, mesh = kwargs[BATCH], state.mesh
     kwargs |= {"position_ids": batch.positions, "attention_mask": ready_mask()}
     if decoder.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
         kwargs["use_cache"] = False
@@ -87,12 +101,12 @@ def _check(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> No
     refuse_media(decoder.config, kwargs)
     mesh, first_step = state.mesh, is_training(decoder) and not state.training_passes
     if (first_step or mesh.check) and not torch.compiler.is_compiling():
-        agree(mesh.tp, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS})
+        agree(mesh.cp_tp, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS})
         if first_step:
             layers = getattr(kwargs.get(CACHE), "layers", ())
             if mesh.tp_size > 1 and any(getattr(layer.keys, "requires_grad", False) for layer in layers):
                 raise ValueError("a learned cache, as in prefix tuning, would get only a part of its gradient")
-            share_rng(mesh.tp, mesh.device)
+            share_rng(mesh.cp_tp, mesh.device)
 
 
 def _refuse_options(config: PretrainedConfig, kwargs: Arguments) -> None:

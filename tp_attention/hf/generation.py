@@ -48,8 +48,8 @@ def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> ob
     facts |= {"input_ids": prompt, "the cache": type(cache).__name__}
     past = cached_length(cache)
     facts |= {"the cache's length": past, "logits processors": len(kwargs.get("logits_processor") or ())}
-    agree(state.mesh.tp, "generate", facts)
-    share_rng(state.mesh.tp, state.mesh.device)  # all ranks have the same logits, so now they sample alike
+    agree(state.mesh.cp_tp, "generate", facts)
+    share_rng(state.mesh.cp_tp, state.mesh.device)  # all ranks have the same logits, so now they sample alike
     if settings.get("cache_implementation") == "paged":
         raise ValueError("cache_implementation='paged' is not supported; pass a tpa.ShardedCache")
 
@@ -105,7 +105,7 @@ class _StopTogether(StoppingCriteriaList):
 def _stop_together(model: PreTrainedModel, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
     """Length and EOS stop all ranks alike. Any other criterion, on any rank, costs one small collective a step."""
     unsure = any(type(criterion) not in (MaxLengthCriteria, EosTokenCriteria) for criterion in criteria)
-    group = state_of(model).mesh.tp
+    group = state_of(model).mesh.cp_tp
     if not any(group.gather_objects(unsure)):
         return criteria
     shared = _StopTogether(criteria)

@@ -21,6 +21,7 @@ from ..parallel.shards import Sharded, convert
 from .call import is_generating
 from .compat import CACHE
 from .families import Family
+from .pieces import Pieces
 
 Stock = Any  # one of transformers' own modules, whose class differs by family
 
@@ -28,6 +29,15 @@ Stock = Any  # one of transformers' own modules, whose class differs by family
 class DecoderBlock(Block):
     def splits_sequence(self) -> bool:
         return self.sequence_parallel and not is_generating()  # one token cannot be split
+
+
+class TokenBlock(DecoderBlock):
+    """One that treats each token by itself."""
+
+    runs_in_pieces, pieces = True, Pieces()
+
+    def by_pieces(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return self.pieces(function, x, ranks=self.mesh.tp_size if self.splits_sequence() else 1)
 
 
 class DecoderAttention(DecoderBlock, GroupedQueryAttention):
@@ -87,7 +97,7 @@ class FullWidthNorm(Sharded):
         return (sum_gradient(self.weight, self.holders) * normed).to(x.dtype)
 
 
-class GatedMLP(DecoderBlock):
+class GatedMLP(TokenBlock):
     input_names = ("gate_proj", "up_proj")
     output_name = "down_proj"
 
@@ -99,6 +109,9 @@ class GatedMLP(DecoderBlock):
         self.train(original.training)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.by_pieces(self._run, x)
+
+    def _run(self, x: Tensor) -> Tensor:
         gate, up = self.project(x, self.input_names)
         return self.join(self.act_fn(gate) * up)
 
@@ -127,19 +140,20 @@ class QuickNorm:
     norm: Stock
     offset: float
     original: Callable[[Tensor], Tensor]
+    pieces: Pieces  # transformers' keeps a float32 copy of its input
 
     def __call__(self, x: Tensor) -> Tensor:
         norm, weight = self.norm, self.norm.weight
         if norm.training or torch.is_grad_enabled() or weight.dtype != x.dtype:
-            return self.original(x)
+            return self.pieces(self.original, x)
         if self.offset:  # in float32, where adding the offset loses nothing
             return F.rms_norm(x.float(), weight.shape, self.offset + weight.float(), norm.eps).to(x.dtype)
         return rms_norm(x, weight, norm.variance_epsilon)
 
 
-def quicken(norm: Stock, family: Family) -> nn.Module:
+def quicken(norm: Stock, family: Family, layer: nn.Module | None = None) -> nn.Module:
     if family.norm_offset is not None and hasattr(norm, "eps" if family.norm_offset else "variance_epsilon"):
-        norm.forward = QuickNorm(norm, family.norm_offset, norm.forward)
+        norm.forward = QuickNorm(norm, family.norm_offset, norm.forward, Pieces(layer))
     return norm
 
 

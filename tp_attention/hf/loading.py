@@ -69,7 +69,7 @@ def from_pretrained(
         fetch, name_or_folder, subfolder=subfolder or "",
         revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only,
     )  # fmt: skip
-    with together(mesh.tp):
+    with together(mesh.cp_tp):
         config, block = _read_config(get(TEXT_FILES), config_changes)
         if trust_remote_code and getattr(config, "auto_map", None):
             raise ValueError(f"{name_or_folder} has code of its own, which never runs here; drop trust_remote_code")
@@ -78,7 +78,7 @@ def from_pretrained(
         stored = plain_tensors(files, config, block)
     config.name_or_path = str(name_or_folder)
     first_rows = {name: tensor[:1] for name, tensor in files.items() if tensor.get_shape()}
-    agree(mesh.tp, "from_pretrained", first_rows)
+    agree(mesh.cp_tp, "from_pretrained", first_rows)
     head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
     if getattr(config, "tie_word_embeddings", False) and head and embedding and _differ(head, embedding, mesh.tp):
         config.tie_word_embeddings = False  # as transformers does, trust the weights over the config
@@ -99,7 +99,7 @@ def from_pretrained(
         head_module = model.get_submodule(new[0].split(".")[0])
         initialize(model, head_module)
         for parameter in head_module.parameters():
-            mesh.tp.broadcast(parameter.detach())
+            mesh.cp_tp.broadcast(parameter.detach())
     used = {name.removeprefix(prefix) for name in source}
     if getattr(config, "tie_word_embeddings", False):  # a model without a head has all of it in the embedding
         used.add("lm_head.weight")

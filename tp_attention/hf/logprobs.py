@@ -6,10 +6,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
+from ..parallel.collectives import pad_to
 from ..parallel.layers import ColumnParallelLinear
+from ..parallel.model_state import state_of
 from ..parallel.scores import Scores, Scoring, score
 from ..parallel.sequence import Gathered, enter
+from .call import is_generating
 from .compat import Arguments, with_parts
+from .context import OWN_TOKENS, cut_of, have_averaged
 
 SCORING = "tpa_scoring"  # the keyword under which a request goes through DDP, FSDP2, DeepSpeed and PEFT
 
@@ -20,6 +24,8 @@ class Head(ColumnParallelLinear):
     def forward(  # type: ignore[override]
         self, x: Tensor, *, gathered: Gathered | None = None, keep_split: bool = False, scoring: Scoring | None = None
     ) -> Tensor | tuple[Tensor | None, ...]:
+        if self.mesh.cp_size > 1 and is_generating():  # TP groups may round differently, and must pick the same token
+            x = self.mesh.cp.all_gather(x)[0]
         if scoring is None:
             return super().forward(x, gathered=gathered, keep_split=keep_split)
         x, _ = enter(x, self.mesh.tp, False)
@@ -47,16 +53,21 @@ def run_scoring(
 ) -> dict[str, object]:
     """The fields of `Scores` for `targets`, which follow the first tokens of each row; and any `router_logits`."""
     kwargs = {key: value for key, value in kwargs.items() if key not in ("labels", "logits_to_keep")}
-    out = model.base_model(**{"use_cache": False} | kwargs | {"return_dict": True})
-    hidden = out.last_hidden_state
-    scoring = Scoring(targets.to(hidden.device), partial(_finish, model, temperature), with_statistics)
-    scores = Scores(*model.lm_head(hidden[:, : targets.shape[1]], scoring=scoring))
+    kwargs, state, count = {"use_cache": False} | kwargs, state_of(model), targets.shape[1]
+    out = model.base_model(**kwargs | {"return_dict": True, OWN_TOKENS: True})
+    hidden, targets = out.last_hidden_state, targets.to(out.last_hidden_state.device)
+    if cut := cut_of(model.base_model, state, kwargs):
+        have_averaged(model.lm_head, state)
+        targets = cut.take(pad_to(targets, 1, cut.length))
+    scoring = Scoring(targets, partial(finish_logits, model, temperature), with_statistics)
+    found = model.lm_head(hidden[:, : targets.shape[1]], scoring=scoring)
+    scores = Scores(*(cut.gather(x)[:, :count] if cut and x is not None else x for x in found))
     return scores._asdict() | {"router_logits": out.get("router_logits")}
 
 
-def _finish(model: PreTrainedModel, temperature: float, product: Tensor) -> Tensor:
+def finish_logits(model: PreTrainedModel, temperature: float, product: Tensor) -> Tensor:
     """Whatever the model's own `forward` does after its head, such as a softcap."""
     decoder = {model.base_model_prefix: lambda *_, **__: MoeModelOutputWithPast(last_hidden_state=product[None])}
     options = {"output_router_logits": False} if hasattr(model.config, "output_router_logits") else {}
-    logits = with_parts(model, lm_head=lambda x: x, **decoder)(return_dict=True, **options).logits[0]
+    logits = with_parts(model, lm_head=lambda x: x, **decoder)(return_dict=True, **options).logits.squeeze(0)
     return logits if temperature == 1 else logits / temperature

@@ -54,7 +54,7 @@ def get_peft_model(model: nn.Module, lora_config: peft.LoraConfig) -> peft.PeftM
         for layer in model.modules():
             if isinstance(layer, peft.tuners.lora.LoraLayer):
                 for factor in (*layer.lora_A.parameters(), *layer.lora_B.parameters()):
-                    mesh.tp.broadcast(factor.detach())
+                    mesh.cp_tp.broadcast(factor.detach())
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer) and isinstance(layer.base_layer, Sharded):
             _shard_factors(layer, mesh)
@@ -65,7 +65,7 @@ def get_peft_model(model: nn.Module, lora_config: peft.LoraConfig) -> peft.PeftM
 
 def load_adapter(model: nn.Module, name_or_folder: str | os.PathLike, is_trainable: bool = False) -> peft.PeftModel:
     """`PeftModel.from_pretrained` for a sharded model. Every rank must call it."""
-    with together(mesh_of(model).tp):
+    with together(mesh_of(model).cp_tp):
         config, file = read_adapter(name_or_folder)
     config.inference_mode = not is_trainable
     wrapped = get_peft_model(model, config)

@@ -1,17 +1,70 @@
-"""The causal-LM loss from logits that stay split by vocabulary."""
+"""The causal-LM loss: in chunks where nobody wants the logits, and else from logits that stay split by vocabulary."""
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from ..parallel.collectives import gather_slices
+from ..parallel.collectives import gather_columns
+from ..parallel.context import sum_terms
 from ..parallel.loss import vocab_parallel_cross_entropy
 from ..parallel.mesh import Mesh
-from .compat import with_parts
+from ..parallel.model_state import state_of
+from ..parallel.scores import Scoring
+from .call import wants_loss_alone
+from .compat import CACHE, Arguments, with_parts
+from .context import OWN_TOKENS, check_ids, cut_of, have_averaged
+from .inputs import token_key
+from .logprobs import finish_logits
+
+
+def needs_no_logits(model: PreTrainedModel, kwargs: Arguments) -> bool:
+    """For a pass with labels. A user's hook on the head gets logits, and a compiled graph cannot select tokens."""
+    if torch.compiler.is_compiling() or not (model.training or wants_loss_alone()):
+        return False
+    hooks = [hook for part in model.lm_head.modules() for hook in part._forward_hooks.values()]
+    is_watched = any(not getattr(hook, "__module__", "").startswith(("deepspeed.", "torch.")) for hook in hooks)
+    keep = kwargs.get("logits_to_keep")
+    return not (is_watched or torch.is_tensor(keep) or keep or kwargs.get(CACHE) is not None)
+
+
+def forward_with_loss_alone(model: PreTrainedModel, /, **kwargs: Any) -> CausalLMOutputWithPast:
+    """The model's own `forward`, which may add a balancing loss, around a decoder whose output goes to our loss."""
+    state, ignored, losses = state_of(model), kwargs.get("ignore_index", -100), []
+    kwargs["use_cache"] = kwargs.get("use_cache") or False
+    labels, shape = kwargs.get("shift_labels"), kwargs[token_key(kwargs)].shape[:2]
+    labels = shifted(kwargs["labels"], ignored) if labels is None else labels
+    if labels.shape != shape:
+        raise ValueError(f"labels has shape {tuple(labels.shape)}; expected that of the input, {tuple(shape)}")
+    count = (labels != ignored).sum() if kwargs.get("num_items_in_batch") is None else kwargs["num_items_in_batch"]
+    if cut := cut_of(model.base_model, state, kwargs):
+        check_ids("labels", labels.where(labels != ignored, 0), model.config.vocab_size)
+        have_averaged(model.lm_head, state)
+        labels = cut.take(labels, ignored)
+    # A read to the host, made before the device has any work to wait for.
+    labels = labels.flatten()
+    learned = torch.arange(len(labels), device="meta") if labels.is_meta else (labels != ignored).nonzero()[:, 0]
+
+    def decoder(*args: object, **options: object) -> object:
+        out = model.base_model(*args, **options, **{OWN_TOKENS: True})
+        hidden, out.last_hidden_state = out[0], out[0].new_zeros(len(out[0]), 0, 1)
+        scoring = Scoring(labels[learned].to(hidden.device), partial(finish_logits, model, 1.0), summed=True)
+        total = model.lm_head(hidden.flatten(0, 1).index_select(0, learned.to(hidden.device)), scoring=scoring)[0]
+        losses.append(-(sum_terms(total, cut.group) if cut else total) / torch.as_tensor(count, device=total.device))
+        return out
+
+    parts = {model.base_model_prefix: decoder, "lm_head": lambda x: x, "_loss_function": lambda *_, **__: losses[0]}
+    out = with_parts(model, **parts)(**kwargs)
+    return type(out)(**{**out, "logits": None})
+
+
+def shifted(labels: Tensor, ignored: int) -> Tensor:
+    return F.pad(labels[..., 1:], (0, 1), value=ignored)
 
 
 def forward_with_split_logits(model: PreTrainedModel, /, **kwargs: object) -> CausalLMOutputWithPast:
@@ -21,7 +74,7 @@ def forward_with_split_logits(model: PreTrainedModel, /, **kwargs: object) -> Ca
     """
     head = model.lm_head
     out = with_parts(model, lm_head=partial(head, keep_split=True))(**kwargs)
-    logits = None if model.training else gather_slices(out.logits, head.mesh.tp, -1, head.shards["weight"].slices)
+    logits = None if model.training else gather_columns(out.logits, head.mesh.tp, head.shards["weight"].slices)
     return type(out)(**{**out, "logits": logits})
 
 
@@ -42,7 +95,7 @@ class VocabParallelLoss:
         **_: object,
     ) -> Tensor:
         if shift_labels is None:
-            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+            shift_labels = shifted(labels, ignore_index)
         mesh = Mesh() if logits.shape[-1] == vocab_size else self.mesh
         return vocab_parallel_cross_entropy(
             logits, shift_labels, vocab_size, mesh, ignore_index=ignore_index, num_items_in_batch=num_items_in_batch

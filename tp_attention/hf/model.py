@@ -22,10 +22,11 @@ from .hosted.experts import ExpertBlock
 from .hosted.latent import LatentAttention
 from .hosted.mlp import HostedMLP
 from .hosted.rotary import keep_frequencies, length_rope
-from .layers import DecoderAttention, DecoderBlock, GatedMLP, NoRotary, ScaledEmbedding, quicken
+from .layers import DecoderAttention, DecoderBlock, GatedMLP, NoRotary, ScaledEmbedding, TokenBlock, quicken
 from .layout import blocks_of, check_layout, has_parameters, heads_of
 from .logprobs import Head
 from .loss import VocabParallelLoss
+from .pieces import Pieces
 
 
 def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
@@ -33,17 +34,19 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
     check_model(model)
     plan_heads(*heads_of(config), mesh.tp_size)  # refuse before changing anything
     settings = {f"config.{key}": value for key, value in config.to_dict().items() if key != "_name_or_path"}
-    agree(mesh.tp, "the model's set-up", settings | {"dtype": model.dtype, "sequence_parallel": sequence_parallel})
+    agree(mesh.cp_tp, "the model's set-up", settings | {"dtype": model.dtype, "sequence_parallel": sequence_parallel})
 
     family, embedding = FAMILIES.get(config.model_type), decoder.get_input_embeddings()
     _tune(decoder, family, mesh) if family else _host(decoder, mesh)
-    for part in (part for owner in (decoder, *decoder.layers) for part in owner.children()):
+    for owner, part in [(each, child) for each in (decoder, *decoder.layers) for child in each.children()]:
         if isinstance(part, DecoderBlock):
             part.sequence_parallel = sequence_parallel
+            if isinstance(part, TokenBlock | ExpertBlock):
+                (part if isinstance(part, TokenBlock) else part.experts).pieces = Pieces(owner)
         elif isinstance(part, nn.Dropout) and sequence_parallel:
             drop_by_rank(part, mesh.tp)
         elif part not in (embedding, decoder.layers) and has_parameters(part):  # a norm
-            quicken(part, family or Family())
+            quicken(part, family or Family(), owner)
             if sequence_parallel:
                 sum_gradients(part, mesh)
 

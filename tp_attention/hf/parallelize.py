@@ -31,7 +31,7 @@ def parallelize(model: Model, mesh: Mesh, sequence_parallel: bool = False) -> Mo
         raise ValueError(f"this {type(model).__name__} is sharded already")
     weights = {entry.name: entry.tensor for entry in entries(model, ties=False)}
     facts = {"the model": type(model).__name__, "sequence_parallel": sequence_parallel}
-    agree(mesh.tp, "parallelize (seed all ranks alike, or load the same file)", facts | weights)
+    agree(mesh.cp_tp, "parallelize (seed all ranks alike, or load the same file)", facts | weights)
     if not _shard(model, mesh, sequence_parallel):
         raise ValueError(
             f"{type(model).__name__} has nothing to shard: it is no transformers model, and holds no "

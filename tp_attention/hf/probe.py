@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ..attention.batch import BATCH
 from ..inference.sharded_cache import ShardedCache, attentions_of
 from ..parallel.group import CollectiveError
 from ..parallel.heads import plan_heads
@@ -38,7 +39,7 @@ def admit(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
     check_model(model)
     plan_heads(*heads_of(model.config), mesh.tp_size)
     kind = type(model if hasattr(model, "lm_head") else model.base_model)
-    mesh = Mesh() if mesh.tp.is_silent else mesh
+    mesh = Mesh() if mesh.cp_tp.is_silent else mesh
     for seed in range(2):  # rounding can tip a router's choice, but not twice
         with _apart(seed):
             failure = _first_failure(kind, model.config, mesh, sequence_parallel)
@@ -63,10 +64,10 @@ def _first_failure(kind: type[PreTrainedModel], config: PretrainedConfig, mesh: 
 
     try:
         theirs = miniature(kind, config, mesh.tp_size)
-        if mesh.tp_size > 1:  # first without communication, where an error on one rank leaves no other waiting
-            sharded(Mesh(mesh.tp_size, rank=mesh.tp_rank))
+        if mesh.cp_tp.size > 1:  # first without communication, where an error on one rank leaves no other waiting
+            sharded(Mesh(mesh.tp_size, rank=mesh.cp_tp.rank, cp_size=mesh.cp_size))
         expected = _exercise(theirs, far, None)
-        found = sharded(mesh) if mesh.tp_size == 1 else None
+        found = sharded(mesh) if mesh.cp_tp.size == 1 else None
     except CollectiveError:
         raise
     except Exception as error:  # the model's code can raise anything
@@ -75,12 +76,12 @@ def _first_failure(kind: type[PreTrainedModel], config: PretrainedConfig, mesh: 
             if isinstance(error, ValueError)
             else f"a probe of it fails with {error!r}"
         )
-    if failure := next(filter(None, mesh.tp.gather_objects(failure)), None):
+    if failure := next(filter(None, mesh.cp_tp.gather_objects(failure)), None):
         return failure
 
     ours, results = found or sharded(mesh)
     errors = {name: _error(results.get(name), x) for name, x in expected.items()} | _gradient_errors(ours, theirs)
-    ranks = mesh.tp.gather_objects(errors)
+    ranks = mesh.cp_tp.gather_objects(errors)
     for name in errors:
         if wrong := [each[name] for each in ranks if not each[name] <= TOLERANCE]:
             return _Mismatch(f"{name} differs from the model's own by {wrong[0]:.1e} of its size")
@@ -94,16 +95,17 @@ def _exercise(model: Any, far: int, mesh: Mesh | None) -> Results:
     mask, positions = columns >= torch.tensor([[0], [_PADDING]]), (columns + far * (columns > WINDOW)).repeat(2, 1)
     results: Results = {}
 
-    def note(name: str, tokens: slice, _: nn.Module, __: object, out: Tensor) -> None:
-        if mesh and attentions_of(model)[0].sequence_parallel:
-            out = gather_sequence(out.detach(), mesh, tokens.stop - tokens.start)
-        results[name] = out.detach()[mask[:, tokens]]
+    def note(name: str, tokens: slice, _: nn.Module, __: object, kwargs: dict, out: Tensor) -> None:
+        out, batch = out.detach(), kwargs.get(BATCH)
+        if mesh and batch and attentions_of(model)[0].sequence_parallel:
+            out = gather_sequence(out, mesh, batch.length)
+        results[name] = (batch.cut.gather(out) if batch and batch.cut else out)[mask[:, tokens]]
 
     def run(occasion: str, tokens: slice, **options: object) -> Any:
         with ExitStack() as hooks:
             for index, layer in enumerate(model.base_model.layers):
                 name = f"the output of layer {index} ({type(layer).__name__}) {occasion}"
-                hooks.enter_context(layer.register_forward_hook(partial(note, name, tokens)))
+                hooks.enter_context(layer.register_forward_hook(partial(note, name, tokens), with_kwargs=True))
             inputs = {"attention_mask": mask[:, : tokens.stop].long(), "position_ids": positions[:, tokens]}
             out = model(input_ids=ids[:, tokens], **inputs, **options)
         results[f"the output {occasion}"] = (out.logits if is_model else out[0])[mask[:, tokens]]

@@ -21,6 +21,7 @@ from ..parallel.saving.whole import full_state_dict
 from ..parallel.shards import convert
 from ..parallel.training import clip_grad_norm_, data_parallel
 from ..parallel.wrappers import check_elementwise
+from .call import loss_alone
 
 if TYPE_CHECKING:
     import accelerate
@@ -31,7 +32,7 @@ from .trainer_zero import EngineSchedule, Zero, take_config
 
 
 class _ByReplica(accelerate.Accelerator):
-    """Takes each TP group for one process. Batches, token counts and metrics all follow from that."""
+    """Takes the TP × CP ranks of a replica for one process. Batches, token counts and metrics all follow from that."""
 
     mesh: Mesh
     sharded_model: nn.Module
@@ -59,9 +60,9 @@ class _ByReplica(accelerate.Accelerator):
         return nullcontext() if self.zero else super().no_sync(model)
 
     def gather(self, tensor: object) -> object:
-        if self.mesh.tp_size == 1:
+        if self.mesh.cp_tp.size == 1:
             return super().gather(tensor)
-        layout = (self.mesh.dp_size, self.mesh.tp_size, -1)
+        layout = (self.mesh.dp_size, self.mesh.cp_tp.size, -1)
         return accelerate.utils.recursively_apply(
             lambda x: x.unflatten(0, layout)[:, 0].flatten(0, 1), super().gather(tensor)
         )
@@ -75,7 +76,7 @@ class _ByReplica(accelerate.Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         model = super().prepare_model(model, False, evaluation_mode=True)  # autocast, and no DDP over all ranks
-        return model if evaluation_mode or self.mesh.dp_size == 1 else data_parallel(model, self.mesh)
+        return model if evaluation_mode or self.mesh.dp_cp.size == 1 else data_parallel(model, self.mesh)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if self.mesh.tp_size > 1:  # however it was made
@@ -152,8 +153,15 @@ class Trainer(transformers.Trainer):
             zero.begin(self.accelerator.sync_gradients)
         return super().training_step(*args, **kwargs)
 
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> tuple:
+        reads_logits = type(self).compute_loss is not transformers.Trainer.compute_loss  # for all that we know
+        with loss_alone() if prediction_loss_only and not reads_logits else nullcontext():
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
-        return super().get_total_train_batch_size(args) // self.mesh.tp_size
+        return super().get_total_train_batch_size(args) // self.mesh.cp_tp.size
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)

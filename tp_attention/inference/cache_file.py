@@ -49,7 +49,7 @@ def check_target(path: str | os.PathLike) -> None:
 
 def save(store: Store, model: nn.Module, path: str | os.PathLike, notes: dict[str, str]) -> None:
     mesh = mesh_of(model)
-    roll_call(mesh, mesh.tp, "ShardedCache.save")
+    roll_call(mesh, mesh.cp_tp, "ShardedCache.save")
     store.settle()
     rows, length = store.rows or store.sequences, int(store.lengths[0, 0])
     store.check_room(rows, 0)
@@ -59,10 +59,10 @@ def save(store: Store, model: nn.Module, path: str | os.PathLike, notes: dict[st
     for index, layer in enumerate(store.layers):
         tokens = range(int(store.oldest[index].max()), length)
         for name, tensor in zip(("states", "exponents"), layer.tensors, strict=False):
-            if (whole := _gather(mesh.tp, layer, tensor[:, :rows], tokens)) is not None:
+            if (whole := _gather(mesh.cp_tp, layer, tensor[:, :rows], tokens)) is not None:
                 tensors[f"layers.{index}.{name}"] = whole
-    with together(mesh.tp):
-        if mesh.tp_rank == 0:
+    with together(mesh.cp_tp):
+        if mesh.cp_tp.rank == 0:
             check_target(path)
             with replacing(Path(path)) as draft:
                 write_safetensors(tensors, draft, {FORMAT: json.dumps(header), SEAL: BLANK})
@@ -71,12 +71,12 @@ def save(store: Store, model: nn.Module, path: str | os.PathLike, notes: dict[st
 
 def load(store: Store, model: nn.Module, path: str | os.PathLike) -> dict[str, str]:
     mesh = mesh_of(model)
-    roll_call(mesh, mesh.tp, "ShardedCache.load")
-    with together(mesh.tp):
+    roll_call(mesh, mesh.cp_tp, "ShardedCache.load")
+    with together(mesh.cp_tp):
         header, file = read_header(path), open_safetensors(path)
     rows, length = header["batch_size"], header["length"]
     identity = first_identity(model) if header["version"] == 1 else settings_of(model) | weights_of(model)
-    with together(mesh.tp):
+    with together(mesh.cp_tp):
         if reason := difference({"weights": None} | header["model"], identity):
             raise ValueError(f"{path} was saved from another model: {reason}")
         if rows > store.sequences:

@@ -29,7 +29,7 @@ class Engine:
 
     `model` is a causal language model from `from_pretrained` or `parallelize`. The pool holds `max_tokens` over all
     sequences; by default it is sized by the free memory, and grows for a prompt that needs it. `dtype` is the pool's,
-    as for `ShardedCache`. Every rank of the TP group must make it and call it, with the same arguments.
+    as for `ShardedCache`. Every rank of the replica must make it and call it, with the same arguments.
     """
 
     def __init__(self, model: nn.Module, max_tokens: int | None = None, dtype: torch.dtype | None = None) -> None:
@@ -44,7 +44,7 @@ class Engine:
         self._ropes = list({each.rope: None for each in attentions if isinstance(each.rope, RotaryEmbedding)})
         self._refills = state.refills_cache
         self._refuse_cut_weights()
-        agree(self._mesh.tp, "Engine", {"max_tokens": max_tokens, "dtype": dtype})
+        agree(self._mesh.cp_tp, "Engine", {"max_tokens": max_tokens, "dtype": dtype})
         self._is_chosen = max_tokens is not None
         self._most = self._what_fits() if max_tokens is None else whole_number(max_tokens, "max_tokens", 1)
         self._kind = head.weight.device, head.weight.dtype
@@ -78,7 +78,7 @@ class Engine:
 
         With a `seed`, a prompt's samples depend neither on the TP size nor on the other prompts, rounding aside.
         """
-        limits, group = limits_of(self), self._mesh.tp
+        limits, group = limits_of(self), self._mesh.cp_tp
         with together(group):
             sampling = limits.sampling(temperature, top_p, top_k, stop_token_ids)
         drawn = group.gather_objects(sampling.draw(seed))[0]
@@ -91,7 +91,7 @@ class Engine:
     def _scheduled(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Scheduler]:
         """Keep only what still holds: nothing, after other weights or an interrupted call."""
         self._refuse_cut_weights()
-        agree(self._mesh.tp, "generate", sampling.facts(requests))
+        agree(self._mesh.cp_tp, "generate", sampling.facts(requests))
         was_whole, self._is_whole = self._is_whole, False
         longest, kind = max((each.length for each in requests), default=0), self._kind
         self._kind = self._head.weight.device, self._head.weight.dtype
@@ -102,7 +102,7 @@ class Engine:
         # A write through `.data`, as some optimizers make, leaves no trace but the values.
         sums = torch.stack([each.detach().sum(dtype=torch.float32) for each in self._model.parameters()]).cpu()
         is_changed = self._passes.runner.refresh() or not torch.equal(sums, self._sums)
-        if any(self._mesh.tp.gather_objects(is_changed or not was_whole)):
+        if any(self._mesh.cp_tp.gather_objects(is_changed or not was_whole)):
             self._pool, self._sums = Pool(self.max_tokens), sums
         size = self.chunk_size
         if any(each.scored for each in requests):
@@ -130,7 +130,7 @@ class Engine:
             here = int(os.environ.get("LOCAL_WORLD_SIZE", self._mesh.size))
             weights = sum(parameter.nbytes for parameter in self._model.parameters())
             spare = 0.8 * (os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / here - weights)
-        return max(1, min(2**31 - 1, *self._mesh.tp.gather_objects(int(spare / each))))
+        return max(1, min(2**31 - 1, *self._mesh.cp_tp.gather_objects(int(spare / each))))
 
     def _refuse_cut_weights(self) -> None:
         access = access_to(self._model)

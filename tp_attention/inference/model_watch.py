@@ -15,7 +15,7 @@ _TABLES = {dict, OrderedDict, set}
 def why_no_replay(model: nn.Module, mesh: Mesh) -> str | None:
     if mesh.check:
         return "init(check=True) compares the inputs of every step"
-    if not mesh.tp.is_silent and mesh.device.type == "cuda" and "nccl" not in dist.get_backend():
+    if not mesh.cp_tp.is_silent and mesh.device.type == "cuda" and "nccl" not in dist.get_backend():
         return "the ranks do not communicate through NCCL"
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return "a global forward hook is registered"

@@ -44,7 +44,7 @@ class DecodeRunner:
         """Look at the model before a run of steps, and return whether it has changed. Every rank must call it."""
         now, before = snapshot(self.model), self.seen
         obstacle = self.store.why_no_kernels or why_no_replay(self.model, self.mesh)
-        reports = self.mesh.tp.gather_objects((before is not None and now != before, obstacle))
+        reports = self.mesh.cp_tp.gather_objects((before is not None and now != before, obstacle))
         if changed := any(differs for differs, _ in reports):
             self._steps, self._capture_failure = {}, None
         self.seen, self.obstacle = now, next((reason for _, reason in reports if reason), self._capture_failure)
@@ -97,17 +97,17 @@ class DecodeRunner:
             self.mesh.graphs.add(recording)
         except graph.CaptureError as error:
             failure = f"its capture failed: {error}"
-        self.obstacle = self._capture_failure = next(filter(None, self.mesh.tp.gather_objects(failure)), None)
+        self.obstacle = self._capture_failure = next(filter(None, self.mesh.cp_tp.gather_objects(failure)), None)
         return None if self.obstacle else recording
 
     def wait(self, work: graph.Graph | HostCopy) -> None:
         """NCCL's watchdog never sees replayed work, so a stalled peer would hold this rank for ever."""
         start = time.monotonic()
-        while not (self.mesh.tp.is_silent or work.is_done()):
+        while not (self.mesh.cp_tp.is_silent or work.is_done()):
             if (waited := time.monotonic() - start) > self.mesh.timeout:
                 self.mesh.abort()
                 raise CollectiveError(
-                    f"a decode step among ranks {list(self.mesh.tp.ranks)} failed: "
+                    f"a decode step among ranks {list(self.mesh.cp_tp.ranks)} failed: "
                     f"a rank did not arrive within {self.mesh.timeout:g} s"
                 )
             time.sleep(0 if waited < _SPIN_SECONDS else 0.001)
@@ -116,5 +116,5 @@ class DecodeRunner:
 def say_why_no_graph(state: ModelState, device: torch.device, reason: str) -> None:
     if graph.is_available(device) and not torch.compiler.is_compiling() and reason not in state.warned:
         state.warned.add(reason)
-        if state.mesh.tp_rank == 0:
+        if state.mesh.cp_tp.rank == 0:
             warnings.warn(f"decoding without a CUDA graph, which is slower: {reason}", stacklevel=2)

@@ -91,7 +91,7 @@ def load(
     result = type(engine).load_checkpoint(engine, str(load_dir), tag, *args, **kwargs)
     if saved and not kwargs.get("load_module_only"):
         for kind, generator in generators(mesh.device).items():
-            if state := saved["random"][mesh.dp_rank].get(kind):
+            if state := saved["random"][mesh.dp_rank * mesh.cp_size].get(kind):
                 generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
     return result
 
@@ -181,4 +181,4 @@ def _leave_scripts(engine: "DeepSpeedEngine", mesh: Mesh, folder: Path) -> None:
 
 
 def _layout(engine: "DeepSpeedEngine", mesh: Mesh) -> str:
-    return f"TP {mesh.tp_size} x DP {mesh.dp_size} under ZeRO-{int(engine.zero_optimization_stage())}"
+    return f"TP {mesh.tp_size} x DP {mesh.dp_cp.size} under ZeRO-{int(engine.zero_optimization_stage())}"

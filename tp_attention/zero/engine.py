@@ -1,6 +1,7 @@
 """Start a DeepSpeed engine on a sharded model."""
 
 import os
+from argparse import Namespace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,13 @@ def initialize_deepspeed(
     check_config(settings)
     if kwargs.get("mesh_param"):
         raise ValueError("mesh_param is DeepSpeed's sequence parallelism; shard with sequence_parallel=True instead")
+    if mesh.cp_size > 1:
+        if kwargs.get("training_data") is not None:
+            raise ValueError("training_data would give the cp ranks different rows; deal them out by mesh.dp_rank")
+        if isinstance(rows := settings.get("train_batch_size"), int):  # DeepSpeed counts a row on each of those ranks
+            settings = settings | {"train_batch_size": rows * mesh.cp_size}
+            if from_args and not config:  # it takes its config from one place only
+                args, from_args = Namespace(**vars(args) | {"deepspeed_config": None}), None
     if isinstance(kwargs.get("optimizer"), torch.optim.Optimizer):
         check_elementwise(kwargs["optimizer"])
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..attention.multi_head import MultiHeadAttention
 from ..optional import require
+from ..parallel.block import Block
 from ..parallel.inventory import entries
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import Access, state_of
@@ -16,7 +17,10 @@ from ..parallel.replicas import sums_gradients
 
 @dataclass
 class DeepSpeedMPU:
-    """The `mpu` argument of `deepspeed.initialize`. DeepSpeed probes for other methods, so it has only these."""
+    """The `mpu` argument of `deepspeed.initialize`. DeepSpeed probes for other methods, so it has only these.
+
+    To DeepSpeed, CP ranks are more replicas.
+    """
 
     mesh: Mesh
 
@@ -30,13 +34,13 @@ class DeepSpeedMPU:
         return self.mesh.tp.process_group(self.mesh.device) or dist.group.WORLD
 
     def get_data_parallel_rank(self) -> int:
-        return self.mesh.dp_rank
+        return self.mesh.dp_cp.rank
 
     def get_data_parallel_world_size(self) -> int:
-        return self.mesh.dp_size
+        return self.mesh.dp_cp.size
 
     def get_data_parallel_group(self) -> dist.ProcessGroup | None:
-        return self.mesh.dp.process_group(self.mesh.device) or dist.group.WORLD
+        return self.mesh.dp_cp.process_group(self.mesh.device) or dist.group.WORLD
 
 
 def mark_for_deepspeed(model: nn.Module) -> None:
@@ -54,6 +58,8 @@ def mark_for_deepspeed(model: nn.Module) -> None:
         if sums_gradients(module) or module in encodings:
             for parameter in (each for child in module.children() for each in child.parameters()):
                 deepspeed.zero.register_external_parameter(module, parameter)
+        if isinstance(module, Block) and module.runs_in_pieces:  # gather once, whatever a replica's length is
+            deepspeed.utils.set_z3_leaf_module(module, True)
     state_of(model).engine_access = ZeroAccess()
 
 

@@ -69,7 +69,7 @@ class HostedAttention(HostedBlock, CausalBlock):
             layer.shard(mesh, slices[name])
             layer.in_block, layer.matmul = True, linear
         q, kv = zip(*self.plan, strict=True)
-        self.heads = HeadShare(self.plan, mesh.tp, mesh.holders_of(kv))
+        self.heads = HeadShare(self.plan, mesh.tp, mesh.holders_of(kv), mesh.cp)
         for name, child in list(self.named_children()):
             if name not in linears and has_parameters(child):
                 setattr(self, name, self._norm(name, child, mesh))
@@ -82,7 +82,7 @@ class HostedAttention(HostedBlock, CausalBlock):
             raise ValueError(f"the layer around {self.kind.__name__} does not hand its keyword arguments on")
         key = next((key for key, value in kwargs.items() if isinstance(value, Cache)), CACHE)
         cache, kwargs[key], kwargs["attention_mask"] = kwargs.get(key), Relay(), None
-        if self.rope and batch.placement and kwargs.get("position_embeddings") is not None:
+        if self.rope and (batch.placement or batch.cut) and kwargs.get("position_embeddings") is not None:
             kwargs["position_embeddings"] = batch.once(self.rope, partial(self.rope.tables, hidden_states, batch))
         x, gathered = enter(hidden_states, self.mesh.tp, self.splits_sequence(), batch.length)
         parts = self.projections(x, gathered) | self.replicated(self._whole) | {self.output_name: self.join}

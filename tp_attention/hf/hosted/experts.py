@@ -10,6 +10,7 @@ from ...parallel.mesh import Mesh
 from ...parallel.sequence import computed_in, enter, leave
 from ..layers import Stock
 from ..layout import MLP_OUTPUTS, has_parameters, output_of
+from ..pieces import Pieces
 from .base import Hosted, HostedBlock, Overlay
 from .mlp import HostedMLP
 
@@ -43,6 +44,7 @@ class Experts(Hosted):
     """Their weights stand in 3-D parameters. Gate and up lie one after the other, or alternate."""
 
     down_proj: Tensor
+    pieces = Pieces()
 
     def __init__(self, original: Stock, mesh: Mesh) -> None:
         super().__init__(original)
@@ -58,6 +60,9 @@ class Experts(Hosted):
         self._is_aligned = not (len(self.shards["down_proj"].own) % ALIGNMENT or hidden % ALIGNMENT)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        return self.pieces(self._run, x, chosen, weights, dim=0)
+
+    def _run(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """This rank's term. The grouped kernels do not know autocast."""
         dtype = computed_in(self.down_proj)
         parts: dict[str, Tensor | None] = {

@@ -6,11 +6,12 @@ from ...kernels.cpu import linear
 from ...parallel.mesh import Mesh
 from ...parallel.replicas import sum_gradients
 from ...parallel.sequence import enter
+from ..layers import TokenBlock
 from ..layout import MLP_OUTPUTS, has_parameters, output_of
 from .base import HostedBlock
 
 
-class HostedMLP(HostedBlock):
+class HostedMLP(HostedBlock, TokenBlock):
     def __init__(self, original: nn.Module, mesh: Mesh, is_expert: bool = False) -> None:
         """A shared expert leaves the collectives to the block around it."""
         super().__init__(original)
@@ -27,6 +28,9 @@ class HostedMLP(HostedBlock):
         self.shard_projections(mesh, [None] * len(linears), linear)
 
     def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        return self._run(x, *args, **kwargs) if args or kwargs else self.by_pieces(self._run, x)
+
+    def _run(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         x, gathered = (x, None) if self.is_expert else enter(x, self.mesh.tp, self.splits_sequence())
         output = {self.output_name: self.term if self.is_expert else self.join}
         return self.own_code(**self.projections(x, gathered), **output)(x, *args, **kwargs)

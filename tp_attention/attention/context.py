@@ -1,0 +1,65 @@
+"""Attention under context parallelism: this rank's queries meet all K and V, which no rank keeps."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..parallel.collectives import pad_to
+from ..parallel.context import Cut
+from ..parallel.recompute import Remade
+from ..parallel.sequence import computed_in
+from .core import Scoring, attend, finish
+from .masks import Mask, for_heads
+
+GATHERED = 1 << 27  # elements of K and V at a time, unless one head has more
+
+
+@torch.compiler.disable
+def attend_across(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, cut: Cut) -> Tensor:
+    """q, k and v are this rank's tokens, and `mask` is that of the whole row. Every CP rank must call it."""
+    q, kv = q.to(computed_in(q)), torch.cat([k, v], 3).to(computed_in(q))
+    mask, group, outs = _padded(mask, cut), q.shape[1] // k.shape[1], []
+    size = heads_at_once(kv[:, 0].numel() * cut.group.size)
+    for index, (queries, own) in enumerate(zip(q.split(size * group, 1), kv.split(size, 1), strict=True)):
+        heads = range(index * size * group, index * size * group + queries.shape[1])
+        sinks = None if scoring.sinks is None else scoring.sinks[heads.start : heads.stop]
+        narrowed = mask._replace(given=for_heads(mask.given, heads)), scoring._replace(sinks=sinks)
+        outs.append(_some_heads(queries, own, k.shape[3], *narrowed, cut))
+    return (torch.cat(outs, 2) if outs[1:] else outs[0]).transpose(1, 2)
+
+
+def heads_at_once(elements: int) -> int:
+    """From those of one head's whole K and V."""
+    return max(1, GATHERED // elements)
+
+
+def _some_heads(q: Tensor, own: Tensor, key_size: int, mask: Mask, scoring: Scoring, cut: Cut) -> Tensor:
+    """(B, Q, H, D), as the output projection reads it."""
+    whole = cut.gather_for_parts(own, 2)
+    k, v = whole.split([key_size, own.shape[3] - key_size], 3)
+
+    def by_chunk() -> Tensor:
+        chunks = zip(q.chunk(2, 2), cut.starts, strict=True)
+        # The routes that return a log-sum-exp save views of K and V, and never copies.
+        parts = (attend(x, k, v, _for_chunk(mask, start, cut.chunk), scoring, return_lse=True) for x, start in chunks)
+        return torch.cat([finish(part, scoring, q.dtype).transpose(1, 2) for part in parts], 1)
+
+    return Remade(whole, own, partial(cut.join, dim=2)).run(by_chunk) if torch.is_grad_enabled() else by_chunk()
+
+
+def _padded(mask: Mask, cut: Cut) -> Mask:
+    """No token sees the padding, which comes last and joins the last document."""
+    given, more = mask.given, cut.padded - cut.length
+    if given is not None and more:
+        given = F.pad(given, (0, more), value=-torch.inf if given.is_floating_point() else False)
+        given = given if given.shape[2] == 1 else pad_to(given, 2, cut.padded)
+    return mask._replace(
+        given=given, documents=mask.documents and [[*row[:-1], row[-1] + more] for row in mask.documents]
+    )
+
+
+def _for_chunk(mask: Mask, start: int, size: int) -> Mask:
+    given = mask.given if mask.given is None or mask.given.shape[2] == 1 else mask.given[:, :, start : start + size]
+    return mask._replace(offset=None if mask.offset is None else start, given=given)
