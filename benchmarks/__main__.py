@@ -1,7 +1,17 @@
 import sys
 from importlib import import_module
 
-NAMES = ("cpu_peers", "experts", "gpu", "long_context", "many_prompts", "multi_head", "real_text", "training_memory")
+NAMES = (
+    "cpu_peers",
+    "experts",
+    "gpu",
+    "long_context",
+    "long_rows",
+    "many_prompts",
+    "multi_head",
+    "real_text",
+    "training_memory",
+)
 
 if len(sys.argv) < 2 or sys.argv[1] not in NAMES:
     sys.exit(f"usage: python -m benchmarks {{{','.join(NAMES)}}} [options]")

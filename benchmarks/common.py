@@ -15,11 +15,11 @@ from tp_attention.launch.ranks import Layout, run_on_ranks
 _M_MMAP_THRESHOLD = -3
 
 
-def on_cpu_ranks(tp: int, dp: int, work: Callable[..., Any], *args: Any) -> int:
+def on_cpu_ranks(tp: int, dp: int, work: Callable[..., Any], *args: Any, cp: int = 1) -> int:
     """With one thread each."""
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
-    return run_on_ranks(Layout(tp, dp, "cpu", 3600), work, *args)
+    return run_on_ranks(Layout(tp, dp, "cpu", 3600, cp), work, *args)
 
 
 def peak_memory(work: Callable[[], Any]) -> int:
