@@ -47,6 +47,8 @@ class Mesh:
         shared_memory: bool = True,
     ) -> None:
         self.axes: dict[Axis, int] = {"dp": dp_size, "cp": cp_size, "tp": tp_size}  # outermost first
+        if cp_size == 1:
+            del self.axes["cp"]
         self.rank, self.size = rank, math.prod(self.axes.values())
         self.device, self.store, self.timeout, self.check = torch.device(device), store, timeout, check
         self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()  # CUDA graphs that hold this mesh's communicators

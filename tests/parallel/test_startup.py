@@ -19,6 +19,10 @@ def test_groups_follow_the_named_axes():
     assert mesh.axes == {"dp": 2, "tp": 3} and (mesh.dp_rank, mesh.tp_rank) == (1, 1)
     assert [mesh.group(*axes).ranks for axes in (["tp"], ["dp"], ["tp", "dp"])] == [(3, 4, 5), (1, 4), (*range(6),)]
     assert mesh.subgroup([[0, 1], [2]]).ranks == (3, 4)
+    assert mesh.cp.ranks == mesh.group("cp").ranks == (4,)
+    mesh = tpa.Mesh(tp_size=2, dp_size=2, rank=6, cp_size=2)
+    assert list(mesh.axes) == ["dp", "cp", "tp"]
+    assert [each.ranks for each in (mesh.cp, mesh.cp_tp, mesh.dp_cp)] == [(4, 6), (4, 5, 6, 7), (0, 2, 4, 6)]
 
 
 def without_memfd(mesh, lacking):

@@ -133,7 +133,8 @@ def steady(mesh):
 
 def test_a_steady_training_step_makes_the_fewest_collectives():
     hidden = [("all_reduce", 8 * 32 * 4)]
-    assert run_ranks(2, steady)[0] == [*hidden * 5, ("all_gather", 2 * 8 * 4), *hidden * 5]
+    head = [("all_gather", 2 * 7 * 4), ("all_reduce", 7 * 32 * 4)]  # the last token has no label
+    assert run_ranks(2, steady)[0] == [*hidden * 5, *head, *hidden * 4]
 
 
 def recomputed(mesh):
