@@ -141,4 +141,4 @@ def test_verify_and_generate_take_cp(offline_folder):
     assert command("verify", "--cp", 2, "--json", ranks=4).json["ok"]
     ask = "generate", "--model", offline_folder, "--prompt", "why", "--max-new-tokens", 6, "--json"
     assert command(*ask, "--cp", 3, ranks=3).json["token_ids"] == command(*ask).json["token_ids"]
-    assert "tp=1 × cp=3 does not fit the 2 ranks" in command(*ask, "--cp", 3, ranks=2).err
+    assert "cp=3 × dp=1 does not fit the 2 ranks" in command(*ask, "--cp", 3, ranks=2).err
