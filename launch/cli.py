@@ -145,10 +145,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser = build_parser()
     # The deepspeed launcher puts this first; the rank is in the environment too.
     args, rest = parser.parse_known_args([arg for arg in argv if not re.fullmatch(r"--local[_-]rank=\d+", arg)])
-    if args.command in ("train", "data") and not any(arg.startswith("-") for arg in rest):
-        args.overrides += rest  # those after a flag
-    elif getattr(args, "train", None) is not None and not any(arg.startswith("-") for arg in rest):
-        args.train += rest
+    pairs = getattr(args, "train" if args.command == "plan" else "overrides", None)
+    if pairs is not None and not any(arg.startswith("-") for arg in rest):
+        pairs += rest  # those after a flag
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return args

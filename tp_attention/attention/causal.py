@@ -61,12 +61,12 @@ class CausalBlock(Block):
         if batch.mask is None:
             given = None if padding is None else padding[:, None, None]
             return k, v, Mask(offset, self.window or window, given, documents=batch.documents)
-        if (
-            cache is not None and (count := batch.mask.shape[-1]) == offset + batch.length
-        ):  # a static one's end is unused
-            k, v = k[:, :, :count], v[:, :, :count]
-        lengths = (batch.cut.length, batch.cut.length) if batch.cut else (q.shape[2], k.shape[2])
-        given = whole_mask(batch.mask, "causal_mask", q, self.heads.total, lengths[1], lengths[0])
-        given = use_in_parts(given, batch.cut.group) if batch.cut else given
+        if cut := batch.cut:  # there is no cache, and the mask is of the whole row
+            given = whole_mask(batch.mask, "causal_mask", q, self.heads.total, cut.length, cut.length)
+            given = use_in_parts(given, cut.group)
+        else:
+            if (count := batch.mask.shape[-1]) == offset + batch.length:  # it may leave out a static cache's end
+                k, v = k[:, :, :count], v[:, :, :count]
+            given = whole_mask(batch.mask, "causal_mask", q, self.heads.total, k.shape[2])
         given = sum_gradient(given, self.mesh.tp)  # a learned bias: each rank sees its own heads' gradient
         return k, v, Mask(given=for_heads(given, self.heads.q))

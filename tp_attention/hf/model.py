@@ -41,8 +41,10 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
     for owner, part in [(each, child) for each in (decoder, *decoder.layers) for child in each.children()]:
         if isinstance(part, DecoderBlock):
             part.sequence_parallel = sequence_parallel
-            if isinstance(part, TokenBlock | ExpertBlock):
-                (part if isinstance(part, TokenBlock) else part.experts).pieces = Pieces(owner)
+            if isinstance(part, TokenBlock):
+                part.pieces = Pieces(owner)
+            elif isinstance(part, ExpertBlock):
+                part.experts.pieces = Pieces(owner)
         elif isinstance(part, nn.Dropout) and sequence_parallel:
             drop_by_rank(part, mesh.tp)
         elif part not in (embedding, decoder.layers) and has_parameters(part):  # a norm
