@@ -6,12 +6,14 @@ from typing import Self, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 from .layers import ColumnParallelLinear, Matmul, ParallelLinear, RowParallelLinear
 from .mesh import Mesh
+from .overlap import Operands, can_overlap, enter_and_multiply
 from .randomness import rank_rng
 from .replicas import sums_gradients
-from .sequence import Gathered, enter, leave
+from .sequence import Gathered, leave
 from .shards import Sharded
 
 Layer = TypeVar("Layer", bound=ParallelLinear)
@@ -42,7 +44,13 @@ class Block(Sharded):
 
     def project(self, x: Tensor, names: Sequence[str], length: int | None = None) -> Sequence[Tensor]:
         """Apply the named input projections to `x`: in inference, as one GEMM where that changes nothing."""
-        return self.multiply(*enter(x, self.mesh.tp, self.splits_sequence(), length), names)
+        return self.enter(x, names, length)[1]
+
+    def enter(self, x: Tensor, names: Sequence[str], length: int | None = None) -> tuple[Tensor, Sequence[Tensor]]:
+        """`x` as the projections read it, for whatever else does; and what `project` returns."""
+        leading = _bare_operands([getattr(self, name) for name in names]) if can_overlap(x, self.mesh.tp) else []
+        x, gathered, first = enter_and_multiply(x, self.mesh.tp, self.splits_sequence(), length, leading)
+        return x, [*first, *self.multiply(x, gathered, names[len(first) :])]
 
     def multiply(self, x: Tensor, gathered: Gathered | None, names: Sequence[str]) -> Sequence[Tensor]:
         """`project`, for an input that has entered."""
@@ -116,6 +124,20 @@ def _is_inference() -> bool:
 def is_plain(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
     """Whether calling it would do nothing but multiply."""
     return type(layer) is kind and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
+
+
+def _bare_operands(layers: Sequence[nn.Module]) -> list[Operands]:
+    """Those of the first layers, up to one that must be called: for a hook, an adapter or a sum over its holders.
+
+    Skipping that one would change the order of backward's collectives, on a rank that alone has a hook.
+    """
+    operands: list[Operands] = []
+    for layer in () if _has_any_global_hook() else layers:
+        is_watched = layer._backward_hooks or layer._backward_pre_hooks
+        if is_watched or not is_plain(layer, ColumnParallelLinear) or layer.holders.size > 1:
+            break
+        operands.append((layer.weight, layer.bias))
+    return operands
 
 
 def _takes_gathered(layer: nn.Module) -> bool:

@@ -1,13 +1,14 @@
 """Every differentiable collective, beside its backward."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .group import Group
+from .group import Group, Pending
 
 _AT_ONCE = 1 << 23  # elements
 
@@ -44,6 +45,21 @@ def paired(
     if group.size == 1:
         return x
     return _Pair.apply(x, forward, backward) if x.requires_grad and torch.is_grad_enabled() else forward(x)
+
+
+def begin_paired(
+    x: Tensor, group: Group, forward: Callable[[Tensor], Pending], backward: Callable[[Tensor], Pending]
+) -> Pending:
+    """`paired` in two halves. What is computed between them overlaps `forward`, and its backward `backward`."""
+    arrival = forward(x.detach())
+    returning: list[Pending] = []
+    begun, shape = paired(x, group, lambda x: x, lambda _: returning.pop()()), x.shape
+
+    def send_back(gradient: Tensor) -> Tensor:
+        returning.append(backward(gradient))
+        return gradient.new_zeros(()).expand(shape)
+
+    return lambda: paired(begun, group, lambda _: arrival(), send_back)
 
 
 def sum_gradient(x: Tensor, group: Group) -> Tensor:
@@ -100,18 +116,28 @@ def keep_slice(x: Tensor, group: Group, dim: int, slices: Sequence[range]) -> Te
 # Equal parts mean that no rank has to ask the others for their lengths.
 
 
-def _cut_sequence(x: Tensor, group: Group) -> Tensor:
+def cut_sequence(x: Tensor, group: Group) -> Tensor:
     padded = pad_to(x, 1, -(-x.shape[1] // group.size) * group.size)
     return padded.unflatten(1, (group.size, -1)).transpose(0, 1)
 
 
 def _own_part(x: Tensor, group: Group) -> Tensor:
-    return _cut_sequence(x, group)[group.rank].clone(memory_format=torch.contiguous_format)
+    return cut_sequence(x, group)[group.rank].clone(memory_format=torch.contiguous_format)
 
 
 def whole_sequence(part: Tensor, group: Group, length: int) -> Tensor:
     """All parts as one sequence of `length` tokens. No gradient."""
-    return torch.cat(group.all_gather(part).unbind(), 1)[:, :length].contiguous()
+    return _end_to_end(group.all_gather(part), length)
+
+
+def begin_whole_sequence(part: Tensor, group: Group, length: int) -> Pending:
+    """`whole_sequence`, which may be asked for several times."""
+    arrivals = [group.begin("all_gather", part)]
+    return cache(lambda: _end_to_end(arrivals.pop()(), length))  # lets go of the parts
+
+
+def _end_to_end(parts: Tensor, length: int) -> Tensor:
+    return parts.transpose(0, 1).flatten(1, 2)[:, :length].contiguous()  # of a single row, no copy
 
 
 def split_tokens(x: Tensor, group: Group) -> Tensor:
@@ -128,7 +154,7 @@ def gather_tokens(part: Tensor, group: Group, length: int) -> Tensor:
 def gather_for_shares(part: Tensor, group: Group, length: int) -> Tensor:
     """`sum_gradient` under sequence parallelism: all-gather, and a reduce-scatter in backward."""
     return paired(
-        part, group, lambda x: whole_sequence(x, group, length), lambda g: group.reduce_scatter(_cut_sequence(g, group))
+        part, group, lambda x: whole_sequence(x, group, length), lambda g: group.reduce_scatter(cut_sequence(g, group))
     )
 
 
@@ -136,5 +162,5 @@ def scatter_partials(x: Tensor, group: Group) -> Tensor:
     """`sum_partials` under sequence parallelism: reduce-scatter, and an all-gather in backward."""
     length = x.shape[1]
     return paired(
-        x, group, lambda x: group.reduce_scatter(_cut_sequence(x, group)), lambda g: whole_sequence(g, group, length)
+        x, group, lambda x: group.reduce_scatter(cut_sequence(x, group)), lambda g: whole_sequence(g, group, length)
     )

@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .collectives import paired
-from .group import Group
+from .collectives import begin_paired, paired
+from .group import Group, Pending
 
 
 @dataclass(frozen=True)
@@ -51,25 +51,33 @@ class Cut:
         whole = paired(part, self.group, self.join, lambda g: self._own(g) * self.group.size)
         return whole if self.padded == self.length else whole[:, : self.length].contiguous()
 
-    def gather_for_parts(self, part: Tensor, dim: int) -> Tensor:
+    def gather_for_parts(self, part: Tensor, dim: int) -> Pending:
         """The padded whole, which each rank uses for its own tokens: a reduce-scatter in backward."""
-        return paired(part, self.group, partial(self.join, dim=dim), partial(self._add_up, dim=dim))
+        return begin_paired(part, self.group, partial(self.begin_join, dim=dim), partial(self._add_up, dim=dim))
 
-    def join(self, part: Tensor, dim: int = 1) -> Tensor:
+    def join(self, part: Tensor) -> Tensor:
         """The padded whole. No gradient."""
-        early, late = self.group.all_gather(part).chunk(2, dim + 1)
-        return torch.cat([*early, *reversed(late.unbind())], dim)
+        return _in_order(self.group.all_gather(part), 1)
+
+    def begin_join(self, part: Tensor, dim: int) -> Pending:
+        arrival = self.group.begin("all_gather", part)
+        return lambda: _in_order(arrival(), dim)
 
     def _own(self, whole: Tensor) -> Tensor:
         return torch.cat([whole.narrow(1, start, self.chunk) for start in self.starts], 1)
 
-    def _add_up(self, whole: Tensor, dim: int) -> Tensor:
+    def _add_up(self, whole: Tensor, dim: int) -> Pending:
         chunks = whole.split(self.chunk, dim)
         by_rank = [chunk for rank in range(self.group.size) for chunk in (chunks[rank], chunks[-1 - rank])]
         parts = whole.new_empty(self.group.size, *whole.shape[:dim], 2 * self.chunk, *whole.shape[dim + 1 :])
         for target, chunk in zip((half for part in parts for half in part.chunk(2, dim)), by_rank, strict=True):
             target.copy_(chunk)
-        return self.group.reduce_scatter(parts)
+        return self.group.begin("reduce_scatter", parts)
+
+
+def _in_order(parts: Tensor, dim: int) -> Tensor:
+    early, late = parts.chunk(2, dim + 1)
+    return torch.cat([*early, *reversed(late.unbind())], dim)
 
 
 def sum_terms(x: Tensor, group: Group) -> Tensor:

@@ -1,8 +1,8 @@
 """Ranks that communicate, and their plain collectives. `collectives.py` has the differentiable ones."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from .transports.process_group import ProcessGroupTransport
 from .transports.shared_memory import SharedMemory
 
 Value = TypeVar("Value")
+Pending = Callable[[], Tensor]  # waits for a collective that has begun, and gives its result
 UNPICKLABLE = "a sharded module cannot be pickled; save full_state_dict(module) or use save_checkpoint"
 
 
@@ -83,6 +84,21 @@ class Group:
         out = x.new_empty(x.shape)
         self._call("all_to_all", self._transport(x).all_to_all, out, x.contiguous())
         return out
+
+    def begin(self, name: Literal["all_reduce", "all_gather", "reduce_scatter"], x: Tensor, *args: bool) -> Pending:
+        """Start that collective, and leave `x` alone until it is waited for. Through shared memory it is over at once:
+        there the ranks' own cores move the bytes.
+        """
+        unfinished: list[dist.Work] = []
+        host, device = (each and replace(each, unfinished=unfinished) for each in (self.host, self.device))
+        out = getattr(replace(self, host=host, device=device), name)(x, *args)
+
+        def result() -> Tensor:
+            while unfinished:
+                self._call(name, unfinished.pop().wait)
+            return out
+
+        return result
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrite `x` with the first rank's."""

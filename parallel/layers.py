@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from .collectives import gather_columns, sum_gradient, sum_partials
 from .mesh import Mesh
-from .sequence import Gathered, enter, lean_linear, leave
+from .overlap import can_overlap, enter_and_multiply
+from .sequence import Gathered, lean_linear, leave
 from .shards import Sharded
 
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # like `F.linear`
@@ -90,11 +91,14 @@ class ColumnParallelLinear(ParallelLinear):
         self.cut(mesh, {"weight": 0, "bias": 0}, slices)
 
     def forward(self, x: Tensor, *, gathered: Gathered | None = None, keep_split: bool = False) -> Tensor:
-        if not self.in_block:
-            x, gathered = enter(x, self.mesh.tp, self.sequence_parallel)
         # Ranks that share a KV head each see only their own queries' part of its gradient.
         bias = None if self.bias is None else sum_gradient(self.bias, self.holders)
-        y = self._multiply(x, sum_gradient(self.weight, self.holders), bias, gathered)
+        weight = sum_gradient(self.weight, self.holders)
+        results: list[Tensor] = []
+        if not self.in_block:
+            own = [(weight, bias)] if can_overlap(x, self.mesh.tp) else []
+            x, gathered, results = enter_and_multiply(x, self.mesh.tp, self.sequence_parallel, None, own)
+        y = results[0] if results else self._multiply(x, weight, bias, gathered)
         if self.gather_output and self.shards and not keep_split:
             return gather_columns(y, self.mesh.tp, self.shards["weight"].slices)
         return y

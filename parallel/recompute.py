@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from .group import Pending
+
 MOST_PIECES = 16  # each adds to the weights' gradients, in their dtype
 PIECE = {"cpu": 1024}  # the fewest tokens that are worth a piece, by device; elsewhere four times as many
 
@@ -45,15 +47,20 @@ def in_pieces(function: Callable[..., Tensor], tensors: Sequence[Tensor], dim: i
 
 
 class Remade:
-    """Runs a function without saving `whole` or any view of it. Backward gets it from `remake(source)`, once."""
+    """Runs a function without saving `whole` or any view of it. Backward gets it from `remake(source)`, once.
 
-    def __init__(self, whole: Tensor, source: Tensor, remake: Callable[[Tensor], Tensor]) -> None:
-        self._storage, self._saved, self._remake = _View.of(whole).storage, [source], remake
+    Meanwhile it begins to remake that of the one that ran `before`, whose backward comes next.
+    """
+
+    def __init__(self, source: Tensor, remake: Callable[[Tensor], Pending], before: "Remade | None") -> None:
+        self._saved, self._remake, self._before = [source], remake, before
+        self._arrival: Pending | None = None
         self._whole: Tensor | None = None
 
-    def run(self, function: Callable[[], Tensor]) -> Tensor:
+    def run(self, function: Callable[[Tensor], Tensor], whole: Tensor) -> Tensor:
+        self._storage = _View.of(whole).storage
         with saved_tensors_hooks(self._pack, self._unpack):
-            result = function()
+            result = function(whole)
         self._read, self._saved = keep(self._saved), []
         return result
 
@@ -67,8 +74,15 @@ class Remade:
         if isinstance(kept, int):
             return self._read()[kept]
         if self._whole is None:
-            self._whole = self._remake(self._read()[0].detach())
+            arrival = self._begin()
+            if self._before and self._before._whole is None:
+                self._before._begin()
+            self._whole, self._arrival = arrival(), None
         return self._whole.as_strided(kept.shape, kept.strides, kept.offset)
+
+    def _begin(self) -> Pending:
+        self._arrival = self._arrival or self._remake(self._read()[0].detach())
+        return self._arrival
 
 
 class _View(NamedTuple):

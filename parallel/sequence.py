@@ -1,21 +1,21 @@
 """The way into and out of a sharded computation, with and without sequence parallelism."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .collectives import (
+    begin_whole_sequence,
     gather_for_shares,
     gather_tokens,
     scatter_partials,
     split_tokens,
     sum_gradient,
     sum_partials,
-    whole_sequence,
 )
-from .group import Group
+from .group import Group, Pending
 from .mesh import Mesh
 
 
@@ -29,11 +29,26 @@ def gather_sequence(part: Tensor, mesh: Mesh, length: int) -> Tensor:
     return gather_tokens(part, mesh.tp, length)
 
 
-class Gathered:
-    """Where an input came from, so that backward can gather it again, once for all the projections that read it."""
+class Regather:
+    """Gathers an input again in backward, once for all the projections that have read it."""
 
-    def __init__(self, part: Tensor, whole: Tensor, group: Group) -> None:
-        self.part, self.whole, self.again = part.detach(), whole, _Regather(group, whole.shape[1])
+    def __init__(self, group: Group, length: int) -> None:
+        self.group, self.length, self.readers = group, length, 0
+        self._arrival: Pending | None = None
+
+    def read(self, part: Tensor) -> Pending:
+        arrival = self._arrival or begin_whole_sequence(part, self.group, self.length)
+        self.readers -= 1
+        self._arrival = arrival if self.readers > 0 else None
+        return arrival
+
+
+class Gathered(NamedTuple):
+    """Where an input came from, so that only this rank's part is kept for backward."""
+
+    part: Tensor
+    whole: Tensor
+    again: Regather
 
 
 def enter(
@@ -42,15 +57,21 @@ def enter(
     """Prepare `x` for column-parallel projections. `length` drops a sequence-parallel input's padding."""
     if not sequence_parallel or group.size == 1:
         return sum_gradient(x, group), None
-    length = x.shape[1] * group.size if length is None else length
-    if x.shape[1] != -(-length // group.size):
-        raise ValueError(
-            f"with sequence parallelism a rank holds {-(-length // group.size)} of {length} tokens, got {x.shape[1]}; "
-            "pass the input through tpa.parallel.split_sequence"
-        )
+    length = whole_length(x, group, length)
     x = x.to(computed_in(x))  # the projections would; now half as much is sent
     whole = gather_for_shares(x, group, length)
-    return whole, Gathered(x, whole, group) if torch.is_grad_enabled() and not torch.compiler.is_compiling() else None
+    is_recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return whole, Gathered(x.detach(), whole, Regather(group, length)) if is_recorded else None
+
+
+def whole_length(part: Tensor, group: Group, length: int | None) -> int:
+    length = part.shape[1] * group.size if length is None else length
+    if part.shape[1] != (own := -(-length // group.size)):
+        raise ValueError(
+            f"with sequence parallelism a rank holds {own} of {length} tokens, got {part.shape[1]}; "
+            "pass the input through tpa.parallel.split_sequence"
+        )
+    return length
 
 
 def leave(partial: Tensor, group: Group, sequence_parallel: bool) -> Tensor:
@@ -80,22 +101,18 @@ def computed_in(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if narrowed else x.dtype
 
 
-class _Regather:
-    def __init__(self, group: Group, length: int) -> None:
-        self.group, self.length, self.readers = group, length, 0
-        self.whole: Tensor | None = None
-
-    def read(self, part: Tensor) -> Tensor:
-        whole = whole_sequence(part, self.group, self.length) if self.whole is None else self.whole
-        self.readers -= 1
-        self.whole = whole if self.readers > 0 else None
-        return whole
+def parameter_gradients(
+    gradient: Tensor, x: Tensor, for_weight: bool, for_bias: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Of a linear layer, from its output's gradient and its input."""
+    rows = gradient.reshape(-1, gradient.shape[-1])
+    return rows.T @ x.reshape(-1, x.shape[-1]).to(rows.dtype) if for_weight else None, rows.sum(0) if for_bias else None
 
 
 class _LeanLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kept: Tensor | None, again: _Regather | None
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kept: Tensor | None, again: Regather | None
     ) -> Tensor:
         ctx.save_for_backward(kept, weight)
         ctx.again = again
@@ -107,11 +124,6 @@ class _LeanLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (kept, weight), (for_x, for_weight, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
-        x, rows = kept if ctx.again is None else ctx.again.read(kept), gradient.reshape(-1, gradient.shape[-1])
-        return (
-            gradient @ weight.to(gradient.dtype) if for_x else None,
-            rows.T @ x.reshape(-1, x.shape[-1]).to(rows.dtype) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-            None,
-            None,
-        )
+        arrival = ctx.again.read(kept) if ctx.again else lambda: kept
+        of_x = gradient @ weight.to(gradient.dtype) if for_x else None
+        return of_x, *parameter_gradients(gradient, arrival(), for_weight, for_bias), None, None

@@ -139,16 +139,18 @@ class Step:
         residual, mlp = self.stored * part, size * tokens * share.mlp
 
         norms = share.norms * (4 * part + residual)
-        # Under autocast each projection has its own cast, and PEFT makes one by way of float32.
-        is_cast, adapts = size < self.stored and ranks == 1, settings.lora is not None
+        # Under autocast each projection that is called has its own cast, and PEFT makes one by way of float32.
+        is_called = share.tp == 1 or (bool(settings.deepspeed) and self.stage == 3)
+        is_cast, adapts = size < self.stored and ranks == 1 and is_called, settings.lora is not None
         inputs = size * (6 * whole if adapts and size < 4 else 2 * whole if adapts else part * (5 if is_cast else 2))
         for_adapter = adapts * (size < 4) * mlp // 2
         attention = size * (q * (2 + (cp > 1)) + kv) + share.has_qk_norm * (4 + self.stored) * (q + kv // 2)
         for_attention = size * (2 * q + kv) + (ranks > 1) * size * whole
-        if cp > 1:  # some heads' whole K and V, and their gradients
+        if cp > 1:  # some heads' whole K and V and their gradients; the next ones' arrive, and the last ones' leave
             one = cp * kv // share.kv_heads
-            heads = min(share.kv_heads, heads_at_once(one))
-            for_attention += heads * (one * (3 * size + 4) + (2 + size) * q // share.kv_heads)
+            heads = heads_at_once(share.kv_heads, one)
+            under_way = min(2, math.ceil(share.kv_heads / heads) - 1)
+            for_attention += heads * (one * ((3 + under_way) * size + 4) + (2 + size) * q // share.kv_heads)
         if ranks > 1:  # the gathered input again, and the projections' gradients of it
             for_attention = max(for_attention, 4 * size * whole - attention)
         rows = min(tokens, chunk_rows(share.vocabulary, self.device))

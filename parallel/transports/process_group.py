@@ -1,6 +1,8 @@
 """Collectives through `torch.distributed`: NCCL between GPUs, and gloo between hosts."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -13,15 +15,22 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 @dataclass(eq=False)
 class ProcessGroupTransport:
     group: dist.ProcessGroup
+    unfinished: list[dist.Work] | None = field(default=None, kw_only=True)  # with this, calls do not wait, and join it
 
     def all_reduce(self, out: Tensor) -> None:
-        dist.all_reduce(out, group=self.group)
+        self._run(dist.all_reduce, out)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
-        _all_gather(out.view(-1), x.view(-1), group=self.group)
+        self._run(_all_gather, out.view(-1), x.view(-1))
 
     def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
-        _reduce_scatter(out.view(-1), x.view(-1), group=self.group)
+        self._run(_reduce_scatter, out.view(-1), x.view(-1))
 
     def all_to_all(self, out: Tensor, x: Tensor) -> None:
-        dist.all_to_all_single(out, x, group=self.group)
+        self._run(dist.all_to_all_single, out, x)
+
+    def _run(self, collective: Callable[..., Any], *tensors: Tensor) -> None:
+        if self.unfinished is None:
+            collective(*tensors, group=self.group)
+        else:
+            self.unfinished.append(collective(*tensors, group=self.group, async_op=True))

@@ -20,33 +20,34 @@ GATHERED = 1 << 27  # elements of K and V at a time, unless one head has more
 def attend_across(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, cut: Cut) -> Tensor:
     """q, k and v are this rank's tokens, and `mask` is that of the whole row. Every CP rank must call it."""
     q, kv = q.to(computed_in(q)), torch.cat([k, v], 3).to(computed_in(q))
-    mask, group, outs = _padded(mask, cut), q.shape[1] // k.shape[1], []
-    size = heads_at_once(kv[:, 0].numel() * cut.group.size)
-    for index, (queries, own) in enumerate(zip(q.split(size * group, 1), kv.split(size, 1), strict=True)):
+    mask, group, outs, remade = _padded(mask, cut), q.shape[1] // k.shape[1], [], None
+    size = heads_at_once(k.shape[1], kv[:, 0].numel() * cut.group.size)
+    turns = kv.split(size, 1)
+    arrivals = [cut.gather_for_parts(turns[0], 2)]
+    for index, (queries, own) in enumerate(zip(q.split(size * group, 1), turns, strict=True)):
         heads = range(index * size * group, index * size * group + queries.shape[1])
         sinks = None if scoring.sinks is None else scoring.sinks[heads.start : heads.stop]
         narrowed = mask._replace(given=for_heads(mask.given, heads)), scoring._replace(sinks=sinks)
-        outs.append(_some_heads(queries, own, k.shape[3], *narrowed, cut))
+        whole, attend_over = arrivals.pop()(), partial(_some_heads, queries, k.shape[3], *narrowed, cut)
+        arrivals += [cut.gather_for_parts(each, 2) for each in turns[index + 1 : index + 2]]  # these travel meanwhile
+        remade = Remade(own, partial(cut.begin_join, dim=2), remade)
+        outs.append(remade.run(attend_over, whole) if torch.is_grad_enabled() else attend_over(whole))
+        del whole
     return (torch.cat(outs, 2) if outs[1:] else outs[0]).transpose(1, 2)
 
 
-def heads_at_once(elements: int) -> int:
-    """From those of one head's whole K and V."""
-    return max(1, GATHERED // elements)
+def heads_at_once(heads: int, elements: int) -> int:
+    """From the elements of one head's whole K and V. At most half of them, or there would be nothing to overlap."""
+    return max(1, min(heads // 2, GATHERED // elements))
 
 
-def _some_heads(q: Tensor, own: Tensor, key_size: int, mask: Mask, scoring: Scoring, cut: Cut) -> Tensor:
+def _some_heads(q: Tensor, key_size: int, mask: Mask, scoring: Scoring, cut: Cut, whole: Tensor) -> Tensor:
     """(B, Q, H, D), as the output projection reads it."""
-    whole = cut.gather_for_parts(own, 2)
-    k, v = whole.split([key_size, own.shape[3] - key_size], 3)
-
-    def by_chunk() -> Tensor:
-        chunks = zip(q.chunk(2, 2), cut.starts, strict=True)
-        # The routes that return a log-sum-exp save views of K and V, and never copies.
-        parts = (attend(x, k, v, _for_chunk(mask, start, cut.chunk), scoring, return_lse=True) for x, start in chunks)
-        return torch.cat([finish(part, scoring, q.dtype).transpose(1, 2) for part in parts], 1)
-
-    return Remade(whole, own, partial(cut.join, dim=2)).run(by_chunk) if torch.is_grad_enabled() else by_chunk()
+    k, v = whole.split([key_size, whole.shape[3] - key_size], 3)
+    chunks = zip(q.chunk(2, 2), cut.starts, strict=True)
+    # The routes that return a log-sum-exp save views of K and V, and never copies.
+    parts = (attend(x, k, v, _for_chunk(mask, start, cut.chunk), scoring, return_lse=True) for x, start in chunks)
+    return torch.cat([finish(part, scoring, q.dtype).transpose(1, 2) for part in parts], 1)
 
 
 def _padded(mask: Mask, cut: Cut) -> Mask:

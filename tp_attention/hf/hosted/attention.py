@@ -15,7 +15,6 @@ from ...parallel.collectives import sum_gradient, sum_statistic
 from ...parallel.heads import HeadShare, plan_heads, widened
 from ...parallel.mesh import Mesh
 from ...parallel.replicas import sum_gradients
-from ...parallel.sequence import enter
 from ..compat import CACHE
 from ..layers import FullWidthNorm, Stock
 from ..layout import ATTENTION_OUTPUTS, has_parameters, heads_of, output_of, settings_at
@@ -84,8 +83,8 @@ class HostedAttention(HostedBlock, CausalBlock):
         cache, kwargs[key], kwargs["attention_mask"] = kwargs.get(key), Relay(), None
         if self.rope and (batch.placement or batch.cut) and kwargs.get("position_embeddings") is not None:
             kwargs["position_embeddings"] = batch.once(self.rope, partial(self.rope.tables, hidden_states, batch))
-        x, gathered = enter(hidden_states, self.mesh.tp, self.splits_sequence(), batch.length)
-        parts = self.projections(x, gathered) | self.replicated(self._whole) | {self.output_name: self.join}
+        x, results = self.enter(hidden_states, self.input_names, batch.length)
+        parts = self.projections(x, results) | self.replicated(self._whole) | {self.output_name: self.join}
         heads, kv_heads = len(self.heads.q), len(self.heads.kv)
         sizes = {"num_heads": heads, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
         config = Overlay(self.config, sizes | {"_attn_implementation": _IMPLEMENTATION})

@@ -1,6 +1,6 @@
 """A module that takes over the parts of one of transformers', and calls that one's `forward` on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_map_only
 from ...parallel.collectives import share_gradient, sum_gradient
 from ...parallel.group import Group
 from ...parallel.layers import ColumnParallelLinear, RowParallelLinear
-from ...parallel.sequence import Gathered
 from ...parallel.shards import Sharded, convert
 from ..compat import Method
 from ..layers import DecoderBlock, Stock, split_fused
@@ -67,9 +66,9 @@ class HostedBlock(Hosted, DecoderBlock):
         self._modules = dict(zip(widths, split_fused(whole, list(widths.values())), strict=True)) | self._modules
         self.stored_as = dict.fromkeys(widths, fused)
 
-    def projections(self, x: Tensor, gathered: Gathered | None) -> dict[str, Callable[[Tensor], Tensor]]:
-        """Stand-ins for the input projections, whose results for `x` come from one product."""
-        ready = dict(zip(self.input_names, self.multiply(x, gathered, self.input_names), strict=True))
+    def projections(self, x: Tensor, results: Sequence[Tensor]) -> dict[str, Callable[[Tensor], Tensor]]:
+        """Stand-ins for the input projections, which already have their `results` for `x`."""
+        ready = dict(zip(self.input_names, results, strict=True))
 
         def project(name: str, given: Tensor) -> Tensor:
             return ready.pop(name) if given is x and name in ready else getattr(self, name)(given)

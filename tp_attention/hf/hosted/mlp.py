@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from ...kernels.cpu import linear
 from ...parallel.mesh import Mesh
 from ...parallel.replicas import sum_gradients
-from ...parallel.sequence import enter
 from ..layers import TokenBlock
 from ..layout import MLP_OUTPUTS, has_parameters, output_of
 from .base import HostedBlock
@@ -31,6 +30,8 @@ class HostedMLP(HostedBlock, TokenBlock):
         return self._run(x, *args, **kwargs) if args or kwargs else self.by_pieces(self._run, x)
 
     def _run(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
-        x, gathered = (x, None) if self.is_expert else enter(x, self.mesh.tp, self.splits_sequence())
+        x, results = (
+            (x, self.multiply(x, None, self.input_names)) if self.is_expert else self.enter(x, self.input_names)
+        )
         output = {self.output_name: self.term if self.is_expert else self.join}
-        return self.own_code(**self.projections(x, gathered), **output)(x, *args, **kwargs)
+        return self.own_code(**self.projections(x, results), **output)(x, *args, **kwargs)
