@@ -131,7 +131,8 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("bench", "Time decode, prefill and a training step on random weights, against the hardware's floor.")
     add("--model", help="a hub name, a folder or a config.json")
     add("--shape", choices=SHAPES, help="default: llama-3-8b on GPU, smollm2-135m on CPU")
-    add("--work", nargs="+", choices=("decode", "prefill", "train"), default=["decode", "prefill", "train"])
+    works = ["decode", "prefill", "train", "transports", "scaling"]
+    add("--work", nargs="+", choices=works, default=works, help="default: all; the last two need several ranks")
     add("--context", type=count, nargs="+", help="tokens before decode starts (default: 4096 on GPU, 512 on CPU)")
     add("--tokens", type=count, help="per row, for prefill and training (default: 4096 on GPU, 512 on CPU)")
     add("--batch", type=count, default=1)

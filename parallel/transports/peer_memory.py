@@ -17,6 +17,10 @@ def is_requested() -> bool:
     return os.environ.get(SWITCH) == "1"
 
 
+def suits(x: Tensor) -> bool:
+    return x.dtype in (torch.float32, torch.bfloat16) and 0 < x.nbytes <= MAX_BYTES and not x.nbytes % 16
+
+
 @dataclass(eq=False)
 class PeerMemory(ProcessGroupTransport):
     """Through PyTorch's symmetric memory. All else goes by the process group."""
@@ -34,13 +38,12 @@ class PeerMemory(ProcessGroupTransport):
         return cls(group, buffer)
 
     def all_reduce(self, out: Tensor) -> None:
-        size = 0 if torch.compiler.is_compiling() else out.nbytes
-        if out.dtype not in (torch.float32, torch.bfloat16) or not 0 < size <= MAX_BYTES or size % 16:
+        if torch.compiler.is_compiling() or not suits(out):
             return super().all_reduce(out)
         own = out.detach().view(-1)
         if own.data_ptr() % 16:  # the kernel reads 16 bytes at a time
             self.all_reduce(aligned := own.clone())
             own.copy_(aligned)
         else:  # all ranks add in rank order, so their sums are bit-equal
-            shared = self.buffer[:size].view(out.dtype)
+            shared = self.buffer[: out.nbytes].view(out.dtype)
             torch.ops.symm_mem.one_shot_all_reduce_copy_out(shared, own, "sum", self.group.group_name, own)

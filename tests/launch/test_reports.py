@@ -2,6 +2,7 @@
 
 import os
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -114,6 +115,11 @@ def test_bench_reports_each_work_against_its_floor_and_says_when_it_times_one_sh
     assert floors[1] * result["copy_bytes_per_second"] >= 0.999 * read
     assert floors[0] / floors[1] == pytest.approx(1 - 32 * vector * getattr(torch, result["dtype"]).itemsize / read)
     assert floors[3] / floors[2] == pytest.approx(3 * (flops + 16 * 2 * head) / (flops + 2 * head))
+    carriers = ["shared memory", "gloo"] if target.device == "cpu" else ["NCCL"]
+    sizes = [tokens * 36 * getattr(torch, result["dtype"]).itemsize for tokens in (1, 16) if ranks > 1]
+    assert [(row["bytes"], row["transport"]) for row in result["transports"]] == list(product(sizes, carriers))
+    assert [row["tp"] for row in result["scaling"]] == [1, 1, 1, 2, 2, 2] * (ranks > 1)
+    assert all(row["median_ms"] > 0 for row in result["transports"] + result["scaling"])
     share = command(*argv, "--shard-of", 4, "--kv-dtype", "fp8", target=target).out
     assert "share of 4, without communication" in share
 
