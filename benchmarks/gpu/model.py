@@ -47,9 +47,8 @@ def decode(bench: Bench, model: Any, name: str, context: int, batch: int) -> Ite
         replays = bench.seconds(lambda step=step: [step.recording.replay() for _ in range(10)], 5)
         yield f"{name}, the graph alone", replays / 10, floor, {}
 
-    if context <= 4 * K:  # `many_prompts` has the long one, which takes a prefill
-        engine = tpa.Engine(model, batch * (past + 32))
-        yield f"{name}, Engine", engine_step_seconds(engine, ids[:, :past].tolist()), floor, {}
+    engine = tpa.Engine(model, batch * (past + 32))
+    yield f"{name}, Engine", engine_step_seconds(engine, ids[:, :past].tolist()), floor, {}
 
     def again() -> None:
         cache.crop(past)
