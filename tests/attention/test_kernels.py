@@ -219,6 +219,7 @@ def test_the_kernels_compile_and_fit_the_shared_memory(case):
 @torch.no_grad()
 def test_the_ways_around_mkl_give_the_same_product(rows, uses_numpy, monkeypatch):
     monkeypatch.setattr(cpu, "AVOIDS_MKL", True)
+    monkeypatch.setattr(cpu, "USES_ONEDNN", True)
     monkeypatch.setattr(cpu, "USES_NUMPY", uses_numpy)
     layer, x = torch.nn.Linear(200, 201), torch.randn(*rows, 400)[..., ::2]
     for bias in (None, layer.bias):

@@ -21,8 +21,9 @@ AVOIDS_MKL = (
 )
 # numpy's threads are a pool of their own, which would fight torch's for the cores.
 USES_NUMPY = AVOIDS_MKL and os.environ.get("OMP_NUM_THREADS") == "1"
-# OpenBLAS's kernels for small matrices need AVX-512; without them `attend_by_blocks` is no faster than SDPA.
-USES_BLOCKS = USES_NUMPY and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Without AVX-512 oneDNN is no faster than MKL, and OpenBLAS has no kernels for small matrices.
+USES_ONEDNN = AVOIDS_MKL and torch.backends.cpu.get_cpu_capability() == "AVX512"
+USES_BLOCKS = USES_NUMPY and USES_ONEDNN
 _SMALL = 1 << 15  # weights; below this the detour costs more than it saves
 _BLOCK = 64  # keys
 
@@ -35,7 +36,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # One dot product a row reads the weights as a single stream, which is faster than a matrix-vector product.
         y = torch.from_numpy(np.vecdot(x.contiguous().numpy()[..., None, :], weight.numpy()))
         return y if bias is None else y.add_(bias)
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    if USES_ONEDNN:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
