@@ -125,6 +125,7 @@ def test_bench_reports_each_work_against_its_floor_and_says_when_it_times_one_sh
 
 
 def test_a_training_plan_names_a_layout_that_it_then_finds_to_fit():
+    pytest.importorskip("deepspeed")
     shape = "plan", "--shape", "llama-3-8b", "--json", "--train"
     plan = command(*shape, "llama-3-8b.yaml").json  # whose data does not exist
     assert (plan["tp"], plan["context"]) == (8, 8192) and 16e9 < plan["state_bytes"] < plan["peak_bytes"]
