@@ -39,7 +39,7 @@ class _Entry(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, again: Regather | None, *operands: Any) -> tuple[Tensor, ...]:
         cast = x.to(computed_in(x))
-        narrow = [each if each is None else each.to(computed_in(each)) for each in operands]
+        narrow: list[Any] = [each if each is None else each.to(computed_in(each)) for each in operands]
         layers = list(zip(narrow[::2], narrow[1::2], strict=True))
         if again is None:
             whole, results = x, [F.linear(cast, *layer) for layer in layers]
