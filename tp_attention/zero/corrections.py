@@ -1,6 +1,5 @@
 """Correct a DeepSpeed engine where its step would differ from one device's."""
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 def correct(engine: "DeepSpeedEngine") -> None:
     """Apply the corrections that the engine's stage and precision need."""
-    engine.clip_fp32_gradients = partial(_clip_and_record, engine)
+    _record_the_norm(engine)
     if type(engine.optimizer).__name__ in ("FP16_Optimizer", "FP16_UnfusedOptimizer"):
         _undo_warm_up_step(engine)
         if engine.fp16_enabled():
@@ -68,7 +67,12 @@ def _raise_the_scale_last(optimizer: "DeepSpeedOptimizer") -> None:
     optimizer.step, optimizer._update_scale = step_then_raise, lambda skip: skip and update_scale(True)
 
 
-def _clip_and_record(engine: "DeepSpeedEngine") -> None:
-    """ZeRO-0 in float32 is the one case in which DeepSpeed drops the norm that it computed."""
-    clip = require("deepspeed").runtime.utils.clip_grad_norm_
-    engine._global_grad_norm = clip(engine.module.parameters(), engine.gradient_clipping(), mpu=engine.mpu)
+def _record_the_norm(engine: "DeepSpeedEngine") -> None:
+    """Before 0.20.4, ZeRO-0 in float32 drops the norm that it computed. Later versions keep what is returned."""
+
+    def clip_and_record() -> Tensor:
+        clip = require("deepspeed").runtime.utils.clip_grad_norm_
+        engine._global_grad_norm = clip(engine.module.parameters(), engine.gradient_clipping(), mpu=engine.mpu)
+        return engine._global_grad_norm
+
+    engine.clip_fp32_gradients = clip_and_record

@@ -64,7 +64,7 @@ def mark_for_deepspeed(model: nn.Module) -> None:
 
 
 def _mark_gradient(parameter: Any) -> None:
-    # ZeRO-0's 16-bit wrapper of a torch optimizer looks for the mark on the gradient.
+    # Before 0.20.4, ZeRO-0's 16-bit wrapper of a torch optimizer looks for the mark on the gradient.
     if parameter.grad is not None:
         parameter.grad.tensor_model_parallel = True
 
