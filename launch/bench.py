@@ -27,6 +27,7 @@ from .timing import copy_bandwidth, filled_cache, matmul_rate, repeat, time_deco
 
 TOKENS = {"cpu": 512, "cuda": 4096}  # unless others are asked for
 SCALED = {"decode", "prefill"}  # not training, whose activations may not fit on fewer ranks
+ON_A_MODEL = SCALED | {"train"}
 
 
 def run(args: Namespace) -> int:
@@ -40,9 +41,9 @@ def run(args: Namespace) -> int:
     args.context, args.tokens = (args.context or [TOKENS[layout.device]]), args.tokens or TOKENS[layout.device]
     if "scaling" in args.work and SCALED.isdisjoint(args.work):
         args.work = [*args.work, *SCALED]
-    Footprint(config, args.shard_of or layout.tp, dtype, kv_dtype, args.batch).check_fits(
-        layout, _longest(args), "a smaller job"
-    )
+    if ON_A_MODEL.intersection(args.work):
+        footprint = Footprint(config, args.shard_of or layout.tp, dtype, kv_dtype, args.batch)
+        footprint.check_fits(layout, _longest(args), "a smaller job")
     return run_on_ranks(layout, bench, args, config)
 
 
@@ -59,7 +60,8 @@ def bench(mesh: Mesh, args: Namespace, config: PretrainedConfig) -> None:
         found = _measure(from_config(config, mesh, dtype), works, args, kv_dtype, bandwidth, rate)
         return [_row(mesh, *each) for each in found]
 
-    rows, transports, scaling = measure(mesh, args.work), [], []
+    rows = measure(mesh, args.work) if ON_A_MODEL.intersection(args.work) else []
+    transports, scaling = [], []
     if has_peers and "transports" in args.work:
         sizes = [args.batch * tokens * config.hidden_size for tokens in (1, args.tokens)]
         transports = list(time_transports(mesh, sizes, dtype, args.repeats))

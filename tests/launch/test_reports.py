@@ -124,6 +124,13 @@ def test_bench_reports_each_work_against_its_floor_and_says_when_it_times_one_sh
     assert "share of 4, without communication" in share
 
 
+@pytest.mark.slow
+def test_transports_are_timed_without_the_model_which_need_not_fit():
+    job = "--shape", "llama-3-70b", "--tokens", 2, "--repeats", 1, "--tp", 2, "--json"
+    result = command("bench", "--work", "transports", *job).json
+    assert result["results"] == [] and {row["bytes"] for row in result["transports"]} == {4 * 8192, 8 * 8192}
+
+
 def test_a_training_plan_names_a_layout_that_it_then_finds_to_fit():
     pytest.importorskip("deepspeed")
     shape = "plan", "--shape", "llama-3-8b", "--json", "--train"
