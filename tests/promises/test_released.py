@@ -25,7 +25,7 @@ from tp_attention.launch import cli
 from tp_attention.launch.ranks import host_store
 from tp_attention.launch.training.settings import read_settings
 
-RELEASES = ["2ce94a0"]
+RELEASES = ["2ce94a0", "afcf337"]
 pytestmark = pytest.mark.slow
 
 
@@ -88,10 +88,14 @@ def test_a_run_folder_exports_and_resumes_on_its_token_file_to_the_weights_that_
     theirs = old(release, "-m", "tp_attention", *argv, f"output={tmp_path / 'theirs'}").json
     before = metrics(tmp_path / "ours")
     export = ["export", tmp_path / "ours", tmp_path / "export"]
-    assert "add --config" in command(*export).err and command(*export, "--config", *argv[1:3]).status == 0
+    ranks = 2 if "deepspeed" in engine else 3
+    if release.name.startswith(RELEASES[0]):  # it recorded no settings, and knew a model by its name
+        assert "add --config" in command(*export).err
+        export += ["--config", *argv[1:3]]
+        renamed = shutil.copytree(offline_folder, tmp_path / "b")
+        assert "model differs" in command(*argv, f"model={renamed}", ranks=ranks).err
+    assert command(*export).status == 0
     close(*(load_file(tmp_path / name / "model.safetensors") for name in ("export", "ours/final")))
-    ranks, renamed = 2 if "deepspeed" in engine else 3, shutil.copytree(offline_folder, tmp_path / "b")
-    assert "model differs" in command(*argv, f"model={renamed}", ranks=ranks).err
     assert command(*argv, ranks=ranks).json.keys() >= theirs.keys() and metrics(tmp_path / "ours")[:2] == before
     close(*(load_file(tmp_path / name / "final" / "model.safetensors") for name in ("ours", "theirs")))
     assert {path.name for path in tmp_path.glob("*/data/*.bin")} == {next(tmp_path.glob("theirs/data/*.bin")).name}
