@@ -53,6 +53,9 @@ def train(mesh, folder, output, names, extra=None):
         trainer.train()
         logs = [row for row in trainer.state.log_history if "grad_norm" in row]
         histories |= {f"{name} {key}": torch.tensor([float(row[key]) for row in logs]) for key in logs[0]}
+        if kind == "DPO":  # before the first update the two rewards are equal in theory, and rounding picks the winner
+            assert histories[f"{name} rewards/margins"][0].abs() < 1e-5
+            histories[f"{name} rewards/accuracies"] = histories[f"{name} rewards/accuracies"][1:]
         histories[f"{name} evaluation"] = torch.tensor(trainer.evaluate()["eval_loss"])
         assert mesh.tp_size == 1 or len(model.lm_head.weight) < model.config.vocab_size
     return histories
