@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..inference.peer_trial import use_peer_memory
 from ..kernels import graph
 from ..parallel.group import Group
 from ..parallel.mesh import Mesh
@@ -20,6 +21,7 @@ IN_A_ROW = 16
 
 def time_transports(mesh: Mesh, sizes: Iterable[int], dtype: torch.dtype, repeats: int) -> Iterator[dict[str, Any]]:
     """`sizes` are in elements. Every rank must call it."""
+    use_peer_memory(mesh)
     for size in sizes:
         x = torch.zeros(size, dtype=dtype, device=mesh.device)
         for name, group in _by_transport(mesh.tp, x).items():

@@ -1,7 +1,6 @@
 """The layout of ranks along named axes, and the groups that follow from it."""
 
 import math
-import socket
 import threading
 import uuid
 import weakref
@@ -14,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 from .group import UNPICKLABLE, Group
-from .transports import peer_memory
 from .transports.process_group import ProcessGroupTransport
 from .transports.shared_memory import SharedMemory
 
@@ -63,7 +61,6 @@ class Mesh:
         self.world_host, self.tp_host = self.world, self.tp  # other names for the same: every group takes CPU tensors
         if store is not None:  # a store can outlive a mesh, and its keys with it
             self.store = dist.PrefixStore(self.world.gather_objects(uuid.uuid4().hex)[0], store)
-            self._connect_peers()
 
     def __repr__(self) -> str:
         cp = f"cp={self.cp_rank}/{self.cp_size}, " * (self.cp_size > 1)
@@ -135,18 +132,6 @@ class Mesh:
                 if self._shared_memory and group.size > 1:
                     group.shared = SharedMemory.connect(own, group.rank, self.timeout, group.gather_objects)
         return self._groups[key]
-
-    def _connect_peers(self) -> None:
-        """On request, for a TP group of GPUs."""
-        asked = self.tp.gather_objects((peer_memory.is_requested(), socket.gethostname()))
-        if self.device.type != "cuda" or self.tp_size == 1 or not any(wanted for wanted, _ in asked):
-            return
-        if len(set(asked)) > 1:
-            raise ValueError(
-                f"{peer_memory.SWITCH}=1 needs each TP group on one host, and all its ranks to have it set"
-            )
-        assert self.tp.device is not None
-        self.tp.device = peer_memory.PeerMemory.connect(self.tp.device.group, self.device)
 
     def _connect(self, partition: list[list[int]], backend: str | None) -> ProcessGroupTransport:
         own, _ = dist.new_subgroups_by_enumeration(partition, timedelta(seconds=self.timeout), backend)

@@ -96,9 +96,13 @@ def lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gathered: Gather
 
 def computed_in(x: Tensor) -> torch.dtype:
     """The dtype that autocast would give `x` for a product."""
-    kind = x.device.type
-    narrowed = x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if narrowed else x.dtype
+    return autocast_dtype(x.dtype, x.device)
+
+
+def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    kind = device.type
+    narrowed = dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if narrowed else dtype
 
 
 def parameter_gradients(

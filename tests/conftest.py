@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import tokenizers
@@ -6,7 +7,12 @@ import torch
 import transformers
 
 from tests.models import SMOL, tiny_model
+from tp_attention.kernels import measure
 
+# No test depends on a timing, or on the verdicts that this machine has kept.
+measure.speedup = lambda *_: 1.0
+_verdicts = tempfile.TemporaryDirectory()
+os.environ["TP_ATTENTION_CACHE"] = _verdicts.name
 torch.set_num_threads(1)
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")  # TRL and MLflow report their use
 TEMPLATE = (

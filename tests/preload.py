@@ -16,7 +16,9 @@ from tqdm import tqdm
 
 import tp_attention as tpa
 from tests.models import FAMILIES, tiny_model
+from tp_attention.kernels import measure
 
+measure.speedup = lambda *_: 1.0  # as in conftest.py
 tqdm.set_lock(threading.RLock())  # its own is a file in /dev/shm, which a killed rank would leave
 for name in ("pytest", "torch._dynamo", "torch.testing", "tp_attention.launch.train", "tp_attention.launch.generate"):
     import_module(name)

@@ -1,5 +1,6 @@
 """What a CUDA graph does, on the CPU: the recorded operations run again on the same memory, and no Python between."""
 
+import threading
 from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
@@ -8,9 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from tp_attention.cache import store
-from tp_attention.kernels import cpu, graph
+from tp_attention.attention.trials import SpansRoute
+from tp_attention.kernels import chip, cpu, graph, trial
+from tp_attention.kernels.verdicts import Verdict
 from tp_attention.parallel.group import Group
+from tp_attention.positions.rotation import RotaryRoute
+
+LEFT_OUT = "this test leaves it out"
+_JUDGE = trial._judge
 
 
 class _Tape(TorchDispatchMode):
@@ -40,7 +46,7 @@ class Recording:
     def __init__(self, work, sibling=None):
         from triton.runtime.interpreter import InterpretedFunction
 
-        work()
+        self.expected = work()
         self.tape = _Tape()
         with self.tape.as_one_call(InterpretedFunction, "run"), self.tape.as_one_call(Group, "_call"), self.tape:
             self.out = work()
@@ -53,6 +59,9 @@ class Recording:
                         old.copy_(new)
         return self.out.clone()
 
+    def take_expected(self):
+        return self.expected
+
     def is_done(self):
         return True
 
@@ -60,23 +69,37 @@ class Recording:
         self.tape = None
 
 
-def install():
-    """Take a GPU's route from now on, in a process that has TRITON_INTERPRET set."""
-    store.why_no_triton, cpu._is_plain_inference = lambda *_: None, lambda _: False
-    graph.Graph, graph.is_available = Recording, lambda _: True
+def install(also=(), tried=False, capability=(8, 9)):
+    """Take a GPU's routes from now on, in a process that has TRITON_INTERPRET set.
+
+    The interpreter is slow. So unless the routes are to be `tried`, they pass without a trial, and the kernels for many
+    tokens run only if they are named in `also`.
+    """
+
+    def without_trial(route, *_):
+        is_left_out = isinstance(route, (RotaryRoute, SpansRoute)) and type(route) not in also
+        return Verdict(LEFT_OUT if is_left_out else None)
+
+    chip.CPU = chip.Chip("cpu", capability)
+    cpu._is_plain_inference = lambda _: False
+    graph.Graph = Recording
+    graph.is_available = lambda _: True
+    trial._judge = _JUDGE if tried else without_trial
 
 
 @contextmanager
 def counted():
-    """How many graphs were captured, and how many steps replayed."""
+    """How many graphs were captured, and how many steps replayed. Trials, which have threads of their own, aside."""
     counts = Counter(captures=0, replays=0)
+    caller = threading.current_thread()
 
     def counting(name, kind):
         original = getattr(graph.Graph, name)
 
         def method(*args):
             result = original(*args)
-            counts[kind] += 1
+            if threading.current_thread() is caller:
+                counts[kind] += 1
             return result
 
         return mock.patch.object(graph.Graph, name, method)

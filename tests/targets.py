@@ -14,6 +14,7 @@ import tp_attention as tpa
 from tests import replay
 from tests.models import close
 from tests.ranks import run_ranks
+from tp_attention.kernels import trial
 
 HEAD_SIZES = (64, 80, 96, 128, 256)
 FLOAT32_ERROR, TIMES_THEIRS = 1e-4, 3
@@ -56,14 +57,17 @@ class Target(NamedTuple):
             return {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"host{rank}"}
         return {"TRITON_INTERPRET": "1"} if self.interpreted else {}
 
-    def run(self, size, work, *args, apart=False, **options):
-        """The results of `work(mesh, target, *args)` by rank. On a GPU the ranks must also end cleanly."""
+    def run(self, size, work, *args, apart=False, may_drop=False, **options):
+        """The results of `work(mesh, target, *args)` by rank. On a GPU the ranks must also end cleanly.
+
+        Unless it `may_drop` one, no route may fail its trial: the twin would hide that from the test.
+        """
         if self.interpreted and not has_interpreter():
             pytest.skip("needs Triton, whose interpreter in 3.6 needs numpy below 2.4")
         if self.device == "cuda" and size == 1 and not apart:  # starting CUDA takes longer than a case
-            return [_prepared(tpa.init(device="cuda"), self, work, *args)]
+            return [_prepared(tpa.init(device="cuda"), self, may_drop, work, *args)]
         options = {"closes": self.dtype is not None, "env": lambda rank: self.environment(size, rank)} | options
-        return run_ranks(size, _prepared, self, work, *args, device=self.device, **options)
+        return run_ranks(size, _prepared, self, may_drop, work, *args, device=self.device, **options)
 
     def check(self, actual, reference):
         """`reference(None)` is the exact tensor or dict, and `reference(dtype)` what the same gives in that dtype.
@@ -107,7 +111,8 @@ def cases(names, cpu=(), *, interpreted=(), gpu=(), gpu_float32=(), gpu_bfloat16
     for target, chosen in by_target.items():
         for values in chosen:
             marks = [pytest.mark.gpu] * (target in GPUS) + [pytest.mark.slow] * isinstance(values, Slow)
-            values = (target, *([values] if len(names) == 1 else values))
+            is_bare = len(names) == 1 and not isinstance(values, Slow)
+            values = (target, *([values] if is_bare else values))
             rows.append(pytest.param(*values, marks=marks, id="-".join(map(str, values)).replace("torch.", "")))
     return pytest.mark.parametrize(["target", *names], rows, indirect=["target"])
 
@@ -116,11 +121,16 @@ def has_interpreter():
     return find_spec("triton") and not (version("triton")[:4] == "3.6." and NumpyVersion(version("numpy")) >= "2.4.0")
 
 
-def _prepared(mesh, target, work, *args):
+def _prepared(mesh, target, may_drop, work, *args):
     if target.interpreted:
         replay.install()
+    known = trial.reached()
     with target.kernels():
-        return work(mesh, target, *args)
+        result = work(mesh, target, *args)
+    for route, verdict in trial.reached().items():
+        has_failed = verdict.reason not in (None, replay.LEFT_OUT, trial.limit_of(route))
+        assert may_drop or route in known or not has_failed, (route, verdict)
+    return result
 
 
 def _named(tensors):

@@ -3,15 +3,13 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from tests.attention import formulas
 from tests.models import close
 from tests.targets import HEAD_SIZES, cases
 from tp_attention.attention import core
-from tp_attention.attention.core import Scoring
 from tp_attention.attention.masks import Mask
-from tp_attention.kernels.sdpa import arrange
+from tp_attention.attention.parts import Scoring
 
 
 def draws(count, size=8):
@@ -89,14 +87,6 @@ def test_the_log_sum_exp_has_its_own_gradient_also_across_documents(softcap):
     close(lse, formula)
     for pair in zip(*(torch.autograd.grad(x.sin().sum(), (q, k)) for x in (lse, formula)), strict=True):
         close(*pair)
-
-
-def test_the_layout_for_cuda_kernels_has_equal_head_counts_and_the_same_result():
-    for q, k, _, mask, _, _ in draws(40):
-        arranged = arrange(q, k, k, mask.given, equal_heads=True)
-        assert arranged[0].shape[1] == arranged[1].shape[1] and arranged[1].data_ptr() == k.data_ptr()
-        out = F.scaled_dot_product_attention(*arranged, scale=0.3).reshape(q.shape)
-        close(out, formulas.attention(q, k, k, mask.given, 0.3))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["flash", "efficient"])

@@ -6,13 +6,8 @@ from multiprocessing import shared_memory
 import pytest
 import torch
 
-import tp_attention as tpa
-from tests import replay
-from tests.models import assert_generates, model_pair, tokens
 from tests.ranks import left_behind, run_ranks, shared_files
-from tests.targets import cases
 from tp_attention.parallel import CollectiveError
-from tp_attention.parallel.transports.peer_memory import MAX_BYTES, PeerMemory
 from tp_attention.parallel.transports.shared_memory import SLOT_BYTES, SharedMemory
 
 
@@ -38,29 +33,6 @@ def test_collectives_are_right_and_bit_equal_on_all_ranks(shared):
     first, *others = run_ranks(3, exchange, shared, shared_memory=shared)
     for other in others:
         assert all(torch.equal(a, b) for a, b in zip(first, other, strict=True))
-
-
-def among_peers(mesh, target):
-    assert isinstance(mesh.tp.device, PeerMemory) == (target.device == "cuda")
-    sums = []
-    for start, stop in ((0, 4096), (1, 9), (0, 7), (0, MAX_BYTES)):  # misaligned, of an odd size, and too large
-        every = torch.randn(mesh.tp_size, stop).to(target.dtype)
-        sums.append(mesh.tp.all_reduce(target.put(every[mesh.rank].clone())[start:], in_place=True).cpu())
-        target.check(sums[-1], lambda dtype, x=every[:, start:]: sum(x.to(dtype or torch.float64)))
-    model, reference = model_pair(mesh, head_dim=16)
-    with replay.counted() as counts:
-        assert_generates(
-            target, model, reference, {"input_ids": tokens(1, 4)}, 3, tpa.ShardedCache(target.put(model), 9)
-        )
-    assert counts["replays"] or not target.replays
-    return sums
-
-
-@cases("ranks", gpu_float32=[3], gpu_bfloat16=[2])
-def test_sums_through_peer_memory_are_bit_equal_and_replay_from_a_graph(target, ranks):
-    switches = {"TP_ATTENTION_PEER_MEMORY": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
-    first, *others = target.run(ranks, among_peers, env=lambda rank: target.environment(ranks, rank) | switches)
-    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
 
 
 def race(mesh):

@@ -11,7 +11,8 @@ from ..cache.reads import PoolPlacement
 from ..cache.store import Placement
 from ..parallel.context import Cut
 from ..parallel.group import Group
-from ..positions.rope import RotaryEmbedding, Rotation
+from ..positions.rope import RotaryEmbedding
+from ..positions.rotation import Rotation
 
 Value = TypeVar("Value")
 BATCH = "tpa_batch"  # the keyword under which a model hands it down to its layers

@@ -9,10 +9,11 @@ from torch import Tensor
 from ..cache.layer import Layer
 from ..cache.store import Placement
 from ..parallel.collectives import concatenate, pad_to
-from ..positions.rope import Rotation
+from ..positions.rotation import Rotation
 from .batch import Batch
-from .core import Part, Scoring, attend, finish, merge
+from .core import attend
 from .masks import Mask, for_heads, whole_mask
+from .parts import Part, Scoring, finish, merge
 
 SPAN = 4096  # stored tokens at a time, where they have to be converted or their scores built
 
@@ -81,7 +82,7 @@ def _decode_with_kernel(
     padding: Tensor | None, scoring: Scoring,
 ) -> Tensor:  # fmt: skip
     """Lengths are read on the device, so that one CUDA graph serves every step."""
-    from ..kernels.decode import append_and_attend
+    from ..kernels.jit.decode import append_and_attend
 
     def over_own_tokens(q: Tensor, _: range) -> Part:
         stored = layer.states, layer.exponents, placement.store.device_lengths, layer.turn, layer.stride

@@ -10,12 +10,13 @@ from ..parallel.block import Block
 from ..parallel.collectives import sum_gradient
 from ..parallel.context import use_in_parts
 from ..parallel.heads import HeadShare
-from ..positions.rope import Rotation
+from ..positions.rotation import Rotation
 from .batch import Batch
 from .cached import attend_cached
 from .context import attend_across
-from .core import Scoring, attend
+from .core import attend
 from .masks import Mask, for_heads, whole_mask
+from .parts import Scoring
 from .pooled import attend_pooled
 
 
@@ -26,9 +27,14 @@ class CausalBlock(Block):
     head_dim: int
     rope: nn.Module | None
     window: int | None = None
+    softcap: float | None = None
 
     def cache_shape(self) -> LayerShape:
         return LayerShape(self.heads, self.head_dim, self.window)
+
+    def rotated_channels(self) -> int:
+        """How many channels of q and k it leaves the decode kernel to rotate."""
+        return 0
 
     def facts(self) -> list:
         """Its settings, by which stored files know their model."""

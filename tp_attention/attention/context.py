@@ -10,8 +10,9 @@ from ..parallel.collectives import pad_to
 from ..parallel.context import Cut
 from ..parallel.recompute import Remade
 from ..parallel.sequence import computed_in
-from .core import Scoring, attend, finish
+from .core import attend
 from .masks import Mask, for_heads
+from .parts import Scoring, finish
 
 GATHERED = 1 << 27  # elements of K and V at a time, unless one head has more
 

@@ -4,36 +4,25 @@ q is (B, H, Q, D), k is (B, KV, K, D), and v is like k or narrower. A query that
 """
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate, pairwise
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, overload
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from .. import kernels
-from ..kernels.sdpa import has_lse_kernel, sdpa, sdpa_backward, sdpa_forward
+from ..kernels import trial
+from ..kernels.chip import chip_of
+from ..kernels.sdpa import sdpa, sdpa_backward, sdpa_forward
 from ..parallel.sequence import computed_in
 from .masks import Mask, hide
+from .parts import Part, Scoring, finish, fold, merge, weigh
+from .routes import Call, RouteName, choose_routes
+from .trials import Attend, SpansRoute, TilesRoute
 
 BLOCK = 512  # queries at a time, where a mask or the scores have to be built
-
-
-class Scoring(NamedTuple):
-    scale: float
-    softcap: float | None = None
-    dropout: float = 0.0
-    sinks: Tensor | None = None  # (H,): each head's score for one more key, whose value is zero. Only `finish` reads it
-
-
-class Part(NamedTuple):
-    """Attention over some of the keys. Gradients flow through both fields."""
-
-    out: Tensor  # (B, H, Q, V's width)
-    lse: Tensor  # (B, H, Q): the log-sum-exp of the scores; -inf where no key was seen
 
 
 @overload
@@ -48,57 +37,78 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, return
     return part if return_lse else finish(part, scoring, part.out.dtype)
 
 
-def finish(part: Part, scoring: Scoring, dtype: torch.dtype) -> Tensor:
-    """The output, from attention over all keys. The sinks are the last merge, and so count once."""
-    if scoring.sinks is None:
-        return part.out.to(dtype)
-    return (part.out * (part.lse - scoring.sinks[:, None]).sigmoid()[..., None]).to(dtype)
-
-
-def merge(first: Part, second: Part) -> Part:
-    """Attention over the keys of both parts, exactly, in at least float32."""
-    floor = torch.finfo(first.lse.dtype).min  # where both are -inf, their difference would be NaN
-    a, b = first.lse.clamp(min=floor), second.lse
-    lse = torch.logaddexp(a, b)
-    out = torch.lerp(first.out.to(lse.dtype), second.out.to(lse.dtype), (b - a).sigmoid()[..., None])
-    return Part(out, F.threshold(lse, floor, -torch.inf))
-
-
-def weigh(scores: Tensor, v: Tensor, dropout: float) -> Part:
-    """From masked scores (B, H, Q, K) to the result."""
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    blind = scores.isneginf().all(-1, keepdim=True)
-    scores = scores.masked_fill(blind, 0)
-    out = _fold(F.dropout(scores.softmax(-1).masked_fill(blind, 0).to(v.dtype), dropout), v.shape[1]) @ v
-    return Part(out.view(*scores.shape[:3], v.shape[3]), scores.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf))
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, with_lse: bool) -> Sequence[Tensor]:
-    """The output and, if asked for, the log-sum-exp, by the first route that can give them."""
-    everything = slice(0, q.shape[2])
-    learned = mask.given is not None and mask.given.requires_grad
-    # On CPU, dropout and a mask with gradients make SDPA build all the scores.
-    builds_scores = scoring.softcap or (q.is_cpu and (scoring.dropout or learned))
-    is_large = q.shape[2] > BLOCK and (
-        with_lse or builds_scores or mask.needs_built_mask(everything, mask.keys(everything, k.shape[2]))
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, with_lse: bool, without: RouteName | None = None
+) -> Sequence[Tensor]:
+    """The output and, if asked for, the log-sum-exp, by the best route that has earned its place."""
+    if not q.dtype == k.dtype == v.dtype == computed_in(q):  # autocast knows neither the private ops nor our kernel
+        q, k, v = (x.to(computed_in(x)) for x in (q, k, v))
+    batch, heads, queries, head_size = q.shape
+    _, kv_heads, keys, value_size = v.shape
+    call = Call(
+        dtype=q.dtype,
+        batch=batch,
+        queries=queries,
+        keys=keys,
+        head_size=head_size,
+        value_size=value_size,
+        group=heads // kv_heads,
+        with_lse=with_lse,
+        softcap=bool(scoring.softcap),
+        dropout=bool(scoring.dropout),
     )
-    fits_flash = mask.has_spans and not scoring.dropout and k.shape[2] > 0
-    if (is_large or mask.documents) and fits_flash and kernels.suits_flash(q, computed_in(q)):
-        from ..kernels.flash import attend_spans
+    *fast_routes, plain = choose_routes(chip_of(q.device), call, mask, BLOCK)
+    for name in fast_routes:
+        if name != without and _is_admitted(name, call, mask, q, k, v):
+            return _ROUTES[name](q, k, v, mask, scoring, with_lse)
+    return _ROUTES[plain](q, k, v, mask, scoring, with_lse)
 
-        q, k, v = (x.to(computed_in(q)) for x in (q, k, v))
-        starts, stops, bias = mask.spans(q.shape[2], k.shape[2], q.device)
-        return attend_spans(q, k, v, starts, stops, bias, scoring.scale, scoring.softcap)[: 1 + with_lse]
-    if mask.documents:
-        return _by_document(q, k, v, mask, scoring, with_lse)
-    if not (with_lse or is_large):
-        return _block(q, k, v, mask, scoring, everything, False)
-    beyond_kernels = scoring.softcap or scoring.dropout or learned or mask.bias or torch.compiler.is_compiling()
-    if has_lse_kernel(q) and not beyond_kernels:
-        if not q.dtype == k.dtype == v.dtype == computed_in(q):  # autocast does not know the private ops
-            q, k, v = (x.to(computed_in(x)) for x in (q, k, v))
-        out, lse, *_ = (_Tiled.apply if torch.is_grad_enabled() else _by_tiles)(q, k, v, mask, scoring.scale)
-        return (out, lse) if with_lse else (out,)
+
+def _is_admitted(name: RouteName, call: Call, mask: Mask, *qkv: Tensor) -> bool:
+    if trial.is_traced():
+        return False
+    kind: dict[str, Any] = {
+        "device": qkv[0].device,
+        "dtype": call.dtype,
+        "head_size": call.head_size,
+        "value_size": call.value_size,
+        "group": call.group,
+        "backward": torch.is_grad_enabled() and any(x.requires_grad for x in qkv),
+        "fast": _ROUTES[name],
+    }
+    if name == "tiles":
+        return trial.admits(TilesRoute(**kind, twin=_by_blocks))
+    spans = SpansRoute(
+        **kind,
+        twin=partial(_attend, without=name),
+        with_lse=call.with_lse,
+        packed=bool(mask.documents),
+        padded=mask.given is not None,
+        window=bool(mask.window),
+        softcap=call.softcap,
+    )
+    return type(qkv[0]) is Tensor and trial.admits(spans)  # Triton cannot read a subclass's data
+
+
+def _by_spans(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, with_lse: bool) -> Sequence[Tensor]:
+    from ..kernels.jit.flash import attend_spans
+
+    starts, stops, bias = mask.spans(q.shape[2], k.shape[2], q.device)
+    out, lse = attend_spans(q, k, v, starts, stops, bias, scoring.scale, scoring.softcap)
+    return (out, lse) if with_lse else (out,)
+
+
+def _whole(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, with_lse: bool) -> Sequence[Tensor]:
+    return _block(q, k, v, mask, scoring, slice(0, q.shape[2]), with_lse)
+
+
+def _by_tiles(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, with_lse: bool) -> Sequence[Tensor]:
+    run = _Tiled.apply if torch.is_grad_enabled() else _merge_tiles
+    out, lse, *_ = run(q, k, v, mask, scoring.scale)
+    return (out, lse) if with_lse else (out,)
+
+
+def _by_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, with_lse: bool) -> Sequence[Tensor]:
     blocks = []
     for queries, rows in zip(_cut(q.shape[2], BLOCK), q.split(BLOCK, 2), strict=True):
         arguments = (rows, k, v, mask, scoring, queries, with_lse)  # backward builds each block's scores again
@@ -130,6 +140,15 @@ def _by_document(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, 
     return _join(rows, 0)
 
 
+_ROUTES: dict[RouteName, Attend] = {
+    "spans": _by_spans,
+    "documents": _by_document,
+    "whole": _whole,
+    "tiles": _by_tiles,
+    "blocks": _by_blocks,
+}
+
+
 def _block(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, queries: slice, with_lse: bool
 ) -> Sequence[Tensor]:
@@ -139,7 +158,7 @@ def _block(
     tile, causal = mask.tile(queries, keys, q)
     if scoring.softcap is None and k.shape[2] > 0 and not with_lse:
         return (sdpa(q, k, v, tile, causal, scoring.scale, scoring.dropout),)
-    scores = (_fold(q, k.shape[1]) @ k.mT).view(*q.shape[:3], k.shape[2]) * scoring.scale
+    scores = (fold(q, k.shape[1]) @ k.mT).view(*q.shape[:3], k.shape[2]) * scoring.scale
     if scoring.softcap is not None:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
     if causal:
@@ -147,7 +166,7 @@ def _block(
     return weigh(scores if tile is None else hide(scores, tile), v, scoring.dropout)[: 1 + with_lse]
 
 
-def _by_tiles(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor, list[tuple]]:
+def _merge_tiles(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor, list[tuple]]:
     """The fused kernels on tiles of queries × keys, merged; and what backward needs to know of each tile."""
     blocks, tiles = [], []
     for queries, spans in _tiles(mask, q.shape[2], k.shape[2]):
@@ -164,11 +183,11 @@ def _by_tiles(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tupl
 
 
 class _Tiled(torch.autograd.Function):
-    """`_by_tiles`, whose backward gives each tile the merged result."""
+    """`_merge_tiles`, whose backward gives each tile the merged result."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, ...]:
-        out, lse, ctx.tiles = _by_tiles(q, k, v, mask, scale)
+        out, lse, ctx.tiles = _merge_tiles(q, k, v, mask, scale)
         results = out.detach(), lse.detach()
         ctx.save_for_backward(q, k, v, *results)
         ctx.mask, ctx.scale = mask, scale
@@ -201,8 +220,12 @@ class _Tiled(torch.autograd.Function):
 
 def _tiles(mask: Mask, q_len: int, k_len: int) -> Iterator[tuple[slice, list[slice]]]:
     """Blocks of queries, each with its spans of keys. Cutting at the diagonal leaves little or no mask to build."""
-    if mask.offset is None or not q_len:  # no tile is empty: the CPU kernel would die
-        yield slice(0, q_len), [slice(0, k_len)] if q_len and k_len else []
+    if not (q_len and k_len):  # no tile is empty: the CPU kernel would die
+        yield slice(0, q_len), []
+        return
+    if mask.offset is None:
+        for queries in _cut(q_len, q_len if mask.is_by_key else BLOCK):
+            yield queries, [slice(0, k_len)]
         return
     for queries in _cut(q_len, BLOCK if mask.window or mask.given is not None or mask.offset < 0 else q_len):
         keys = mask.keys(queries, k_len)
@@ -213,11 +236,6 @@ def _tiles(mask: Mask, q_len: int, k_len: int) -> Iterator[tuple[slice, list[sli
 
 def _span(x: Tensor, tokens: slice) -> Tensor:
     return x if tokens.stop - tokens.start == x.shape[2] else x[:, :, tokens]
-
-
-def _fold(x: Tensor, kv_heads: int) -> Tensor:
-    """(B, H, Q, n) -> (B, KV, group × Q, n), so that a group meets its KV head once."""
-    return x.reshape(x.shape[0], kv_heads, x.shape[1] // kv_heads * x.shape[2], x.shape[3])
 
 
 def _cut(length: int, size: int) -> list[slice]:

@@ -12,15 +12,14 @@ from ..parallel.replicas import average_over_cp
 from ..positions.rope import RotaryEmbedding, check_positions, head_size
 from .batch import Batch, find_documents
 from .causal import CausalBlock
-from .core import Scoring
 from .head_block import HeadBlock
+from .parts import Scoring
 
 
 class GroupedQueryAttention(HeadBlock, CausalBlock):
     """Llama-3's attention, built from a transformers config. With a `mesh`, every rank must build and call it."""
 
     output_name = "o_proj"
-    softcap: float | None = None
 
     def __init__(self, config: PretrainedConfig, *, mesh: Mesh | None = None, sequence_parallel: bool = False) -> None:
         heads = config.num_attention_heads
@@ -82,6 +81,9 @@ class GroupedQueryAttention(HeadBlock, CausalBlock):
             q, k, rotation = rotation(q), rotation(k), None
         scoring = Scoring(self.scaling * float(factor), self.softcap, self.attention_dropout if self.training else 0.0)
         return self.attend_heads(q, k, v, batch, cache, layer_idx, scoring, rotation).transpose(1, 2).flatten(2)
+
+    def rotated_channels(self) -> int:
+        return self.rope.width if type(self.rope) is RotaryEmbedding else 0
 
     def facts(self) -> list:
         sizes = self.num_heads, self.num_kv_heads, self.head_dim

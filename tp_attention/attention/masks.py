@@ -25,10 +25,14 @@ class Mask(NamedTuple):
         return slice(min(stop, max(0, queries.start + self.offset - self.window + 1)) if self.window else 0, stop)
 
     @property
+    def is_by_key(self) -> bool:
+        """Whether the `given` mask, if there is one, is the same for all heads and queries, as padding is."""
+        return self.given is None or self.given.shape[1:3] == (1, 1)
+
+    @property
     def has_spans(self) -> bool:
         """Whether `spans` can say it all."""
-        given = self.given
-        return self.bias is None and (given is None or (given.shape[1:3] == (1, 1) and not given.requires_grad))
+        return self.bias is None and self.is_by_key and (self.given is None or not self.given.requires_grad)
 
     def spans(self, q_len: int, k_len: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
         """Each query's first key and the one after its last, (B or 1, Q); and what is added to each key's scores."""

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from ..cache.growing import SpareRoom
 from ..parallel.mesh import Mesh
 from ..positions.hooks import Encoding, distance_bias, encode_qk, encode_scores, injection_point
-from .core import Scoring, attend, weigh
+from .core import attend
 from .head_block import HeadBlock
 from .masks import Mask, for_heads, hide, whole_mask
+from .parts import Scoring, weigh
 
 
 class MultiHeadAttention(HeadBlock):

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from ..cache.layer import Layer
-from ..cache.reads import PoolPlacement, visible
+from ..cache.reads import PoolPlacement, Read, visible
+from ..cache.store import Store
+from ..kernels.read_tables import ReadTables
 from ..kernels.transfer import to_device
-from ..positions.rope import Rotation
+from ..positions.rotation import Rotation
 from .batch import Batch
 from .cached import SPAN, across_ranks
-from .core import Part, Scoring, attend, finish, merge
+from .core import attend
 from .masks import Mask
+from .parts import Part, Scoring, finish, merge
 
 
 class _Tile(NamedTuple):
@@ -36,7 +39,7 @@ def attend_pooled(
         raise ValueError("an Engine is for inference and has no dropout; call model.eval()")
     layer = placement.store.layers[layer_idx]
     if placement.tables is not None:
-        from ..kernels.decode import append_and_attend
+        from ..kernels.jit.decode import append_and_attend
 
         stored = layer.states, layer.exponents, batch.positions, layer.turn, layer.stride, None
         rest = scoring.scale, scoring.softcap, placement.tables[window]
@@ -53,6 +56,34 @@ def attend_pooled(
         return attend(q, k, v, among_new, scoring)
     new = attend(q, k, v, among_new, scoring, return_lse=True)
     return finish(merge(_over_reads(q, layer, batch, scoring, window), new), scoring, q.dtype)
+
+
+def make_tables(store: Store, window: int | None, *, rows: int, reads: int, pairs: int, is_shared: bool) -> ReadTables:
+    """Room for that many reads, in the form that the decode kernel takes. All layers of a pool have one shape."""
+    layer = store.layers[0]
+    kv_heads = len(layer.heads.kv)
+    return ReadTables(
+        rows=rows,
+        reads=reads,
+        pairs=pairs,
+        is_shared=is_shared,
+        kv_heads=kv_heads,
+        group=layer.query_heads // kv_heads,
+        head_bytes=layer.states.shape[4] * store.model_dtype.itemsize,
+        window=window,
+        device=store.device,
+    )
+
+
+def fill_tables(tables: ReadTables, layer: Layer, reads: list[Read], positions: np.ndarray, steps: int) -> None:
+    """With this rank's slots of what the queries at `positions` see in that many `steps`."""
+    tables.fill(
+        [
+            (queries, range(slots.start, slots.stop), places.start - position)
+            for queries, places, position in visible(reads, positions, tables.window, steps)
+            for slots, _ in layer.spans(places, len(places))
+        ]
+    )
 
 
 def _writes(places: np.ndarray, layer: Layer) -> tuple[Tensor | slice, Tensor]:

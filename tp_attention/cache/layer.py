@@ -70,6 +70,11 @@ class Layer:
     def tensors(self) -> list[Tensor]:
         return [self.states] if self.exponents is None else [self.states, self.exponents]
 
+    @property
+    def query_heads(self) -> int:
+        """How many attend to this rank's tokens: also those of the ranks that hold the others."""
+        return sum(map(len, self.heads.q_by_kv_rank)) if self.stride > 1 else len(self.heads.q)
+
     def first_needed(self, length: int) -> int:
         """The oldest token that the one after `length` tokens attends to."""
         return max(0, length - self.window + 1) if self.window else 0

@@ -1,6 +1,6 @@
 """K and V of all layers, and the one owner of how many tokens each sequence has."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels import why_no_triton
+from ..parallel.sequence import autocast_dtype
 from .layer import Layer, LayerShape
 
 UNKNOWN, PADDING = -1, -2  # among the ids
@@ -35,11 +35,12 @@ class Store:
         dtype: torch.dtype,
         device: torch.device,
         model_dtype: torch.dtype,
+        try_kernels: "Callable[[Store, torch.dtype], str | None] | None" = None,
     ) -> None:
         self.max_tokens, self.sequences, self.dtype, self.device = max_tokens, sequences, dtype, device
-        self.model_dtype, self.why_no_kernels = model_dtype, why_no_triton(device, model_dtype, dtype)
-        if any(shape.latent for shape in shapes):
-            self.why_no_kernels = "the decode kernel does not take latent attention"
+        self.model_dtype = model_dtype
+        self._try_kernels = try_kernels
+        self._obstacles: dict[torch.dtype, str | None] = {}  # what `try_kernels` found, by the dtype of the step
         with torch.inference_mode(False):
             self.layers = [Layer(shape, max_tokens, sequences, dtype, device) for shape in shapes]
             self.ids = torch.empty(sequences, max_tokens, dtype=torch.int32, device=device)  # what K and V came from
@@ -58,6 +59,15 @@ class Store:
         """How many sequences are in use."""
         return next((row for row in range(self.sequences, 0, -1) if any(self.lengths[:, row - 1].tolist())), 0)
 
+    def why_no_kernels(self) -> str | None:
+        """What keeps decode steps from the kernels. The answer is the same on all ranks, and all must ask."""
+        if self._try_kernels is None:
+            return "the kernels have not been tried for this store"
+        dtype = autocast_dtype(self.model_dtype, self.device)
+        if dtype not in self._obstacles:
+            self._obstacles[dtype] = self._try_kernels(self, dtype)
+        return self._obstacles[dtype]
+
     def check_room(self, rows: int, new: int, layers: slice = slice(None)) -> None:
         if rows > self.sequences:
             raise ValueError(f"got {rows} rows (beams count) for a cache with batch_size={self.sequences}")
@@ -75,7 +85,7 @@ class Store:
         self.check_room(rows, new, layers)
         self.settle()
         lengths, oldest = self.lengths[layers, :rows], self.oldest[layers, :rows]
-        placement = Placement(self, _runs(lengths[0].tolist()), tentative, new == 1 and not self.why_no_kernels)
+        placement = Placement(self, _runs(lengths[0].tolist()), tentative, new == 1 and not self.why_no_kernels())
         for run, past in placement.runs:
             if not layers.start:
                 self.ids[run, past : past + new] = UNKNOWN if ids is None else ids[run]

@@ -23,7 +23,7 @@ def fuse(layer: Stock) -> None:
 
 @dataclass(eq=False)
 class FusedLayer:
-    """A layer's `forward`. Whatever the kernels cannot stand in for goes to the `original`, their plain twin."""
+    """A layer's `forward`. Whatever the kernels cannot stand in for goes to the `original`."""
 
     layer: Stock
 
@@ -62,15 +62,16 @@ class FusedLayer:
 
 
 def _project(x: Tensor, norm: Stock, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    from ..kernels.matvec import matvec
+    from ..kernels.jit.matvec import Projection
 
-    return matvec(x, weight, bias, norm=norm.weight, epsilon=norm.variance_epsilon, gated=gated)
+    return Projection(weight, bias, norm=norm.weight, epsilon=norm.variance_epsilon, gated=gated)(x)
 
 
 def _join(x: Tensor, output: tuple[Tensor, Tensor | None], residual: Tensor, mesh: Mesh) -> Tensor:
-    from ..kernels.matvec import add, matvec
+    from ..kernels.jit.chain import add
+    from ..kernels.jit.matvec import Projection
 
     if mesh.tp_size == 1:
-        return matvec(x, *output, residual=residual)
+        return Projection(*output, residual=residual)(x)
     # Inside the all-reduce, the large residual would be rounded once for each rank.
-    return add(residual, mesh.tp.all_reduce(matvec(x, *output), in_place=True))
+    return add(residual, mesh.tp.all_reduce(Projection(*output)(x), in_place=True))

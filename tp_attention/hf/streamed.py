@@ -17,10 +17,14 @@ Sink = Callable[[str, Tensor], object]
 
 
 def streamed(
-    config: PretrainedConfig, weights: Mapping[str, Sliceable], device: torch.device, take_gradient: Sink
+    config: PretrainedConfig,
+    weights: Mapping[str, Sliceable],
+    device: torch.device,
+    take_gradient: Sink,
+    dtype: torch.dtype = torch.float32,
 ) -> PreTrainedModel:
-    """In float32. Backward reads each weight again, and hands on its gradient by name, once for each use."""
-    model = whole_skeleton(config, torch.float32, AutoModelForCausalLM, attn_implementation="eager").eval()
+    """Backward reads each weight again, and hands on its gradient by name, once for each use."""
+    model = whole_skeleton(config, dtype, AutoModelForCausalLM, attn_implementation="eager").eval()
     names = {id(parameter): name for name, parameter in model.named_parameters()}
 
     def read(name: str, like: Tensor) -> Tensor:

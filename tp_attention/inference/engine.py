@@ -116,12 +116,12 @@ class Engine:
 
     def _allocate(self, size: int) -> None:
         vars(self).pop("_passes", None)  # first, to free its memory
-        self._passes = Passes(self._model, make_store(self._model, size, 1, self._dtype, with_windows=False))
+        self._passes = Passes(self._model, make_store(self._model, size, 1, self._dtype, pooled=True))
         self._pool = Pool(size)
 
     def _what_fits(self) -> int:
         """The most tokens for which every rank has memory to spare."""
-        sample = make_store(self._model, self._mesh.tp_size, 1, self._dtype, with_windows=False)
+        sample = make_store(self._model, self._mesh.tp_size, 1, self._dtype, pooled=True)
         each = sum(sum(x.nbytes for x in layer.tensors) / layer.slots / layer.stride for layer in sample.layers)
         if sample.device.type == "cuda":
             torch.cuda.empty_cache()

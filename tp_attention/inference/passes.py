@@ -1,6 +1,7 @@
 """An `Engine`'s forward passes: from nodes of the pool to logits, with nothing read back from the device."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.batch import BATCH, Batch
+from ..attention.pooled import fill_tables, make_tables
 from ..cache.pool import Node
-from ..cache.reads import PoolPlacement, Read, find_reads, visible
+from ..cache.reads import PoolPlacement, Read, find_reads
 from ..cache.store import Store
 from ..kernels.read_tables import ReadTables
 from ..kernels.transfer import to_device
@@ -61,23 +63,15 @@ class Passes:
     def tables(self, reads: list[Read], positions: np.ndarray, rows: int) -> tuple[dict, Hashable]:
         """The kernel's tables by window, and their sizes: few, since each needs a graph, and the same on all ranks."""
         pairs = sum(len(read.queries) for read in reads)
-        key = rows, _doubled(2 * rows + 2, len(reads)), _doubled(8 * rows, pairs), pairs > len(reads)
-        layer = self.store.layers[0]
+        most_reads = _doubled(2 * rows + 2, len(reads))
+        most_pairs = _doubled(8 * rows, pairs)
+        is_shared = pairs > len(reads)
+        key = rows, most_reads, most_pairs, is_shared
         if key not in self._tables:
-            kv_heads, heads = len(layer.heads.kv), sum(map(len, layer.heads.q_by_kv_rank))
-            head_bytes = self._attentions[0].head_dim * self.store.model_dtype.itemsize
-            self._tables[key] = {
-                window: ReadTables(*key, kv_heads, heads // kv_heads, head_bytes, window, self.store.device)
-                for window in {attention.window for attention in self._attentions}
-            }
-        for window, tables in self._tables[key].items():
-            tables.fill(
-                [
-                    (queries, range(slots.start, slots.stop), places.start - position)
-                    for queries, places, position in visible(reads, positions, window, HORIZON)
-                    for slots, _ in layer.spans(places, len(places))
-                ]
-            )
+            make = partial(make_tables, self.store, rows=rows, reads=most_reads, pairs=most_pairs, is_shared=is_shared)
+            self._tables[key] = {window: make(window) for window in {each.window for each in self._attentions}}
+        for tables in self._tables[key].values():
+            fill_tables(tables, self.store.layers[0], reads, positions, HORIZON)
         return self._tables[key], key
 
     def _logits(self, ids: Tensor, batch: Batch, **options: Any) -> Tensor:
@@ -94,7 +88,7 @@ class Steps:
         self._passes, self._ends, self._lengths, self.taken = passes, ends, np.array(lengths), 0
         self._reads = find_reads((1, _extents(end, end.stop)) for end in ends)
         self.rows = len(ends) if passes.runner.obstacle else _rounded(len(ends))
-        self._tables = None if passes.store.why_no_kernels else passes.tables(self._reads, self._lengths, self.rows)
+        self._tables = None if passes.store.why_no_kernels() else passes.tables(self._reads, self._lengths, self.rows)
         self.positions = to_device(np.pad(lengths, (0, self.rows - len(ends))), passes.store.device)
 
     def take(self, ids: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
 """The one owner of CUDA graphs. It lives as long as its store, and captures again only when the model has changed."""
 
-import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from ..attention.batch import Batch
 from ..cache.reads import PoolPlacement
 from ..cache.store import Store
-from ..kernels import graph
-from ..kernels.transfer import HostCopy
-from ..parallel.group import CollectiveError
+from ..kernels import graph, measure, trial
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import ModelState
+from .capture import capture, wait_for
 from .model_watch import snapshot, why_no_replay
+from .peer_trial import use_peer_memory
 
 Forward = Callable[[Tensor, Batch], Tensor]  # from ids (B, 1) to logits
-_SPIN_SECONDS = 0.1
 
 
 @dataclass
@@ -43,7 +42,7 @@ class DecodeRunner:
     def refresh(self) -> bool:
         """Look at the model before a run of steps, and return whether it has changed. Every rank must call it."""
         now, before = snapshot(self.model), self.seen
-        obstacle = self.store.why_no_kernels or why_no_replay(self.model, self.mesh)
+        obstacle = self._why_no_graph() or why_no_replay(self.model, self.mesh)
         reports = self.mesh.cp_tp.gather_objects((before is not None and now != before, obstacle))
         if changed := any(differs for differs, _ in reports):
             self._steps, self._capture_failure = {}, None
@@ -53,8 +52,11 @@ class DecodeRunner:
     def step(self, forward: Forward, ids: Tensor, batch: Batch, waits: bool = True) -> Tensor:
         """The logits for one new token a row. Nothing is read back to the host. Every rank must call it.
 
-        A caller for which it does not wait must `wait` for whatever it reads of the result.
+        A caller for which it does not wait must `wait_for` whatever it reads of the result.
         """
+        if not batch.uses_kernels:  # as under an autocast that `refresh` did not see. A replay would keep the lengths
+            self.obstacle = self._why_no_graph()
+            return forward(ids, batch)
         kind, placement = ids.device.type, batch.placement
         key: tuple = (
             len(ids),
@@ -74,13 +76,25 @@ class DecodeRunner:
             )
             return forward(step.ids, fixed)
 
-        step.recording = step.recording or self._capture(run)  # its trial writes the very slots that the step does
         if step.recording is None:
-            return run()
+            return self._first_step(step, run)
         logits = step.recording.replay()
         if waits:
-            self.wait(step.recording)
+            wait_for(step.recording, self.mesh)
         return logits
+
+    def _why_no_graph(self) -> str | None:
+        if reason := self.store.why_no_kernels():
+            return f"the decode kernel does not run: {reason}"
+        return self._why_graphs_fail
+
+    @cached_property
+    def _why_graphs_fail(self) -> str | None:
+        """The ranks agree on it once, and not in every call of `generate`."""
+        route = graph.GraphRoute(self.store.device, torch.float32)
+        if reason := trial.why_dropped([route], self.mesh.cp_tp.gather_objects):
+            return f"graphs do not run here: {reason}"
+        return None
 
     def _buffers(self, rows: int, padded: bool) -> _Step:
         with torch.inference_mode(False):  # they outlive the caller's mode
@@ -88,29 +102,26 @@ class DecodeRunner:
             padding = ids.new_ones(rows, self.store.max_tokens, dtype=torch.bool) if padded else None
             return _Step(ids, ids.clone(), padding)
 
-    def _capture(self, run: Callable[[], Tensor]) -> graph.Graph | None:
-        recording, failure = None, None
-        try:
-            recording = graph.Graph(
-                run, next((each.recording for each in self._steps.values() if each.recording), None)
-            )
-            self.mesh.graphs.add(recording)
-        except graph.CaptureError as error:
-            failure = f"its capture failed: {error}"
-        self.obstacle = self._capture_failure = next(filter(None, self.mesh.cp_tp.gather_objects(failure)), None)
-        return None if self.obstacle else recording
+    def _first_step(self, step: _Step, run: Callable[[], Tensor]) -> Tensor:
+        """Capture it, and keep the graph if its replay gives what the step did without one, on every rank.
 
-    def wait(self, work: graph.Graph | HostCopy) -> None:
-        """NCCL's watchdog never sees replayed work, so a stalled peer would hold this rank for ever."""
-        start = time.monotonic()
-        while not (self.mesh.cp_tp.is_silent or work.is_done()):
-            if (waited := time.monotonic() - start) > self.mesh.timeout:
-                self.mesh.abort()
-                raise CollectiveError(
-                    f"a decode step among ranks {list(self.mesh.cp_tp.ranks)} failed: "
-                    f"a rank did not arrive within {self.mesh.timeout:g} s"
-                )
-            time.sleep(0 if waited < _SPIN_SECONDS else 0.001)
+        Running a step again does no harm: it writes the same values to the same slots.
+        """
+        group = self.mesh.cp_tp
+        use_peer_memory(self.mesh)
+        sibling = next((each.recording for each in self._steps.values() if each.recording), None)
+        try:
+            recording = capture(run, self.mesh, group, sibling)
+            logits = recording.replay()
+            wait_for(recording, self.mesh)
+            error = max(group.gather_objects(measure.difference([logits], [recording.take_expected()])))
+            if error > measure.COARSE_TOLERANCE:  # a graph may add in another order, and every layer rounds
+                raise graph.CaptureError(f"its replay differs from the step itself by {error:.1e}")
+        except graph.CaptureError as failure:
+            self.obstacle = self._capture_failure = str(failure)
+            return run()
+        step.recording = recording
+        return logits
 
 
 def say_why_no_graph(state: ModelState, device: torch.device, reason: str) -> None:

@@ -14,6 +14,7 @@ from ..cache.pool import Node, Pool
 from ..kernels import graph
 from ..kernels.transfer import HostCopy, to_device
 from ..positions.rope import RotaryEmbedding
+from .capture import wait_for
 from .passes import HORIZON, Passes, Piece, Steps
 from .requests import Completion, Request, Sampling, by_prefix
 from .sampling import Vocabulary
@@ -155,7 +156,7 @@ class Scheduler:
     def _read(self) -> None:
         """Take in the tokens of the oldest pass."""
         sequences, copy = self._unread.popleft()
-        self._passes.runner.wait(copy)
+        wait_for(copy, self._passes.runner.mesh)
         for sequence, token, logprob in zip(sequences, *copy.tolist(), strict=True):
             request, completion = sequence.request, sequence.completion
             if sequence.end is None:  # it had stopped

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from ..parallel.inventory import unwrap
 from ..parallel.model_state import mesh_of
 from ..positions.rope import RotaryEmbedding
 from . import cache_file
+from .decode_trial import why_no_kernels
 from .runner import DecodeRunner
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, FP8)
@@ -93,8 +95,9 @@ def chunk_size_on(device: torch.device) -> int:
 
 
 def make_store(
-    model: nn.Module, max_tokens: int, batch_size: int, dtype: torch.dtype | None, with_windows: bool = True
+    model: nn.Module, max_tokens: int, batch_size: int, dtype: torch.dtype | None, pooled: bool = False
 ) -> Store:
+    """In a pool, the layers with a window keep all tokens too."""
     if max_tokens < 1 or batch_size < 1:
         raise ValueError(f"max_tokens and batch_size must be positive, got {max_tokens} and {batch_size}")
     if max_tokens * batch_size >= 2**31:
@@ -103,9 +106,10 @@ def make_store(
     weight = next(attentions[0].get_submodule(attentions[0].output_name).parameters())
     if (dtype := dtype or weight.dtype) not in _DTYPES:
         raise ValueError(f"a cache cannot be stored as {dtype}; use one of {', '.join(map(str, _DTYPES))}")
-    shapes = [each.cache_shape()._replace(window=each.window if with_windows else None) for each in attentions]
+    shapes = [each.cache_shape()._replace(window=None if pooled else each.window) for each in attentions]
+    try_kernels = partial(why_no_kernels, attentions, mesh_of(model).cp_tp, pooled)
     try:
-        return Store(shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype)
+        return Store(shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype, try_kernels)
     except RuntimeError as error:
         if "allocate" not in str(error):
             raise

@@ -1,16 +1,21 @@
 """Every fast route for float32 inference on the CPU. Each rounds differently from the plain call that it replaces.
 
 On AMD processors MKL runs at about half speed, and most of these go around it. The choice is made here, once, by
-processor and not by timing, so that the same run always rounds the same way.
+processor, so that the same run always rounds the same way. The one that calls a private op must also pass its trial.
 """
 
 import os
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from . import trial
+from .route import Case, Route, Scratch
 
 _CPUS = Path("/proc/cpuinfo")
 AVOIDS_MKL = (
@@ -36,9 +41,26 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # One dot product a row reads the weights as a single stream, which is faster than a matrix-vector product.
         y = torch.from_numpy(np.vecdot(x.contiguous().numpy()[..., None, :], weight.numpy()))
         return y if bias is None else y.add_(bias)
-    if USES_ONEDNN:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    if USES_ONEDNN and trial.admits(OneDnnRoute(x.device, x.dtype, bias is not None)):
+        return _by_onednn(x, weight, bias)
     return F.linear(x, weight, bias)
+
+
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@dataclass(frozen=True)
+class OneDnnRoute(Route):
+    name = "oneDNN's product"
+
+    bias: bool
+
+    def cases(self, scratch: Scratch) -> Iterator[Case]:
+        x = scratch.normal(1, scratch.tokens, 520)
+        weight = scratch.normal(1030, 520)
+        bias = scratch.normal(1030) if self.bias else None
+        yield Case(lambda: [_by_onednn(x, weight, bias)], lambda: [F.linear(x, weight, bias)])
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -71,6 +93,6 @@ def attend_by_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _is_plain_inference(x: Tensor) -> bool:
-    """Whether nothing records, traces or recasts what happens to `x` on the CPU, in float32."""
+    """Whether nothing records, traces or recasts what happens to `x` on the CPU, in float32, and the routes are on."""
     watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
-    return not watched and x.is_cpu and x.dtype is torch.float32 and type(x) is Tensor
+    return not watched and x.is_cpu and x.dtype is torch.float32 and type(x) is Tensor and not trial.is_switched_off()

@@ -1,11 +1,14 @@
 """Capture and replay of one CUDA graph."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from .route import Case, Route, Scratch
 
 
 class CaptureError(RuntimeError):
@@ -30,7 +33,7 @@ class Graph:
         # Casts that autocast cached would be freed under the graph.
         autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
         with torch.cuda.stream(stream), autocast:  # unlike `torch.cuda.graph`, this restores the stream on any error
-            work()
+            self._expected = work()
             torch.cuda.synchronize()
             self._out = self._record(work)
 
@@ -39,6 +42,12 @@ class Graph:
         self._graph.replay()
         self._done.record()
         return self._out.clone()
+
+    def take_expected(self) -> Tensor:
+        """What the work gave without the graph. It can be taken once, so that a graph does not hold it for ever."""
+        expected = self._expected
+        del self._expected
+        return expected
 
     def is_done(self) -> bool:
         return self._done.query()
@@ -50,17 +59,40 @@ class Graph:
         pool, collects = self._memory[0], gc.isenabled()
         gc.disable()  # freeing another graph meanwhile would spoil this one
         try:
-            self._graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog makes CUDA calls too
+            # The random generator makes tensors here that all graphs write to, in whichever mode they run.
+            with torch.inference_mode(False):
+                self._graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog calls CUDA too
             try:
                 return work()
             finally:
                 self._graph.capture_end()
-        except RuntimeError as error:
+        except Exception as error:  # the work has just run, so the capture is the cause
             _leave_capture(pool)
             raise CaptureError(str(error.__context__ or error).strip().partition("\n")[0]) from error
         finally:
             if collects:
                 gc.enable()
+
+
+@dataclass(frozen=True)
+class GraphRoute(Route):
+    name = "the CUDA graph"
+    spares_the_host = True
+
+    def cases(self, scratch: Scratch) -> Iterator[Case]:
+        """Many small kernels, as in a decode step, whose input changes after the capture."""
+        x = scratch.normal(4, 64)
+        weights = scratch.normal(32, 64, 64).mul_(0.1)
+
+        def work() -> Tensor:
+            hidden = x
+            for weight in weights:
+                hidden = x + (hidden @ weight).tanh()
+            return hidden
+
+        recording = Graph(work)
+        x.copy_(scratch.normal(4, 64))
+        yield Case(lambda: [recording.replay()], lambda: [work()])
 
 
 def _leave_capture(pool: tuple[int, int]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from . import multiprocessors
+from .chip import multiprocessors
 from .transfer import to_device
 
 NARROW, WIDE = 16, 64  # query heads that a program takes, of one sequence or of several that read the same tokens
@@ -25,7 +25,8 @@ class ReadTables:
         self, rows: int, reads: int, pairs: int, is_shared: bool, kv_heads: int, group: int, head_bytes: int,
         window: int | None, device: torch.device,
     ) -> None:  # fmt: skip
-        self.rows, self.window = rows, window or 0
+        self.rows = rows
+        self.window = window
         wide = min(WIDE, _QUERY_BYTES >> (head_bytes - 1).bit_length())
         self.widths = [max(NARROW, width, 1 << (group - 1).bit_length()) for width in (NARROW, wide)]
         self.widths = self.widths[: 2 if is_shared and rows * group > self.widths[0] else 1]

@@ -7,7 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from .rope import Rotation, base_frequencies
+from .rope import base_frequencies
+from .rotation import Rotation
 
 Hook = TypeVar("Hook", bound=Callable)
 

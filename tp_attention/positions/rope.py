@@ -1,45 +1,15 @@
 """Rotary position embedding, equal to transformers' for every scaling type."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from .. import kernels
+from .rotation import Rotation
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
-
-
-class Rotation(NamedTuple):
-    """Half-split rotation of the first channels of (B, H, Q, D). The first half of `sin` is negated."""
-
-    cos: Tensor  # (B or 1, 1, Q, rotated channels)
-    sin: Tensor
-
-    @classmethod
-    def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype, factor: float = 1.0) -> "Rotation":
-        angles = positions[:, None, :, None] * frequencies  # no matmul, which autocast would narrow
-        cos, sin = angles.cos() * factor, angles.sin() * factor
-        return cls(torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if kernels.suits_triton(x) and self._fits_kernel(x):
-            from ..kernels.rotary import rotate
-
-            return rotate(x, *self)
-        width = self.cos.shape[-1]
-        if width < x.shape[-1]:
-            return torch.cat([self(x[..., :width]), x[..., width:]], -1)
-        # Flipping, unlike `roll`, keeps the projection's memory layout, which saves copies around SDPA.
-        return torch.addcmul(x * self.cos, torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2), self.sin)
-
-    def _fits_kernel(self, x: Tensor) -> bool:
-        """The kernel broadcasts only over rows and heads, promotes nothing, and gives the tables no gradient."""
-        cos = self.cos
-        same = x.ndim == 4 and (cos.shape[2], cos.dtype, cos.device) == (x.shape[2], x.dtype, x.device)
-        return same and len(cos) in (1, len(x)) and not cos.requires_grad
 
 
 def angle_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, Cache, PretrainedConfig
 
 from ...attention.batch import BATCH, Batch
 from ...attention.causal import CausalBlock
-from ...attention.core import Scoring
+from ...attention.parts import Scoring
 from ...kernels.cpu import linear
 from ...parallel.collectives import sum_gradient, sum_statistic
 from ...parallel.heads import HeadShare, plan_heads, widened
@@ -48,6 +48,7 @@ class HostedAttention(HostedBlock, CausalBlock):
         self.config, self.layer_idx, self.rope, self.at_layer = config, layer_idx, rope, settings_at(config, layer_idx)
         is_sliding = self.at_layer.get("layer_types", "sliding_attention") == "sliding_attention"
         self.window = getattr(config, "sliding_window", None) if is_sliding else None
+        self.softcap = getattr(config, "attn_logit_softcapping", None)  # for the decode kernel's trial
         self.num_heads, self.num_kv_heads = heads, kv_heads = heads_of(config)
         self.plan = plan_heads(heads, kv_heads, mesh.tp_size)
         output = self.take_row(output_of(original, ATTENTION_OUTPUTS))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...kernels import is_hopper
+from ...kernels.chip import chip_of
 from ...parallel.heads import split_evenly, widened
 from ...parallel.layers import added_once
 from ...parallel.mesh import Mesh
@@ -77,7 +77,7 @@ class Experts(Hosted):
         """One of transformers'. In a graph it must not read the routing on the host."""
         groups = self._is_aligned and dtype != torch.float64
         if not (x.is_cpu or torch.is_grad_enabled()):
-            reads_on_host = not (groups and dtype == torch.bfloat16 and is_hopper(x))
+            reads_on_host = not (groups and dtype == torch.bfloat16 and chip_of(x.device).groups_products)
             if chosen.numel() <= _FEW or (reads_on_host and x.is_cuda and torch.cuda.is_current_stream_capturing()):
                 return "batched_mm"
         return "grouped_mm" if groups else "eager"

@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers import Cache
 
 from ...attention.batch import Batch
-from ...attention.core import Scoring
+from ...attention.parts import Scoring
 from ...cache.layer import LayerShape
 from ...parallel.block import is_plain
 from ...parallel.layers import ColumnParallelLinear

@@ -4,17 +4,21 @@ Each KV head is read once for its whole group, and in a pool for all the rows th
 `attention.cached.decode` and `attention.pooled`.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import multiprocessors
+from ..chip import multiprocessors
+from ..read_tables import NARROW, ReadTables
 from .chain import chained, wait_for_previous
-from .read_tables import NARROW, ReadTables
 from .rotary import load_rotated
 
 MAX_SPLITS = 512
+PROGRAMS_PER_UNIT = 2  # for each multiprocessor
+_TILE_BYTES = 1 << 14  # two stages of K and V then fit the 99 KiB of shared memory that the smallest chips have
 
 
 def append_and_attend(
@@ -30,14 +34,16 @@ def append_and_attend(
     """
     (batch, heads, _, size), (_, _, kv_heads, slots, _) = q.shape, states.shape
     q, k, v = (x if x[0].is_contiguous() else x.contiguous() for x in (q, k, v))
+    softcap = float(softcap) if softcap else None
     cos, sin = tables or (q[..., :0], q[..., :0])
     block_d = max(16, triton.next_power_of_2(size))
-    per_unit, tile = _tile(block_d, states.itemsize, q.itemsize)
+    tile_for = partial(_tile, block_d=block_d, stored_size=states.itemsize, query_size=q.itemsize)
     launches: list[tuple[tuple[int, int], int, Tensor | None]]
     if reads is None:  # the grid cannot depend on the length, so it fills the GPU, and each program finds its own span
-        splits = per_unit * multiprocessors(q.device) // (batch * kv_heads)
-        splits = max(1, min(splits, triton.cdiv(slots, tile["BLOCK_K"]), MAX_SPLITS))
-        width, parts = max(NARROW, triton.next_power_of_2(heads // kv_heads)), batch * splits
+        width = max(NARROW, triton.next_power_of_2(heads // kv_heads))
+        splits = PROGRAMS_PER_UNIT * multiprocessors(q.device) // (batch * kv_heads)
+        splits = max(1, min(splits, triton.cdiv(slots, tile_for(width)["BLOCK_K"]), MAX_SPLITS))
+        parts = batch * splits
         launches = [((batch * kv_heads, splits), width, None)]
     else:
         launches = [((kv_heads, len(x) // 8), width, x) for x, width in zip(reads.pieces, reads.widths, strict=True)]
@@ -49,10 +55,9 @@ def append_and_attend(
             q, k, v, cos, sin, *states, *((q, q) if exponents is None else exponents),
             padding, lengths, pieces, firsts, outs, lses,
             *(x.stride(0) * (len(x) > 1) for x in (q, k, v, cos)), 0 if padding is None else padding.stride(0),
-            slots, turn, scale,
+            slots, turn, scale, softcap, reads.window if reads else None,
             KV=kv_heads, GROUP=heads // kv_heads, D=size, ROTATED=cos.shape[3], STRIDE=stride,
-            SOFTCAP=float(softcap or 0), WINDOW=reads.window if reads else 0, BLOCK_G=width, BLOCK_D=block_d,
-            FP8=exponents is not None, **tile, **chained(q),
+            BLOCK_G=width, BLOCK_D=block_d, FP8=exponents is not None, **tile_for(width), **chained(q),
         )  # fmt: skip
     out = q.new_empty(q.shape, dtype=q.dtype if stride == 1 else torch.float32)
     lse, block_s = lses.new_empty(batch, heads, 1), min(MAX_SPLITS, triton.next_power_of_2(splits))
@@ -63,9 +68,17 @@ def append_and_attend(
     return out, lse
 
 
-def _tile(block_d: int, stored_size: int, item_size: int) -> tuple[int, dict[str, int]]:
-    """Programs for each multiprocessor, and tiles of K and V that pipeline in shared memory."""
-    return 2, {"BLOCK_K": max(16, min(128, 16384 // (block_d * item_size))), "num_warps": 4, "num_stages": 3}
+def _tile(width: int, block_d: int, stored_size: int, query_size: int) -> dict[str, int]:
+    """For `width` query heads. K and V pass through shared memory as they are stored, and in the queries' dtype."""
+    is_wide = width > NARROW
+    key_bytes = block_d * max(stored_size, query_size)
+    keys = min(64 if is_wide else 128, _TILE_BYTES // key_bytes)
+    keys = max(16, keys)  # the least that a product takes
+    return {
+        "BLOCK_K": keys,
+        "num_warps": 8 if is_wide or query_size > 2 else 4,  # fewer would spill registers
+        "num_stages": 3 if keys * key_bytes <= _TILE_BYTES else 2,
+    }
 
 
 @triton.jit
@@ -87,15 +100,15 @@ def _store(value: tl.tensor, target: tl.tensor, exponent: tl.tensor, D: tl.const
     tl.store(target + d, value.to(target.dtype.element_ty), d < D)
 
 
-@triton.jit(do_not_specialize=["padding_row", "slots", "turn"])
+@triton.jit(do_not_specialize=["padding_row", "slots", "turn", "window"])
 def split_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, cos: tl.tensor, sin: tl.tensor, keys: tl.tensor, values: tl.tensor,
     key_exponents: tl.tensor, value_exponents: tl.tensor, padding: tl.tensor, lengths: tl.tensor,
     pieces: tl.tensor, firsts: tl.tensor, outs: tl.tensor, lses: tl.tensor,
     q_row: int, k_row: int, v_row: int, table_row: int, padding_row: int, slots: int, turn: int, scale: float,
+    softcap: float | None, window: int | None,
     KV: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, ROTATED: tl.constexpr, STRIDE: tl.constexpr,
-    SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_D: tl.constexpr,
-    FP8: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_D: tl.constexpr, FP8: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each span of slots of each KV head of a row, or of several rows: an online softmax."""
     head, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -149,14 +162,14 @@ def split_kernel(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if FP8:
             scores *= _two_to(tl.load(key_exponents + place, seen, 0).to(tl.int32))[None, :]
-        if SOFTCAP > 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
+        if softcap is not None:
+            scores = softcap * (2 * tl.sigmoid(scores * (2 / softcap)) - 1)
         if padding is not None:
             token = (slot + (written - 1 - slot) // slots * slots) * STRIDE + turn
             seen = seen & (tl.load(padding + row * padding_row + token, seen, 0) != 0)
         scores = tl.where(seen[None, :], scores, float("-inf"))
-        if WINDOW > 0:
-            scores = tl.where((slot * STRIDE + turn)[None, :] > pasts[:, None] - WINDOW, scores, float("-inf"))
+        if window is not None:
+            scores = tl.where((slot * STRIDE + turn)[None, :] > pasts[:, None] - window, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)

@@ -1,28 +1,23 @@
-"""Attention in which each query sees one span of the keys, forward and backward, on Hopper.
+"""Attention in which each query sees one span of the keys, forward and backward.
 
 Causality, windows, packed documents and padding at the ends are all such spans, and no tile outside them is computed.
 The plain twins are the other routes of `attention.core`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..chip import chip_of
 from . import by_token
+from .flash_tiles import tile_for, uses_copy_engine
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # the kernels work in base 2
-# By the widest head: the tokens that a program owns, those of the other side that it takes at a time, warps and stages.
-TILES = {
-    "forward": {128: (128, 128, 8, 3), 256: (128, 64, 8, 2)},
-    "queries": {128: (128, 64, 8, 3), 256: (64, 32, 4, 2)},
-    "keys": {128: (128, 64, 8, 3), 256: (64, 32, 8, 2)},
-}
 
 
 def attend_spans(
@@ -31,21 +26,19 @@ def attend_spans(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and log-sum-exp, both differentiable. Query i of row b sees keys `starts[b, i]` to `stops[b, i]`.
 
-    Neither may fall along a row. `bias` (B, K) is added to each key's scores.
+    Neither may fall along a row. `bias` (B, K) is added to each key's scores. Head sizes are multiples of 8.
     """
-    width = v.shape[3]
-    q, k, v = (F.pad(x, (0, -x.shape[3] % 8)) if x.shape[3] % 8 else x for x in (q, k, v))
     spans = torch.stack([starts, stops]).int().expand(2, len(q), -1).contiguous()
     bias = None if bias is None else (bias.float() * LOG2_E.value).expand(len(q), -1).contiguous()
-    out, lse = _Attend.apply(q, k, v, spans, bias, scale, float(softcap or 0))
-    return out if out.shape[3] == width else out[..., :width], lse
+    return _Attend.apply(q, k, v, spans, bias, scale, float(softcap) if softcap else None)
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, bias: Tensor | None, scale: float, softcap: float
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, bias: Tensor | None, scale: float,
+        softcap: float | None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         out, lse = by_token(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
         ctx.scoring = scale, softcap, q.shape[1] // k.shape[1]
         _launch("forward", forward_kernel, [q, out], [k, v], [spans, bias, lse], *ctx.scoring)
@@ -68,36 +61,69 @@ class _Attend(torch.autograd.Function):
 
 def _launch(
     name: str, kernel: Any, own: list[Tensor], other: list[Tensor], rest: list[Tensor | None],
-    scale: float, softcap: float, group: int,
+    scale: float, softcap: float | None, group: int,
 ) -> None:  # fmt: skip
     """One program for each block of tokens of each head of `own`, which walks over `other`."""
-    batch, heads, length, size = own[0].shape
-    block, step, warps, stages = TILES[name][128 if size <= 128 else 256]
-    kernel[triton.cdiv(length, block), heads, batch](
-        *(_described(x, block) for x in own), *(_described(x, step) for x in other), *rest,
-        length, other[0].shape[2], group, scale, SOFTCAP=softcap, BLOCK=block, STEP=step,
-        num_warps=warps, num_stages=stages,
+    batch, heads, length, _ = own[0].shape
+    tile = tile_for(chip_of(own[0].device), name, own[0].shape[3])
+    kernel[triton.cdiv(length, tile.block), heads, batch](
+        *(_described(x, tile.block) for x in own), *(_described(x, tile.step) for x in other), *rest,
+        length, other[0].shape[2], group, scale, softcap, BLOCK=tile.block, STEP=tile.step,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
-def _described(x: Tensor, tokens: int) -> TensorDescriptor:
-    """Tiles of `x` for the copy engine, which gives zeros beyond its ends and writes nothing there."""
+class _Strided(NamedTuple):
+    """What a descriptor says, for chips whose tiles are read through pointers."""
+
+    start: Tensor
+    row_stride: int
+    head_stride: int
+    token_stride: int
+    size: tl.constexpr
+    tokens: tl.constexpr  # of a tile
+    width: tl.constexpr  # of a tile
+
+
+def _described(x: Tensor, tokens: int) -> TensorDescriptor | _Strided:
+    """Tiles of `x`, which read as zeros beyond its ends and write nothing there."""
     if x.stride(3) != 1 or x.data_ptr() % 16 or any(stride % 8 or not stride for stride in x.stride()[:3]):
         x = by_token(x, x.shape[3]).copy_(x)
-    return TensorDescriptor.from_tensor(x, [1, 1, tokens, max(16, triton.next_power_of_2(x.shape[3]))])
+    width = max(16, triton.next_power_of_2(x.shape[3]))
+    if uses_copy_engine(chip_of(x.device)):
+        return TensorDescriptor.from_tensor(x, [1, 1, tokens, width])
+    return _Strided(x, *x.stride()[:3], *map(tl.constexpr, (x.shape[3], tokens, width)))
 
 
 @triton.jit
-def _load(x: tl.tensor, head: int, token: int) -> tl.tensor:
-    tile = x.load([tl.program_id(2), head, token, 0])
-    return tile.reshape(tile.shape[2], tile.shape[3])
+def _pointers(x: _Strided, head: tl.tensor, token: tl.tensor, length: int) -> tuple:
+    """Those of a tile, and which of them are inside `x`."""
+    tokens = tl.arange(0, x.tokens)[:, None]
+    channels = tl.arange(0, x.width)[None, :]
+    first = x.start + tl.program_id(2).to(tl.int64) * x.row_stride + head.to(tl.int64) * x.head_stride
+    first += token.to(tl.int64) * x.token_stride
+    return first + (tokens * x.token_stride + channels), (tokens < length - token) & (channels < x.size)
 
 
 @triton.jit
-def _store(x: tl.tensor, token: int, tile: tl.tensor) -> None:
-    x.store(
-        [tl.program_id(2), tl.program_id(1), token, 0], tile.to(x.dtype).reshape(1, 1, tile.shape[0], tile.shape[1])
-    )
+def _load(x: tl.tensor, head: int, token: int, length: int) -> tl.tensor:
+    if isinstance(x, tl.tensor_descriptor):
+        block = x.load([tl.program_id(2), head, token, 0])
+        tile = block.reshape(block.shape[2], block.shape[3])
+    else:
+        pointers, inside = _pointers(x, head, token, length)
+        tile = tl.load(pointers, inside, 0.0)
+    return tile
+
+
+@triton.jit
+def _store(x: tl.tensor, token: int, length: int, tile: tl.tensor) -> None:
+    if isinstance(x, tl.tensor_descriptor):
+        block = tile.to(x.dtype).reshape(1, 1, tile.shape[0], tile.shape[1])
+        x.store([tl.program_id(2), tl.program_id(1), token, 0], block)
+    else:
+        pointers, inside = _pointers(x, tl.program_id(1), token, length)
+        tl.store(pointers, tile, inside)
 
 
 @triton.jit
@@ -117,12 +143,12 @@ def _step(index: int, first: int, inner: int, count: int, EDGE: tl.constexpr, ST
 
 
 @triton.jit
-def _scores(a: tl.tensor, b: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tuple:
+def _scores(a: tl.tensor, b: tl.tensor, scale: float, softcap: float | None) -> tuple:
     """In base 2; and the softcap's slope."""
     scores, slope = tl.dot(a, b.T), 1.0
-    if SOFTCAP > 0:
-        tanh = 1 - tl.fdiv(2.0, tl.exp2(scores * (2 * LOG2_E / SOFTCAP * scale)) + 1)
-        scores, slope = tanh * (SOFTCAP * LOG2_E), 1 - tanh * tanh
+    if softcap is not None:
+        tanh = 1 - tl.fdiv(2.0, tl.exp2(scores * (2 * LOG2_E / softcap * scale)) + 1)
+        scores, slope = tanh * (softcap * LOG2_E), 1 - tanh * tanh
     else:
         scores *= scale * LOG2_E
     return scores, slope
@@ -146,19 +172,19 @@ def _head_start(head: int, heads: int, Q: int) -> tl.tensor:
 @triton.jit(do_not_specialize=["Q", "K", "group"])
 def forward_kernel(
     q: tl.tensor, out: tl.tensor, k: tl.tensor, v: tl.tensor, spans: tl.tensor, bias: tl.tensor, lse: tl.tensor,
-    Q: int, K: int, group: int, scale: float, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
+    Q: int, K: int, group: int, scale: float, softcap: float | None, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """An online softmax. The last queries see the most keys, so they go first."""
     at, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK, tl.program_id(1)
-    queries, query = at + tl.arange(0, BLOCK), _load(q, head, at)
+    queries, query = at + tl.arange(0, BLOCK), _load(q, head, at, Q)
     starts, stops, first, inner, count, edges = _plan(spans, queries, Q, STEP)
     peak = tl.full([BLOCK], -1e30, tl.float32)  # finite, so that a query that sees nothing gives no NaN
-    WIDTH: tl.constexpr = v.block_shape[3]
+    WIDTH: tl.constexpr = v.block_shape[3] if isinstance(v, tl.tensor_descriptor) else v.width
     total, result = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK, WIDTH], tl.float32)
     for EDGE in tl.static_range(2):
         for index in range(edges if EDGE else count):
             start = _step(index, first, inner, count, EDGE, STEP)
-            scores, _ = _scores(query, _load(k, head // group, start), scale, SOFTCAP)
+            scores, _ = _scores(query, _load(k, head // group, start, K), scale, softcap)
             if bias is not None:
                 scores += _bias(bias, start + tl.arange(0, STEP), K)[None, :]
             if EDGE:
@@ -166,9 +192,9 @@ def forward_kernel(
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
             peak, total = new_peak, total * decay + tl.sum(weights, 1)
-            result = tl.dot(weights.to(query.dtype), _load(v, head // group, start), result * decay[:, None])
+            result = tl.dot(weights.to(query.dtype), _load(v, head // group, start, K), result * decay[:, None])
     divisor = tl.where(total == 0, 1.0, total)
-    _store(out, at, result / divisor[:, None])
+    _store(out, at, Q, result / divisor[:, None])
     sums = tl.where(total == 0, float("-inf"), (peak + tl.log2(divisor)) / LOG2_E)
     tl.store(lse + _head_start(head, tl.num_programs(1), Q) + queries, sums, queries < Q)
 
@@ -177,14 +203,14 @@ def forward_kernel(
 def queries_kernel(
     q: tl.tensor, out: tl.tensor, for_out: tl.tensor, for_q: tl.tensor, k: tl.tensor, v: tl.tensor,
     spans: tl.tensor, bias: tl.tensor, lse: tl.tensor, shift: tl.tensor,
-    Q: int, K: int, group: int, scale: float, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
+    Q: int, K: int, group: int, scale: float, softcap: float | None, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradient of q. A score's is weight × (for_out · value + shift), with shift = for_lse - for_out · out."""
     at, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK, tl.program_id(1)
-    queries, query, gradient = at + tl.arange(0, BLOCK), _load(q, head, at), _load(for_out, head, at)
+    queries, query, gradient = at + tl.arange(0, BLOCK), _load(q, head, at, Q), _load(for_out, head, at, Q)
     places = _head_start(head, tl.num_programs(1), Q) + queries
     sums, shifts = tl.load(lse + places, queries < Q, float("inf")), tl.load(shift + places, queries < Q, 0.0)
-    shifts -= tl.sum(gradient.to(tl.float32) * _load(out, head, at).to(tl.float32), 1)
+    shifts -= tl.sum(gradient.to(tl.float32) * _load(out, head, at, Q).to(tl.float32), 1)
     tl.debug_barrier()  # several threads read each entry
     tl.store(shift + places, shifts, queries < Q)
     starts, stops, first, inner, count, edges = _plan(spans, queries, Q, STEP)
@@ -192,26 +218,26 @@ def queries_kernel(
     for EDGE in tl.static_range(2):
         for index in range(edges if EDGE else count):
             start = _step(index, first, inner, count, EDGE, STEP)
-            key, value = _load(k, head // group, start), _load(v, head // group, start)
-            scores, slope = _scores(query, key, scale, SOFTCAP)
+            key, value = _load(k, head // group, start, K), _load(v, head // group, start, K)
+            scores, slope = _scores(query, key, scale, softcap)
             if bias is not None:
                 scores += _bias(bias, start + tl.arange(0, STEP), K)[None, :]
             if EDGE:
                 scores = _hide(scores, start + tl.arange(0, STEP), starts, stops)
             for_scores = tl.exp2(scores - sums[:, None]) * (tl.dot(gradient, value.T) + shifts[:, None]) * slope
             result = tl.dot(for_scores.to(key.dtype), key, result)
-    _store(for_q, at, result * scale)
+    _store(for_q, at, Q, result * scale)
 
 
 @triton.jit(do_not_specialize=["K", "Q", "group"])
 def keys_kernel(
     k: tl.tensor, v: tl.tensor, for_k: tl.tensor, for_v: tl.tensor, q: tl.tensor, for_out: tl.tensor,
     spans: tl.tensor, bias: tl.tensor, lse: tl.tensor, shift: tl.tensor,
-    K: int, Q: int, group: int, scale: float, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
+    K: int, Q: int, group: int, scale: float, softcap: float | None, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of k and v, over the queries of the whole group. Nothing is added atomically, so runs repeat."""
     at, kv = tl.program_id(0) * BLOCK, tl.program_id(1)
-    keys, key, value = at + tl.arange(0, BLOCK), _load(k, kv, at), _load(v, kv, at)
+    keys, key, value = at + tl.arange(0, BLOCK), _load(k, kv, at, K), _load(v, kv, at, K)
     if bias is not None:
         biases = _bias(bias, keys, K)
     starts, stops, first, inner, count, edges = _plan(spans, keys, K, STEP)
@@ -219,10 +245,12 @@ def keys_kernel(
     for EDGE in tl.static_range(2):
         for index in range((edges if EDGE else count) * group):
             start, head = _step(index // group, first, inner, count, EDGE, STEP), kv * group + index % group
-            queries, query, gradient = start + tl.arange(0, STEP), _load(q, head, start), _load(for_out, head, start)
+            queries = start + tl.arange(0, STEP)
+            query = _load(q, head, start, Q)
+            gradient = _load(for_out, head, start, Q)
             places = _head_start(head, tl.num_programs(1) * group, Q) + queries
             sums, shifts = tl.load(lse + places, queries < Q, 0.0), tl.load(shift + places, queries < Q, 0.0)
-            scores, slope = _scores(key, query, scale, SOFTCAP)
+            scores, slope = _scores(key, query, scale, softcap)
             if bias is not None:
                 scores += biases[:, None]
             if EDGE:
@@ -231,5 +259,5 @@ def keys_kernel(
             for_scores = weights * (tl.dot(value, gradient.T) + shifts[None, :]) * slope
             for_value = tl.dot(weights.to(key.dtype), gradient, for_value)
             for_key = tl.dot(for_scores.to(key.dtype), query, for_key)
-    _store(for_k, at, for_key * scale)
-    _store(for_v, at, for_value)
+    _store(for_k, at, K, for_key * scale)
+    _store(for_v, at, K, for_value)

@@ -2,25 +2,26 @@
 
 import copy
 from functools import partial
-from importlib.util import find_spec
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import tp_attention as tpa
+from tests import replay
 from tests.attention import formulas
 from tests.models import close, left_padded, model_pair, tiny_config
-from tests.ranks import run_ranks
 from tests.targets import Slow, cases
-from tp_attention import kernels
-from tp_attention.attention import core
+from tp_attention.attention import core, routes
 from tp_attention.attention.batch import Batch
-from tp_attention.attention.core import Scoring
 from tp_attention.attention.masks import Mask
+from tp_attention.attention.parts import Scoring
+from tp_attention.attention.trials import SpansRoute
 from tp_attention.kernels import cpu
+from tp_attention.kernels.chip import chip_of
 from tp_attention.kernels.sdpa import sdpa
-from tp_attention.positions.rope import Rotation, base_frequencies
+from tp_attention.positions.rope import base_frequencies
+from tp_attention.positions.rotation import RotaryRoute, Rotation
 
 FP8 = torch.float8_e4m3fn
 
@@ -33,8 +34,8 @@ def against_twin(mesh, target, family, heads, dtype, stored, head_dim, tolerance
     twin = tpa.ShardedCache(model, length + 5, 2, stored)
     model(batch["input_ids"][:, :length], attention_mask=batch["attention_mask"][:, :length], past_key_values=twin)
     fused = copy.deepcopy(twin)
-    twin.store.why_no_kernels = "it is the twin"
-    assert fused.store.why_no_kernels is None or not target.replays
+    twin.store.why_no_kernels = lambda: "it is the twin"
+    assert fused.store.why_no_kernels() is None or not target.replays
     for end in (length + 1, length + 2):
         step = {"input_ids": batch["input_ids"][:, end - 1 : end], "attention_mask": batch["attention_mask"][:, :end]}
         close(model(**step, past_key_values=fused).logits, model(**step, past_key_values=twin).logits, tolerance)
@@ -88,7 +89,7 @@ def test_each_sequence_of_a_store_has_its_own_length(target, ranks, window):
 
 def rotating(mesh, target, size, width):
     if target.interpreted:
-        kernels.suits_triton = lambda _: True
+        replay.install(also=[RotaryRoute])
     positions, tensors = torch.randint(50, (2, 5)), {"x": torch.randn(2, 5, 11 * size + 8).double()}
     rotation = Rotation.at(positions, base_frequencies(width, 1e4, torch.float64, "cpu"), torch.float64)
 
@@ -125,13 +126,15 @@ def span_masks(length):
     }
 
 
-def by_spans(mesh, target, names, size, narrow):
+def by_spans(mesh, target, names, size, narrow, capability):
     length = 650 if target.device == "cuda" else 50
     if target.interpreted:
-        from tp_attention.kernels import flash
+        from tp_attention.kernels.jit import flash, flash_tiles
 
-        core.BLOCK, kernels.suits_flash = 4, lambda *_: True
-        flash.TILES = {name: {128: (16, 8, 4, 1)} for name in flash.TILES}
+        replay.install(also=[SpansRoute], capability=capability)
+        core.BLOCK = 4
+        routes._fits_spans = lambda *_: True  # in float32 too, where the interpreter is exact
+        flash.tile_for = lambda *_: flash_tiles.Tile(16, 8, 1)
     for past, mask, softcap in map(span_masks(length).get, names.split("+")):
         shapes = {"q": (4, length, size), "k": (2, past + length, size), "v": (2, past + length, narrow)}
         tensors = {name: torch.randn(2, *shape).double() for name, shape in shapes.items()}
@@ -145,7 +148,7 @@ def by_spans(mesh, target, names, size, narrow):
         def ours(x, mask=mask, softcap=softcap):
             given, scoring = target.put(mask.given), Scoring(size**-0.5, softcap)
             out, lse = core.attend(*x.values(), mask._replace(given=given), scoring, return_lse=True)
-            assert "_Attend" in lse.grad_fn.name() or not (target.interpreted or kernels.suits_flash(out, out.dtype))
+            assert "_Attend" in lse.grad_fn.name() or not (target.interpreted or chip_of(out.device).runs_triton)
             return out * (lse - 4).sigmoid()[..., None]  # as if merged with one more key, whose value is zero
 
         def formula(x, whole=whole, softcap=softcap):
@@ -157,60 +160,36 @@ def by_spans(mesh, target, names, size, narrow):
 
 
 @cases(
-    "names size narrow",
-    interpreted=[("window+everything+early", 16, 16), Slow(("padded+additive+packed+all", 12, 6))],
+    "names size narrow capability",  # the interpreter stands for chips that read by pointer, or by descriptor
+    interpreted=[
+        ("window+everything+early", 16, 16, (8, 0)),
+        Slow(("padded+additive+packed+all", 24, 8, (9, 0))),
+        Slow(("all", 24, 8, (12, 0))),
+    ],
     gpu_bfloat16=[
-        ("window+everything+early+packed", 128, 128),
-        ("padded+additive", 80, 64),
-        ("all", 256, 256),
-        ("all", 64, 64),
+        ("window+everything+early+packed", 128, 128, None),
+        ("padded+additive", 80, 64, None),
+        ("all", 256, 256, None),
+        ("all", 64, 64, None),
     ],
 )
-def test_attention_by_spans_matches_the_formula_with_gradients_of_both_results(target, names, size, narrow):
-    target._replace(dtype=target.dtype or torch.float32).run(1, by_spans, names, size, narrow)
+def test_attention_by_spans_matches_the_formula_with_gradients_of_both_results(target, names, size, narrow, capability):
+    target._replace(dtype=target.dtype or torch.float32).run(1, by_spans, names, size, narrow, capability)
 
 
-def compile_for(mesh, capability, shared_kib, stored, size):
-    import triton
-    from triton.backends.compiler import GPUTarget
+def adding(mesh, target):
+    from tp_attention.kernels.jit import chain
 
-    from tp_attention.kernels import chain, decode, flash, matvec, rotary
-    from tp_attention.kernels.read_tables import ReadTables
-
-    class Driver:
-        """A driver under which a launch compiles, and stops there."""
-
-        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
-
-    binaries, run = [], triton.JITFunction.run
-    triton.runtime.driver.set_active(Driver())
-    triton.JITFunction.run = lambda *args, **options: binaries.append(run(*args, **options | {"warmup": True}))
-    chain.is_hopper = lambda _: capability == 90
-    q, k = (torch.ones(1, heads, 1, size, dtype=torch.bfloat16) for heads in (4, 1))
-    states, one = torch.empty(2, 1, 1, 512, size, dtype=stored), torch.ones(1, 1, dtype=torch.int32)
-    exponents, padding, softcap = (states[..., 0].char(), one.bool(), 50.0) if stored == FP8 else (None, None, None)
-    decode.append_and_attend(q, k, k, (k, k), states, exponents, one, 0, 1, padding, 0.1, softcap)
-    reads, rows = (
-        ReadTables(8, 9, 16, True, 1, 4, 2 * size, softcap and 9, q.device),
-        [x.expand(8, -1, -1, -1) for x in (q, k, k)],
-    )
-    decode.append_and_attend(*rows, (k, k), states, exponents, one.long(), 0, 2, None, 0.1, softcap, reads)
-    rotary.rotate(q, k, k)
-    matvec.add(k, matvec.matvec(k[0], q[0, :, 0], None, norm=k, gated=stored == FP8))
-    if softcap:
-        flash.attend_spans(q.requires_grad_(), k, k, one, one, one, 0.1, softcap)[0].sum().backward()
-    assert len(binaries) == (11 if softcap else 8) and all(binary.asm["cubin"] for binary in binaries)
-    assert max(binary.metadata.shared for binary in binaries) <= shared_kib * 1024
+    if target.interpreted:  # it cannot wait for another kernel
+        chain._CHAINED = {"CHAINED": False}
+    x, y = target.put(torch.randn(2, 3, 500))
+    add = chain._chained_add if target.interpreted else chain.add
+    assert torch.equal(add(x, y), x + y)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-@pytest.mark.parametrize(
-    "case", [(86, 99, torch.bfloat16, 80), (86, 99, torch.bfloat16, 256), (90, 227, FP8, 128)], ids=str
-)
-def test_the_kernels_compile_and_fit_the_shared_memory(case):
-    run_ranks(1, compile_for, *case)
+@cases("", interpreted=[()], gpu_float32=[()])
+def test_the_sum_that_keeps_the_chain_is_exact(target):
+    target.run(1, adding)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

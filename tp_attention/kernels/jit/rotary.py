@@ -1,4 +1,4 @@
-"""RoPE in one pass over memory, forward and backward. Its plain twin is `Rotation`."""
+"""RoPE in one pass over memory, forward and backward. Its plain twin is `Rotation.by_twin`."""
 
 from typing import Any
 

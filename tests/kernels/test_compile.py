@@ -1,0 +1,135 @@
+"""Every Triton kernel compiles for every chip and fits it. That needs no GPU."""
+
+import re
+import subprocess
+import tempfile
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.ranks import run_ranks
+from tp_attention.kernels import chip, trial
+from tp_attention.kernels.read_tables import ReadTables
+from tp_attention.kernels.verdicts import Verdict
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")]
+
+FP8, BF16, FP16, FP32 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}  # for one block
+SPARE_BYTES = 2048  # so that another release of Triton still fits
+TENSOR_MEMORY_COLUMNS = 512  # on sm_100
+SPILLED_BYTES = 16  # for each thread: four registers
+
+
+def decode(size, dtype, stored, pooled=False):
+    """With as many spans to merge as there can be. Between them, a pool and a cache have every feature."""
+    from tp_attention.kernels.jit.decode import append_and_attend
+
+    rows = 16 if pooled else 1
+    q = torch.empty(rows, 4, 1, size, dtype=dtype)
+    k = torch.empty(rows, 1, 1, size, dtype=dtype)
+    states = torch.empty(2, 1, 1, 1 << 16, size, dtype=stored)
+    reads = ReadTables(rows, 17, 32, True, 1, 4, size * dtype.itemsize, 9, q.device) if pooled else None
+    append_and_attend(
+        q,
+        k,
+        k,
+        tables=(k, k),
+        states=states,
+        exponents=torch.empty(states.shape[:-1], dtype=torch.int8) if stored == FP8 else None,
+        lengths=torch.ones(rows, dtype=torch.int64 if pooled else torch.int32),
+        turn=0,
+        stride=2 if pooled else 1,
+        padding=None if pooled else torch.ones(rows, 1, dtype=torch.bool),
+        scale=0.1,
+        softcap=50.0 if pooled else None,
+        reads=reads,
+    )
+
+
+def flash(size, dtype):
+    from tp_attention.kernels.jit.flash import attend_spans
+
+    q = torch.empty(2, 4, 32, size, dtype=dtype, requires_grad=True)
+    k = torch.empty(2, 1, 32, size, dtype=dtype)
+    spans = torch.ones(2, 32, dtype=torch.int32)
+    bias, softcap = (spans, 50.0) if size > 64 else (None, None)
+    attend_spans(q, k, k, spans, spans, bias, 0.1, softcap)[0].sum().backward()
+
+
+def small_kernels():
+    from tp_attention.kernels.jit.chain import add
+    from tp_attention.kernels.jit.matvec import Projection
+    from tp_attention.kernels.jit.rotary import rotate
+
+    x = torch.empty(1, 1, 4096, dtype=BF16)
+    weight = torch.empty(64, 4096, dtype=BF16)
+    Projection(weight, bias=x[0, 0], norm=x[0, 0], gated=True, residual=x).by_kernel(x)
+    add(x, x)
+    heads = x.view(1, 32, 1, 128)
+    rotate(heads, heads[:, :1], heads[:, :1])
+
+
+def spilled_bytes(binary):
+    import triton
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def compile_for(mesh, capability):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from tp_attention.kernels.jit import decode as decode_module
+
+    class Driver:
+        """A driver under which a launch compiles, and stops there."""
+
+        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
+
+    binaries, run = [], triton.JITFunction.run
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.run = lambda *args, **options: binaries.append(run(*args, **options | {"warmup": True}))
+    chip.CPU = chip.Chip("cpu", divmod(capability, 10))
+    decode_module.multiprocessors = lambda _: 148
+    trial._judge = lambda *_: Verdict()
+
+    found = []
+
+    def note(launch, *args):
+        launch(*args)
+        for binary in binaries:
+            columns = binary.metadata.tmem_size or 0
+            found.append((binary.name, args, binary.metadata.shared, columns, spilled_bytes(binary)))
+        binaries.clear()
+
+    for size in (64, 128, 256):  # SmolLM2, Llama and Gemma
+        note(flash, size, BF16)
+        note(decode, size, BF16, BF16, True)
+    note(decode, 80, FP16, FP16)  # Phi-2, whose head ends inside a tile as Phi-3's does
+    note(decode, 128, BF16, FP32)  # a float32 model under autocast
+    note(decode, 256, BF16, FP32, True)
+    note(decode, 128, FP32, FP32)
+    if capability >= 89:
+        note(decode, 128, BF16, FP8, True)
+    note(small_kernels)
+    return found
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_compiles_and_fits_the_chip(capability):
+    (found,) = run_ranks(1, compile_for, capability, limit=900)
+    kernels = {"split", "merge", "forward", "queries", "keys", "matvec", "rotary"}
+    kernels |= {"add"} if capability >= 90 else set()
+    assert {name.removesuffix("_kernel") for name, *_ in found} == kernels
+    print(*found, sep="\n")  # shown if it fails
+    for name, args, shared, columns, spilled in found:
+        assert shared + SPARE_BYTES <= SHARED_BYTES[capability], (name, args)
+        assert columns <= TENSOR_MEMORY_COLUMNS, (name, args)
+        assert spilled <= SPILLED_BYTES, (name, args)
