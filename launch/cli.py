@@ -125,8 +125,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("--gpu-memory", type=_size, default="80GiB", help="default: 80GiB")
     add_dtypes(add, "the checkpoint's, or bfloat16")
 
-    add = command("verify", "Compare logits, gradients and greedy tokens with the unsharded model, in float32.")
+    add = command("verify", "Compare with the unsharded model, and show which fast routes this machine takes.")
     add("--model", help="default: a small random one")
+    add_dtypes(add, "float32 on CPU, the checkpoint's on GPU")
 
     add = command("bench", "Time decode, prefill and a training step on random weights, against the hardware's floor.")
     add("--model", help="a hub name, a folder or a config.json")

@@ -1,17 +1,20 @@
 """`plan`, `verify` and `bench`."""
 
 import os
+import re
 import sys
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 
 import tp_attention as tpa
+from tests import replay
 from tests.launch.commands import command, finish, start
 from tests.models import tiny_model, tokens
 from tests.ranks import run_ranks, traced
-from tests.targets import cases
+from tests.targets import Slow, cases, has_interpreter
 from tp_attention.attention import cached
 from tp_attention.launch.ranks import host_store
 
@@ -79,6 +82,53 @@ def test_verify_passes_and_notices_a_fault_in_decoding(folder):
     assert "OK at tp=3" in command("verify", "--model", folder, ranks=3).out
     outcome = command("verify", ranks=2, before=misplace_keys)
     assert outcome.status and "MISMATCH" in outcome.out
+
+
+def misplace_keys_in_16_bits():
+    original = cached.decode
+    cached.decode = lambda q, k, *args: original(q, -k if k.itemsize == 2 else k, *args)
+
+
+def test_verify_runs_each_work_in_the_models_dtype_and_notices_a_fault_that_only_that_has(offline_folder):
+    argv = "verify", "--model", offline_folder, "--dtype", "bfloat16"
+    report = command(*argv, "--json", ranks=2).json
+    assert report["ok"] and len(report["works"]) == 8 and all(work["error"] > 1e-4 for work in report["works"])
+    used = [route for route in report["routes"] if route["used"] and route["call"].startswith("bfloat16")]
+    assert used and all(route["ranks"] == [0, 1] and route["error"] > 0 and route["speedup"] for route in used)
+
+    outcome = command(*argv, before=misplace_keys_in_16_bits)
+    assert outcome.status == 3 and "MISMATCH" in outcome.out
+    assert re.search(r"the decode kernel .* dropped: Triton needs a GPU", outcome.out)
+
+
+def with_a_wrong_matvec(folder):
+    from tp_attention.kernels.jit.matvec import Projection
+
+    os.environ["TP_ATTENTION_CACHE"] = str(folder)
+    replay.install(tried=True)
+    Projection.by_kernel = lambda self, x: -self.by_twin(x)
+
+
+@cases("", interpreted=[Slow(())], gpu_bfloat16=[()])
+def test_verify_reaches_every_kernel_and_reports_one_that_is_dropped(target, tmp_path):
+    if target.device == "cpu" and not (target.interpreted and has_interpreter()):
+        pytest.skip("needs a GPU or Triton's interpreter")
+    tiny_model(heads=(2, 1), head_dim=16, num_hidden_layers=1, max_position_embeddings=32).save_pretrained(tmp_path)
+    before = partial(with_a_wrong_matvec, tmp_path / "verdicts") if target.interpreted else None
+    report = command("verify", "--model", tmp_path, "--dtype", "float16", "--json", before=before, target=target).json
+    assert report["ok"]
+    used = {(each["route"], word) for each in report["routes"] if each["used"] for word in each["call"].split(", ")}
+    assert used >= {
+        ("the decode kernel", "stored=float16"),
+        ("the decode kernel", "pooled"),
+        ("the flash kernel", "backward"),
+        ("the rotary kernel", "float16"),
+        ("PyTorch's attention ops", "float16"),
+        ("the CUDA graph", "this model's decode step"),
+    }
+    assert any("float8" in each["call"] or "fp8" in (each["why"] or "") for each in report["routes"])
+    matvecs = [each for each in report["routes"] if each["route"] == "the matvec kernel"]
+    assert matvecs and all(each["used"] != target.interpreted and each["error"] is not None for each in matvecs)
 
 
 @cases("ranks", gpu_float32=[2])
