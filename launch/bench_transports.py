@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..inference.capture import capture
 from ..inference.peer_trial import use_peer_memory
 from ..kernels import graph
 from ..parallel.group import Group
@@ -45,6 +46,6 @@ def _seconds(mesh: Mesh, group: Group, x: Tensor, repeats: int) -> float:
         return x[:1]
 
     if graph.is_available(mesh.device):  # as in decode: from Python, launching would take longer than sending
-        mesh.graphs.add(recording := graph.Graph(work))
+        recording = capture(work, mesh, group)
         return statistics.median(repeat(recording.replay, mesh, repeats)) / IN_A_ROW
     return statistics.median(repeat(work, mesh, repeats)) / IN_A_ROW
