@@ -1,7 +1,7 @@
 """Every differentiable collective, beside its backward."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .group import Group, Pending
+from .second_order import is_recording_backward
 
 _AT_ONCE = 1 << 23  # elements
 
@@ -38,13 +39,17 @@ class _Pair(torch.autograd.Function):
         return ctx.back(gradient), None, None
 
 
+def _with_backward(x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
+    return _Pair.apply(x, forward, backward) if x.requires_grad and torch.is_grad_enabled() else forward(x)
+
+
 def paired(
     x: Tensor, group: Group, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`forward(x)`, whose gradient goes through `backward`."""
+    """`forward(x)`, whose gradient goes through `backward`. Both are linear, so each is the other's backward."""
     if group.size == 1:
         return x
-    return _Pair.apply(x, forward, backward) if x.requires_grad and torch.is_grad_enabled() else forward(x)
+    return _with_backward(x, forward, lambda gradient: paired(gradient, group, backward, forward))
 
 
 def begin_paired(
@@ -53,13 +58,16 @@ def begin_paired(
     """`paired` in two halves. What is computed between them overlaps `forward`, and its backward `backward`."""
     arrival = forward(x.detach())
     returning: list[Pending] = []
-    begun, shape = paired(x, group, lambda x: x, lambda _: returning.pop()()), x.shape
+    begun, shape = _with_backward(x, lambda x: x, lambda _: returning.pop()()), x.shape
 
     def send_back(gradient: Tensor) -> Tensor:
-        returning.append(backward(gradient))
+        if is_recording_backward():
+            returning.append(partial(paired, gradient, group, lambda x: backward(x)(), lambda x: forward(x)()))
+        else:
+            returning.append(backward(gradient))
         return gradient.new_zeros(()).expand(shape)
 
-    return lambda: paired(begun, group, lambda _: arrival(), send_back)
+    return lambda: _with_backward(begun, lambda _: arrival(), send_back)
 
 
 def sum_gradient(x: Tensor, group: Group) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .collectives import gather_columns, sum_gradient, sum_partials
+from .collectives import gather_columns, paired, sum_gradient, sum_partials
 from .mesh import Mesh
 from .overlap import can_overlap, enter_and_multiply
 from .sequence import Gathered, lean_linear, leave
@@ -117,7 +117,9 @@ class RowParallelLinear(ParallelLinear):
 
 def added_once(bias: Tensor | None, mesh: Mesh) -> Tensor | None:
     """For the bias of partial sums: one rank adds it, and every copy gets the whole gradient."""
-    return bias - bias.detach() if bias is not None and mesh.tp_rank else bias
+    if bias is None or mesh.tp_rank == 0:
+        return bias
+    return paired(bias, mesh.tp, torch.zeros_like, lambda gradient: gradient)
 
 
 class VocabParallelEmbedding(Sharded, nn.Embedding):

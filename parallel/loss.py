@@ -1,14 +1,17 @@
 """Cross-entropy over logits that are split by vocabulary."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .collectives import gather_slices
 from .group import Group
 from .heads import split_evenly
 from .layers import local_ids
 from .mesh import Mesh
+from .second_order import gradients_by_formula, is_recording_backward
 
 
 def vocab_parallel_cross_entropy(
@@ -36,20 +39,33 @@ def vocab_parallel_cross_entropy(
     return losses.where(counted, 0).sum() / torch.as_tensor(count, device=logits.device)
 
 
+def loss_by_formula(logits: Tensor, local: Tensor, foreign: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+    """Each token's loss (tokens,) and the log-sum-exp of its logits (tokens, 1), from this rank's columns of them."""
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    target = wide.gather(1, local).masked_fill(foreign, 0)
+    own = torch.stack([wide.logsumexp(1, keepdim=True), target])
+    # Two numbers per token from each rank, in one collective; backward needs none.
+    normalisers, targets = gather_slices(own[None], group, 0, split_evenly(group.size, group.size)).unbind(1)
+    normaliser = normalisers.logsumexp(0)
+    return (normaliser - targets.sum(0))[:, 0], normaliser
+
+
 class _CrossEntropy(torch.autograd.Function):
+    """`loss_by_formula`, which keeps no second copy of the logits for backward."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, local: Tensor, foreign: Tensor, group: Group) -> Tensor:
-        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        target = wide.gather(1, local).masked_fill(foreign, 0)
-        # Two numbers per token from each rank, in one collective; backward needs none.
-        normalisers, targets = group.all_gather(torch.stack([wide.logsumexp(1, keepdim=True), target])).unbind(1)
-        normaliser = normalisers.logsumexp(0)
+        losses, normaliser = loss_by_formula(logits, local, foreign, group)
         ctx.save_for_backward(logits, normaliser, local, foreign)
-        return (normaliser - targets.sum(0))[:, 0]
+        ctx.group = group
+        return losses
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         logits, normaliser, local, foreign = ctx.saved_tensors
+        if is_recording_backward():
+            formula = partial(loss_by_formula, local=local, foreign=foreign, group=ctx.group)
+            return *gradients_by_formula(formula, [logits], [gradient, None]), None, None, None
         slope = (logits - normaliser).exp_()
         slope.scatter_add_(1, local, foreign.to(slope.dtype) - 1)
         return slope.mul_(gradient[:, None]).to(logits.dtype), None, None, None

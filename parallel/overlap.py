@@ -6,15 +6,17 @@ The collectives are those of `enter`, in the same order, so ranks need not agree
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .collectives import begin_whole_sequence, cut_sequence
-from .group import Group
-from .sequence import Gathered, Regather, computed_in, enter, parameter_gradients, whole_length
+from .collectives import begin_whole_sequence, cut_sequence, sum_gradient
+from .group import Group, Pending
+from .second_order import is_recording_backward
+from .sequence import Gathered, Regather, computed_in, enter, leave, parameter_gradients, whole_length
 
 Operands = tuple[Tensor, Tensor | None]  # a weight and its bias
 
@@ -30,22 +32,25 @@ def enter_and_multiply(
     if not layers:
         return *enter(x, group, sequence_parallel, length), []
     again = Regather(group, whole_length(x, group, length)) if sequence_parallel else None
-    x = x.to(computed_in(x)) if again else x
-    whole, *results = _Entry.apply(x, group, again, *(each for layer in layers for each in layer))
-    return whole, Gathered(x.detach(), whole, again) if again else None, results
+    cast = x.to(computed_in(x))
+    operands = [each for layer in layers for each in layer]
+    whole, *results = _Entry.apply(cast if again else x, cast, group, again, *operands)
+    return whole, Gathered(cast, whole, again) if again else None, results
 
 
 class _Entry(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, again: Regather | None, *operands: Any) -> tuple[Tensor, ...]:
-        cast = x.to(computed_in(x))
+    def forward(
+        ctx: Any, x: Tensor, cast: Tensor, group: Group, again: Regather | None, *operands: Any
+    ) -> tuple[Tensor, ...]:
+        """The gradient goes to `x`. Its `cast` is an input so that it keeps its graph, for a second derivative."""
         narrow: list[Any] = [each if each is None else each.to(computed_in(each)) for each in operands]
         layers = list(zip(narrow[::2], narrow[1::2], strict=True))
         if again is None:
             whole, results = x, [F.linear(cast, *layer) for layer in layers]
         else:
             whole, results = _gather_and_multiply(cast, group, again.length, layers)
-        is_kept = any(ctx.needs_input_grad[3::2])
+        is_kept = any(ctx.needs_input_grad[4::2])
         ctx.save_for_backward(cast if is_kept else None, *operands[::2])
         ctx.group, ctx.again, ctx.dtype = group, again, x.dtype
         if again and is_kept:
@@ -64,14 +69,17 @@ class _Entry(torch.autograd.Function):
         x = arrival()
         if total is None:
             return (None,) * len(ctx.needs_input_grad)
-        if again:
+        if is_recording_backward():
+            x = x if again or x is None else sum_gradient(x, group)
+            summed: Pending = partial(leave, total, group, again is not None)
+        elif again:
             summed = group.begin("reduce_scatter", cut_sequence(total, group))
         else:
             summed = group.begin("all_reduce", total, any(each is not None for each in gradients))  # in place, if ours
         found: list[Tensor | None] = []
-        for gradient, *needs in zip(gradients, ctx.needs_input_grad[3::2], ctx.needs_input_grad[4::2], strict=True):
+        for gradient, *needs in zip(gradients, ctx.needs_input_grad[4::2], ctx.needs_input_grad[5::2], strict=True):
             found += (None, None) if gradient is None else parameter_gradients(gradient, x, *needs)
-        return summed(), None, None, *found
+        return summed(), None, None, None, *found
 
 
 def _gather_and_multiply(

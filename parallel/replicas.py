@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import unserializable_hook
 
-from .collectives import sum_gradient
+from .collectives import paired, sum_gradient
 from .group import Group
 from .mesh import Mesh
 
@@ -63,7 +63,7 @@ class _Average:
     group: Group
 
     def __call__(self, gradient: torch.Tensor) -> torch.Tensor:
-        return self.group.all_reduce(gradient).div_(self.group.size)
+        return paired(gradient, self.group, lambda x: self.group.all_reduce(x).div_(self.group.size), lambda x: x)
 
 
 @torch.compiler.disable

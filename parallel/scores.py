@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .group import Group
 from .layers import local_ids
+from .loss import loss_by_formula
+from .second_order import gradients_by_formula, is_recording_backward
 from .sequence import computed_in
 from .shards import Shard
 
@@ -70,6 +71,13 @@ class _Head(NamedTuple):
         local, foreign = local_ids(self.scoring.targets.reshape(-1, 1), self.shard.own, self.shard.shape[0])
         spans = (slice(start, start + size) for start in range(0, max(1, len(x)), size))
         return [_Chunk(tokens, local[tokens], foreign[tokens]) for tokens in spans]
+
+    def by_formula(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+        """Each token's log-probability, from all its logits at once."""
+        logits = self.scoring.finish(_product(x, weight.to(x.dtype), bias))
+        local, foreign = local_ids(self.scoring.targets.reshape(-1, 1), self.shard.own, self.shard.shape[0])
+        losses, _ = loss_by_formula(logits, local, foreign, self.group)
+        return [-losses]
 
     def gradients(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Sequence[bool],
@@ -153,9 +161,10 @@ class _Score(torch.autograd.Function):
         return target - normaliser, *statistics
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, normaliser = ctx.saved_tensors
+        if is_recording_backward():
+            return *gradients_by_formula(ctx.head.by_formula, [x, weight, bias], [gradient]), None
 
         def slope_of(chunk: _Chunk, logits: Tensor) -> Tensor:
             slope = chunk.minus_targets((logits - normaliser[chunk.tokens, None]).exp_())
@@ -175,8 +184,10 @@ class _Sum(torch.autograd.Function):
         return total
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        if is_recording_backward():
+            x, weight, bias = ctx.saved_tensors
+            return *gradients_by_formula(ctx.head.by_formula, [x, weight, bias], [factor.expand(len(x))]), None
         # They are scaled in place and handed over. A second backward makes them again.
         gradients = vars(ctx).pop("gradients", None)
         gradients = gradients or ctx.head.sum_with_gradients(*ctx.saved_tensors, ctx.needs_input_grad)[1]

@@ -17,6 +17,7 @@ from .collectives import (
 )
 from .group import Group, Pending
 from .mesh import Mesh
+from .second_order import is_recording_backward
 
 
 def split_sequence(x: Tensor, mesh: Mesh) -> Tensor:
@@ -34,13 +35,20 @@ class Regather:
 
     def __init__(self, group: Group, length: int) -> None:
         self.group, self.length, self.readers = group, length, 0
+        self._reads = 0
         self._arrival: Pending | None = None
 
     def read(self, part: Tensor) -> Pending:
-        arrival = self._arrival or begin_whole_sequence(part, self.group, self.length)
-        self.readers -= 1
-        self._arrival = arrival if self.readers > 0 else None
+        arrival = self._arrival or self._begin(part)
+        self._reads = (self._reads + 1) % self.readers  # a graph may be run backward several times
+        self._arrival = arrival if self._reads else None
         return arrival
+
+    def _begin(self, part: Tensor) -> Pending:
+        if is_recording_backward():
+            whole = gather_for_shares(part, self.group, self.length)
+            return lambda: whole
+        return begin_whole_sequence(part, self.group, self.length)
 
 
 class Gathered(NamedTuple):
@@ -61,7 +69,7 @@ def enter(
     x = x.to(computed_in(x))  # the projections would; now half as much is sent
     whole = gather_for_shares(x, group, length)
     is_recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    return whole, Gathered(x.detach(), whole, Regather(group, length)) if is_recorded else None
+    return whole, Gathered(x, whole, Regather(group, length)) if is_recorded else None
 
 
 def whole_length(part: Tensor, group: Group, length: int | None) -> int:

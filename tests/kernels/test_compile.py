@@ -55,7 +55,7 @@ def flash(size, dtype):
     k = torch.empty(2, 1, 32, size, dtype=dtype)
     spans = torch.ones(2, 32, dtype=torch.int32)
     bias, softcap = (spans, 50.0) if size > 64 else (None, None)
-    attend_spans(q, k, k, spans, spans, bias, 0.1, softcap)[0].sum().backward()
+    attend_spans(q, k, k, spans, spans, bias, 0.1, softcap, None)[0].sum().backward()
 
 
 def small_kernels():

@@ -10,12 +10,12 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from ..kernels import trial
 from ..kernels.chip import chip_of
 from ..kernels.sdpa import sdpa, sdpa_backward, sdpa_forward
+from ..parallel.second_order import gradients_by_formula, is_recording_backward
 from ..parallel.sequence import computed_in
 from .masks import Mask, hide
 from .parts import Part, Scoring, finish, fold, merge, weigh
@@ -94,7 +94,8 @@ def _by_spans(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: Scoring, wit
     from ..kernels.jit.flash import attend_spans
 
     starts, stops, bias = mask.spans(q.shape[2], k.shape[2], q.device)
-    out, lse = attend_spans(q, k, v, starts, stops, bias, scoring.scale, scoring.softcap)
+    with_graph = partial(_gradients_with_graph, mask, scoring)
+    out, lse = attend_spans(q, k, v, starts, stops, bias, scoring.scale, scoring.softcap, with_graph)
     return (out, lse) if with_lse else (out,)
 
 
@@ -195,10 +196,11 @@ class _Tiled(torch.autograd.Function):
         return results
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, for_out: Tensor | None, for_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         mask: Mask = ctx.mask
+        if is_recording_backward():
+            return *_gradients_with_graph(mask, Scoring(ctx.scale), [q, k, v], [for_out, for_lse]), None, None
         totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (q, k, v)]
 
         def add(gradient: Tensor, v: Tensor, out: Tensor, totals: list[Tensor]) -> None:
@@ -216,6 +218,14 @@ class _Tiled(torch.autograd.Function):
             # weight × its own gradient: the same, with values of 1 and an output of 0.
             add(for_lse[..., None].to(q.dtype), torch.ones_like(v[..., :1]), torch.zeros_like(out[..., :1]), totals[:2])
         return *(total.to(q.dtype) for total in totals), None, None
+
+
+def _gradients_with_graph(
+    mask: Mask, scoring: Scoring, qkv: Sequence[Tensor], gradients: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """For a kernel's backward, under `create_graph=True`. The `gradients` are the output's and the log-sum-exp's."""
+    route = _by_document if mask.documents else _whole
+    return gradients_by_formula(partial(route, mask=mask, scoring=scoring, with_lse=True), qkv, gradients)
 
 
 def _tiles(mask: Mask, q_len: int, k_len: int) -> Iterator[tuple[slice, list[slice]]]:

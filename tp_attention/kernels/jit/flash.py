@@ -4,13 +4,13 @@ Causality, windows, packed documents and padding at the ends are all such spans,
 The plain twins are the other routes of `attention.core`.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..chip import chip_of
@@ -18,37 +18,41 @@ from . import by_token
 from .flash_tiles import tile_for, uses_copy_engine
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # the kernels work in base 2
+Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]]  # (inputs, the results' gradients)
 
 
 def attend_spans(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, stops: Tensor, bias: Tensor | None, scale: float,
-    softcap: float | None,
+    softcap: float | None, with_graph: Backward,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and log-sum-exp, both differentiable. Query i of row b sees keys `starts[b, i]` to `stops[b, i]`.
 
     Neither may fall along a row. `bias` (B, K) is added to each key's scores. Head sizes are multiples of 8.
+    `with_graph` stands in for the backward kernels under `create_graph=True`, since autograd cannot follow those.
     """
     spans = torch.stack([starts, stops]).int().expand(2, len(q), -1).contiguous()
     bias = None if bias is None else (bias.float() * LOG2_E.value).expand(len(q), -1).contiguous()
-    return _Attend.apply(q, k, v, spans, bias, scale, float(softcap) if softcap else None)
+    return _Attend.apply(q, k, v, spans, bias, scale, float(softcap) if softcap else None, with_graph)
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, bias: Tensor | None, scale: float,
-        softcap: float | None,
+        softcap: float | None, with_graph: Backward,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         out, lse = by_token(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
         ctx.scoring = scale, softcap, q.shape[1] // k.shape[1]
+        ctx.with_graph = with_graph
         _launch("forward", forward_kernel, [q, out], [k, v], [spans, bias, lse], *ctx.scoring)
         ctx.save_for_backward(q, k, v, spans, bias, out, lse)
         return out, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, for_out: Tensor, for_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, spans, bias, out, lse = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *ctx.with_graph([q, k, v], [for_out, for_lse]), None, None, None, None, None
         for_q, for_k, for_v = (by_token(x, x.shape[3]) for x in (q, k, v))
         lse = lse.masked_fill(lse.isneginf(), torch.inf) * LOG2_E.value
         shift = for_lse.clone(memory_format=torch.contiguous_format)  # the first kernel completes it
@@ -56,7 +60,7 @@ class _Attend(torch.autograd.Function):
         keys = torch.arange(k.shape[2], dtype=torch.int32, device=k.device).repeat(2, len(k), 1)
         seen_by = torch.searchsorted(spans.flip(0), keys, right=True, out_int32=True)  # each key's span of queries
         _launch("keys", keys_kernel, [k, v, for_k, for_v], [q, for_out], [seen_by, bias, lse, shift], *ctx.scoring)
-        return for_q, for_k, for_v, None, None, None, None
+        return for_q, for_k, for_v, None, None, None, None, None
 
 
 def _launch(
