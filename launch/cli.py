@@ -81,8 +81,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("--max-new-tokens", type=count, default=128, help="default: 128")
     temperature = _number(float, "0, or from 1e-20 up", lambda value: value == 0 or 1e-20 <= value < math.inf)
     add("--temperature", type=temperature, default=0.0, help="0 is greedy")
-    add("--top-p", type=_number(float, "above 0 and at most 1", lambda p: 0 < p <= 1), default=1.0)
-    add("--top-k", type=_number(int, "a whole number from 0 up", lambda k: k >= 0), default=0, help="0 is all")
+    as_shipped = "default: as in the model's generation_config"
+    add("--top-p", type=_number(float, "above 0 and at most 1", lambda p: 0 < p <= 1), help=as_shipped)
+    add("--top-k", type=_number(int, "a whole number from 0 up", lambda k: k >= 0), help=f"0 is all; {as_shipped}")
+    add("--repetition-penalty", type=_number(float, "above 0", lambda x: 0 < x < math.inf), help=as_shipped)
     add("--seed", type=_number(int, "a whole number from 0 up", lambda seed: 0 <= seed < 2**63))
     add_dtypes(add, "float32 on CPU, the checkpoint's on GPU")
     add("--raw", action="store_true", help="no chat template")

@@ -1,21 +1,28 @@
 """`tp-attention generate`: continue one prompt with a `ShardedCache`, or hand on a file of many."""
 
 import json
+import os
 import time
 from argparse import Namespace
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 from transformers import (
     LogitsProcessorList,
+    PreTrainedModel,
     PreTrainedTokenizerBase,
     TextStreamer,
 )
 
 from ..hf.compat import CACHE
+from ..inference.generation_config import ONLY_WHEN_SAMPLING, choice_settings
+from ..inference.requests import Limits
+from ..inference.sampling import Vocabulary
 from ..inference.sharded_cache import ShardedCache
 from ..parallel.agreement import together
+from ..parallel.group import Group
 from ..parallel.mesh import Mesh
 from .job import Job, prepare, read_prompt
 from .models import load_model, tokenizer_for
@@ -53,9 +60,7 @@ def _generate(mesh: Mesh, job: Job) -> None:
     cache = ShardedCache(model, job.capacity, dtype=job.kv_dtype)
     if args.load_cache:
         _reuse(cache, job)
-    if args.seed is not None:
-        torch.manual_seed(args.seed)
-    sampling = {"temperature": args.temperature, "top_p": args.top_p, "top_k": args.top_k} if args.temperature else {}
+    sampling = _sampling_options(model, job, mesh)
 
     ids, past = torch.tensor([job.ids], device=mesh.device), cache.get_seq_length()
     unread = len(job.ids) - past
@@ -76,8 +81,7 @@ def _generate(mesh: Mesh, job: Job) -> None:
             stream.start += time.perf_counter() - saving_started
         out = model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=args.max_new_tokens, **{CACHE: cache},
-            do_sample=bool(sampling), num_beams=1, cache_implementation=None, streamer=stream,
-            logits_processor=LogitsProcessorList([_refuse_nan]),
+            do_sample=False, num_beams=1, cache_implementation=None, streamer=stream,
             stopping_criteria=criteria * bool(args.stop), **sampling,
         )  # fmt: skip
 
@@ -91,6 +95,26 @@ def _generate(mesh: Mesh, job: Job) -> None:
         )
     elif not args.json:
         say(f"{unread} tokens read at {prefill:.0f}/s, {len(new)} written" + (f" at {decode:.1f}/s" if decode else ""))
+
+
+def _sampling_options(model: PreTrainedModel, job: Job, mesh: Mesh) -> dict[str, Any]:
+    """Arguments with which a greedy `generate` picks what an `Engine` would. It applies the penalties by itself."""
+    args = job.args
+    settings = {name: x for name, x in choice_settings(model.generation_config).items() if name in ONLY_WHEN_SAMPLING}
+    limits = Limits(model.config.vocab_size, (), len(job.ids) + args.max_new_tokens, False, settings)
+    sampling = limits.sampling(args.temperature, args.top_p, args.top_k, None, None)
+    drawn = mesh.cp_tp.gather_objects(int.from_bytes(os.urandom(8)))[0]
+    (request,) = limits.requests([job.ids], args.max_new_tokens, 1, args.seed, drawn)
+    key = torch.tensor([request.key], device=mesh.device)
+
+    def add_noise(ids: Tensor, scores: Tensor) -> Tensor:
+        whole = Vocabulary(Group(), (range(scores.shape[1]),))
+        return whole.scores(scores, sampling, key, torch.full_like(key, ids.shape[1]))
+
+    options: dict[str, Any] = {"logits_processor": LogitsProcessorList([_refuse_nan, add_noise])}
+    if args.repetition_penalty is not None:
+        options["repetition_penalty"] = args.repetition_penalty
+    return options
 
 
 def _refuse_nan(ids: Tensor, scores: Tensor) -> Tensor:

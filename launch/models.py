@@ -17,6 +17,7 @@ from ..hf.hub import TEXT_FILES, WEIGHT_FILES, fetch
 from ..hf.layout import heads_of
 from ..hf.loading import from_pretrained, read_config
 from ..hf.published import stored_tensors
+from ..inference.generation_config import choice_settings
 from ..parallel.heads import plan_heads
 from ..parallel.mesh import Mesh
 from .shapes import SHAPES
@@ -49,6 +50,13 @@ def load_model(
         if ((folder := fetch(adapter, TEXT_FILES)) / "generation_config.json").exists():
             model.generation_config.eos_token_id = GenerationConfig.from_pretrained(folder).eos_token_id
     return model
+
+
+def generation_settings(name: str) -> dict[str, Any]:
+    """The `choice_settings` that the loaded model will have."""
+    folder = fetch(name, TEXT_FILES)
+    is_there = (folder / "generation_config.json").exists()
+    return choice_settings(GenerationConfig.from_pretrained(folder) if is_there else None)
 
 
 def model_or_shape(args: Namespace, tp: int, default: str) -> PretrainedConfig:

@@ -26,7 +26,7 @@ def fingerprint(x: Tensor) -> str:
     return f"{description} with checksum {zlib.crc32(sample, int(total) % 2**32):08x}"
 
 
-def agree(group: Group, occasion: str, facts: Mapping[str, object]) -> None:
+def agree(group: Group, occasion: str, facts: Mapping[str, object], advice: str = "") -> None:
     """Raise on every rank unless all have the same `facts`. Tensors are compared by fingerprint."""
     if group.is_silent:
         return
@@ -35,10 +35,11 @@ def agree(group: Group, occasion: str, facts: Mapping[str, object]) -> None:
     for rank, other in zip(group.ranks[1:], others, strict=True):
         for name in first | other:
             if first.get(name) != other.get(name):
-                raise ValueError(
+                message = (
                     f"ranks disagree on {name} in {occasion}: rank {group.ranks[0]} has {first.get(name)}, "
                     f"rank {rank} has {other.get(name)}"
                 )
+                raise ValueError(f"{message}. {advice}" if advice else message)
 
 
 def roll_call(mesh: Mesh, group: Group, call: str) -> None:

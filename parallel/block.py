@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
+from .hooks import call_column, call_row, is_patched, users_hooks
 from .layers import ColumnParallelLinear, Matmul, ParallelLinear, RowParallelLinear
 from .mesh import Mesh
 from .overlap import Operands, can_overlap, enter_and_multiply
-from .randomness import rank_rng
+from .randomness import rank_rng, unmarked
 from .replicas import sums_gradients
 from .sequence import Gathered, leave
 from .shards import Sharded
@@ -24,6 +25,7 @@ class Block(Sharded):
 
     input_names: tuple[str, ...]
     output_name: str
+    whole_parts: Sequence[str] = ()  # children that every rank runs alike
     runs_in_pieces = False  # whether one call of it may call its projections any number of times
     stored_as: Mapping[str, str] = {}  # for each projection that checkpoints hold as a part of another, that one's name
 
@@ -48,6 +50,7 @@ class Block(Sharded):
 
     def enter(self, x: Tensor, names: Sequence[str], length: int | None = None) -> tuple[Tensor, Sequence[Tensor]]:
         """`x` as the projections read it, for whatever else does; and what `project` returns."""
+        x = unmarked(x)
         leading = _bare_operands([getattr(self, name) for name in names]) if can_overlap(x, self.mesh.tp) else []
         x, gathered, first = enter_and_multiply(x, self.mesh.tp, self.splits_sequence(), length, leading)
         return x, [*first, *self.multiply(x, gathered, names[len(first) :])]
@@ -58,7 +61,12 @@ class Block(Sharded):
         if _is_inference() and (packed := _packed(layers)):
             matmul, weight, bias, widths = packed
             return matmul(x, weight, bias).split_with_sizes(widths, -1)
-        return [layer(x, gathered=gathered) if gathered and _takes_gathered(layer) else layer(x) for layer in layers]
+        return [self._call_column(layer, x, gathered) for layer in layers]
+
+    def _call_column(self, layer: nn.Module, x: Tensor, gathered: Gathered | None) -> Tensor:
+        if self.mesh.tp_size > 1 and users_hooks(layer):
+            return call_column(layer, x)
+        return layer(x, gathered=gathered) if gathered and _takes_gathered(layer) else layer(x)
 
     def join(self, x: Tensor) -> Tensor:
         """Apply the output projection and add up the ranks' results."""
@@ -69,7 +77,11 @@ class Block(Sharded):
         layer = self._checked(self.output_name)
         if _is_inference() and is_plain(layer, RowParallelLinear) and layer._parameters["bias"] is None:
             return layer.matmul(x, layer.weight, None)  # a module's call costs as much as a small product
-        return layer(x)
+        return call_row(layer, x) if self.mesh.tp_size > 1 and users_hooks(layer) else layer(x)
+
+    def hooked_projections(self) -> list[str]:
+        """Those that get collectives of their own, on which the ranks must therefore agree."""
+        return [name for name in (*self.input_names, self.output_name) if users_hooks(getattr(self, name))]
 
     def dropout_rng(self, dropout: float, like: Tensor) -> AbstractContextManager:
         """Heads on different ranks must not drop alike."""
@@ -105,6 +117,11 @@ class Block(Sharded):
     def _checked(self, projection: str) -> nn.Module:
         layer = self._modules[projection]
         assert layer is not None
+        if "forward" in layer.__dict__ and self.mesh.tp_size > 1 and is_patched(layer):
+            raise ValueError(
+                f"{projection} has a patched `forward`, which would see only this rank's share; use "
+                "register_forward_hook or register_forward_pre_hook, which see whole tensors"
+            )
         if not isinstance(layer, Sharded) and self.mesh.tp_size > 1:
             for name, part in layer.named_modules():
                 if part._parameters and not isinstance(part, Sharded) and not sums_gradients(part):
@@ -129,7 +146,7 @@ def is_plain(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
 def _bare_operands(layers: Sequence[nn.Module]) -> list[Operands]:
     """Those of the first layers, up to one that must be called: for a hook, an adapter or a sum over its holders.
 
-    Skipping that one would change the order of backward's collectives, on a rank that alone has a hook.
+    Skipping that one would change the order of backward's collectives, on a rank that alone has a backward hook.
     """
     operands: list[Operands] = []
     for layer in () if _has_any_global_hook() else layers:

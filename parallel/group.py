@@ -100,10 +100,10 @@ class Group:
 
         return result
 
-    def broadcast(self, x: Tensor) -> None:
-        """Overwrite `x` with the first rank's."""
+    def broadcast(self, x: Tensor, source: int = 0) -> None:
+        """Overwrite `x` with that of the group's rank `source`."""
         if not self.is_silent:
-            self._call("broadcast", dist.broadcast, x, self.ranks[0], self.process_group(x.device))
+            self._call("broadcast", dist.broadcast, x, self.ranks[source], self.process_group(x.device))
 
     def gather_objects(self, value: Value) -> list[Value]:
         """Every rank's picklable `value`. For set-up and checks."""
@@ -111,6 +111,12 @@ class Group:
         if self.host is not None and self.size > 1:
             self._call("all_gather_object", dist.all_gather_object, values, value, self.host.group)
         return values
+
+    def is_same_everywhere(self, number: int) -> bool:
+        """Whether all ranks pass the same 64-bit number. Through shared memory that takes a few microseconds."""
+        if self.shared is not None:
+            return self._call("a comparison", self.shared.is_same_everywhere, number)
+        return bool((self.all_gather(torch.tensor([number], device="cpu")) == number).all())
 
     def dead_ranks(self) -> list[int]:
         """Those that are known to have exited."""
@@ -123,8 +129,8 @@ class Group:
         assert transport is not None
         return transport
 
-    def _call(self, name: str, collective: Callable[..., object], *args: object) -> None:
+    def _call(self, name: str, collective: Callable[..., Value], *args: object) -> Value:
         try:
-            collective(*args)
+            return collective(*args)
         except RuntimeError as error:
             raise CollectiveError(f"{name} among ranks {list(self.ranks)} failed: {error}") from error

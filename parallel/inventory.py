@@ -1,5 +1,6 @@
 """List a model's tensors with their shard descriptions, through whatever wraps the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from .block import Block
 from .mesh import Mesh
-from .shards import Shard, Sharded
+from .shards import LIVE_LAYERS, Shard, Sharded
 
 _WRAPPER_PATHS = ("_orig_mod.", "_checkpoint_wrapped_module.")  # torch.compile and checkpoint_wrapper
 
@@ -19,6 +20,7 @@ class Entry:
     tensor: Tensor
     shard: Shard | None  # None: replicated
     stored_name: str  # differs where a checkpoint fuses several entries along dimension 0
+    zero_if_missing: bool = False  # from what is loaded
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -28,6 +30,35 @@ class Entry:
     def is_owned(self, mesh: Mesh) -> bool:
         """Whether this rank is the one of its TP group that counts and saves these elements."""
         return self.shard.is_owner if self.shard else mesh.tp_rank == 0
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a sharded parameter stands."""
+
+    layer: Sharded
+    name: str
+
+    @property
+    def shard(self) -> Shard:
+        return self.layer.shards[self.name]
+
+
+def locate(tensors: Sequence[Tensor]) -> list[Place | None]:
+    """The place of each tensor that is a sharded parameter or its gradient, in any model on several ranks."""
+    known: dict[int, tuple[Sharded, str]] = {}
+    for layer in list(LIVE_LAYERS):
+        for name in layer.shards:
+            if (parameter := layer._parameters.get(name)) is not None:
+                known[id(parameter)] = layer, name
+                if parameter.is_leaf and parameter.grad is not None:
+                    known[id(parameter.grad)] = layer, name
+    return [Place(*known[id(x)]) if id(x) in known else None for x in tensors]
+
+
+def mesh_among(places: Sequence[Place | None]) -> Mesh:
+    """The mesh of those that are shards, or else one of a single rank."""
+    return next((place.layer.mesh for place in places if place), Sharded.mesh)
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -71,7 +102,8 @@ def entries(model: nn.Module, *, buffers: bool = True, ties: bool = True) -> lis
             if tensor is None:
                 continue
             shard = module.shards.get(name) if isinstance(module, Sharded) else None
-            entry = Entry(prefix + name, tensor, shard, stored_prefix + name)
+            is_optional = isinstance(module, Sharded) and name in module.zero_if_missing
+            entry = Entry(prefix + name, tensor, shard, stored_prefix + name, zero_if_missing=is_optional)
             twin = first.setdefault(id(tensor), entry)
             if twin.shard != shard:
                 raise ValueError(f"{twin.name} and {entry.name} are tied but not sharded alike; use parallel layers")

@@ -10,8 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .collectives import gather_columns, paired, sum_gradient, sum_partials
+from .guards.entry import check_call
+from .guards.inputs import InputWatch, compare_inputs
 from .mesh import Mesh
 from .overlap import can_overlap, enter_and_multiply
+from .randomness import rank_local, unmarked
 from .sequence import Gathered, lean_linear, leave
 from .shards import Sharded
 
@@ -21,6 +24,7 @@ Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # like `F.linear`
 class ParallelLinear(Sharded, nn.Linear):
     in_block: bool = False  # then the block owns the collectives, and this layer does local maths only
     matmul: Matmul = staticmethod(F.linear)  # for inference; whoever builds the layer may know a faster one
+    watch: InputWatch | None = None  # None where we have converted a layer of a model, which has its own checks
 
     def __init__(
         self,
@@ -35,6 +39,7 @@ class ParallelLinear(Sharded, nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.sequence_parallel = sequence_parallel
+        self.watch = InputWatch()
         if mesh is not None:
             self.shard(mesh)
 
@@ -52,6 +57,10 @@ class ParallelLinear(Sharded, nn.Linear):
 
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, gathered: Gathered | None = None) -> Tensor:
         return lean_linear(x, weight, bias, gathered) if torch.is_grad_enabled() else self.matmul(x, weight, bias)
+
+    def _for_users_code(self, part: Tensor) -> Tensor:
+        is_users = self.watch is not None and not self.in_block
+        return rank_local(part, self.mesh.tp) if is_users and self.training else part
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         # A block lays its weights in one buffer, which safetensors would take for tied weights.
@@ -96,12 +105,14 @@ class ColumnParallelLinear(ParallelLinear):
         weight = sum_gradient(self.weight, self.holders)
         results: list[Tensor] = []
         if not self.in_block:
+            x = unmarked(x)
+            check_call(self, self.watch, self.mesh.tp, {"x": x.shape if self.sequence_parallel else x})
             own = [(weight, bias)] if can_overlap(x, self.mesh.tp) else []
             x, gathered, results = enter_and_multiply(x, self.mesh.tp, self.sequence_parallel, None, own)
         y = results[0] if results else self._multiply(x, weight, bias, gathered)
         if self.gather_output and self.shards and not keep_split:
             return gather_columns(y, self.mesh.tp, self.shards["weight"].slices)
-        return y
+        return self._for_users_code(y)
 
 
 class RowParallelLinear(ParallelLinear):
@@ -111,8 +122,11 @@ class RowParallelLinear(ParallelLinear):
         self.cut(mesh, {"weight": 1}, slices)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._multiply(x, self.weight, added_once(self.bias, self.mesh))
-        return y if self.in_block else leave(y, self.mesh.tp, self.sequence_parallel)
+        y = self._multiply(unmarked(x), self.weight, added_once(self.bias, self.mesh))
+        if self.in_block:
+            return y
+        y = leave(y, self.mesh.tp, self.sequence_parallel)
+        return self._for_users_code(y) if self.sequence_parallel else y
 
 
 def added_once(bias: Tensor | None, mesh: Mesh) -> Tensor | None:
@@ -125,6 +139,8 @@ def added_once(bias: Tensor | None, mesh: Mesh) -> Tensor | None:
 class VocabParallelEmbedding(Sharded, nn.Embedding):
     """Token ids -> whole embeddings, from a table split by rows. Every rank must call it."""
 
+    compares_ids: bool = False  # as for `ParallelLinear.watch`
+
     def __init__(
         self,
         num_embeddings: int,
@@ -136,6 +152,7 @@ class VocabParallelEmbedding(Sharded, nn.Embedding):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype)
+        self.compares_ids = True
         if mesh is not None:
             self.shard(mesh)
 
@@ -158,6 +175,8 @@ class VocabParallelEmbedding(Sharded, nn.Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         if self.mesh.tp_size == 1:
             return super().forward(ids)
+        if self.compares_ids:  # at every call, since the sum would hide a difference from the later layers
+            compare_inputs(self.mesh, self.mesh.tp, "the inputs of VocabParallelEmbedding", {"ids": ids})
         rows = self.shards["weight"].own
         local, foreign = local_ids(ids, rows, self.num_embeddings)
         padding = self.padding_idx - rows.start if self.padding_idx is not None and self.padding_idx in rows else None

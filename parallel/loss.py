@@ -11,6 +11,7 @@ from .group import Group
 from .heads import split_evenly
 from .layers import local_ids
 from .mesh import Mesh
+from .randomness import unmarked
 from .second_order import gradients_by_formula, is_recording_backward
 
 
@@ -28,6 +29,7 @@ def vocab_parallel_cross_entropy(
     It accumulates in at least float32. `num_items_in_batch` replaces the count of labels as the divisor, for
     accumulation over unequal micro-batches. Every rank must call it.
     """
+    logits = unmarked(logits)
     columns = split_evenly(vocab_size, mesh.tp_size)[mesh.tp_rank]
     if logits.shape != (*labels.shape, len(columns)):
         raise ValueError(f"expected this rank's logits as {(*labels.shape, len(columns))}, got {tuple(logits.shape)}")

@@ -50,6 +50,7 @@ class Mesh:
         self.rank, self.size = rank, math.prod(self.axes.values())
         self.device, self.store, self.timeout, self.check = torch.device(device), store, timeout, check
         self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()  # CUDA graphs that hold this mesh's communicators
+        self.passes = 0  # through models of the user's own, as far as their layers can tell
         self._shared_memory, self._aborted = shared_memory, False
         self._groups: dict[tuple, Group] = {}
         self.world, self.tp, self.dp = self.group(*self.axes), self.group("tp"), self.group("dp")

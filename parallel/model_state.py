@@ -1,6 +1,8 @@
 """The one place where we keep what we know of a model that is not ours."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -42,6 +44,17 @@ class Access:
         """Called once after a series of writes."""
 
 
+class StructureCheck(Protocol):
+    """Calling it follows or refuses what the user has changed in the model. Every rank of a replica must."""
+
+    is_edited: bool  # whether any rank has a hook or a patch on a layer or a block
+
+    @property
+    def attentions(self) -> Sequence[nn.Module]: ...
+
+    def __call__(self) -> None: ...
+
+
 @dataclass(eq=False)
 class ModelState:
     mesh: Mesh
@@ -49,8 +62,8 @@ class ModelState:
     sequence_parallel: bool = False
     is_fully_sharded: bool = False  # by `data_parallel`
     refills_cache: bool = False  # as in its `Family`
-    training_passes: int = 0
-    first_samples: dict[str, Tensor] = field(default_factory=dict)  # of the weights, to tell how far they have moved
+    has_trained: bool = False
+    structure: StructureCheck | None = None  # of a transformers model
     sharded_adapters: set[str] = field(default_factory=set)
     warned: set[str] = field(default_factory=set)  # what is said once
 

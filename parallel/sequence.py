@@ -16,18 +16,24 @@ from .collectives import (
     sum_partials,
 )
 from .group import Group, Pending
+from .guards.inputs import compare_inputs
 from .mesh import Mesh
+from .randomness import rank_local, unmarked
 from .second_order import is_recording_backward
 
 
 def split_sequence(x: Tensor, mesh: Mesh) -> Tensor:
-    """(B, length, E), the same on all ranks -> this rank's ceil(length / TP) tokens, zero-padded at the end."""
-    return split_tokens(x, mesh.tp)
+    """(B, length, E), the same on all ranks -> this rank's ceil(length / TP) tokens, zero-padded at the end.
+
+    Every rank must call it.
+    """
+    compare_inputs(mesh, mesh.tp, "the inputs of split_sequence", {"x": x})
+    return rank_local(split_tokens(x, mesh.tp), mesh.tp)
 
 
 def gather_sequence(part: Tensor, mesh: Mesh, length: int) -> Tensor:
     """The inverse of `split_sequence`. Every rank must call it."""
-    return gather_tokens(part, mesh.tp, length)
+    return gather_tokens(unmarked(part), mesh.tp, length)
 
 
 class Regather:

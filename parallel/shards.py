@@ -1,19 +1,27 @@
 """The one description of sharding, from which loading, gathering, saving and norms all derive."""
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from .collectives import concatenate
 from .group import Group
+from .guards.repeats import Origin
+from .guards.unsavable import UnsavableShard, may_write_shards, plain, refuse_shards
+from .guards.wrappers import check_deepspeed
 from .heads import split_evenly, widened
 from .mesh import Mesh
-from .wrappers import check_deepspeed, watch_for_wrappers
 
 Kind = TypeVar("Kind")
+
+# Optimizers and clipping are given bare tensors. Only this leads from those back to the layers that describe them.
+LIVE_LAYERS: "weakref.WeakSet[Sharded]" = weakref.WeakSet()
 
 
 class Sliceable(Protocol):
@@ -35,6 +43,11 @@ class Shard:
     @property
     def own(self) -> range:
         return self.slices[self.rank]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every rank holds all of it."""
+        return self.slices[0] == self.slices[-1]
 
     @property
     def is_owner(self) -> bool:
@@ -74,6 +87,9 @@ class Sharded(nn.Module):
     shards: dict[str, Shard] = {}  # noqa: RUF012 - by parameter name; replaced, never changed. Others are replicated.
     holders: Group = Group()  # the ranks with this rank's slice
     sequence_parallel: bool = False
+    zero_if_missing: tuple[str, ...] = ()  # parameters that stored weights may lack, as a layer without a bias does
+    origin: Origin  # from `cut` on
+    is_under_deepspeed: bool = False
 
     def shard(self, mesh: Mesh) -> None:
         """Keep this rank's share, in place. Every rank must call it."""
@@ -91,8 +107,6 @@ class Sharded(nn.Module):
 
         One may have several `sections` that are cut alike, or a `width` of several elements for each that they count.
         """
-        if not mesh.cp_tp.is_silent:
-            watch_for_wrappers()
         shards = {}
         for name, dim in dims.items():
             if (parameter := getattr(self, name)) is None:
@@ -108,10 +122,76 @@ class Sharded(nn.Module):
                 parameter.data, parameter.grad = shard.take(parameter.data).contiguous().clone(), None
         assert slices is not None
         self.mesh, self.shards, self.holders = mesh, shards, mesh.holders_of(slices)
+        self.origin = Origin()
+        self.note_origin()
+        self._enrol()
+
+    def note_origin(self) -> None:
+        """Say that the shards are, as they stand now, the parts of whole weights."""
+        for name in () if self.mesh.tp.is_silent else self.shards:
+            self.origin.note(name, getattr(self, name))
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """`fn` sees whole weights, so that an initialiser draws what it does on one device. Every rank must call it."""
+        for child in self.children():
+            child.apply(fn)
+        with ExitStack() as stack:
+            for layer in self.modules():
+                if isinstance(layer, Sharded) and not layer.mesh.tp.is_silent:
+                    stack.enter_context(layer._made_whole())
+            fn(self)
+        return self
+
+    @contextmanager
+    def _made_whole(self) -> Iterator[None]:
+        shards, parameters = self.shards, {name: getattr(self, name) for name in self.shards}
+        if any(isinstance(each, DTensor) or each.is_meta or not each.numel() for each in parameters.values()):
+            yield  # FSDP2 or ZeRO-3 has the values, or nobody has
+            return
+        shares = {name: parameter.data for name, parameter in parameters.items()}
+        for name, parameter in parameters.items():
+            parameter.data = shards[name].gather(shares[name], self.mesh.tp)
+        self.shards = {}
+        try:
+            yield
+        finally:
+            self.shards = shards
+            for name, share in shares.items():
+                parameter = getattr(self, name)
+                own = shards[name].take(parameter.data)
+                fits = (own.dtype, own.device) == (share.dtype, share.device)
+                parameter.data = share.copy_(own) if fits else own.clone()  # the old storage may be part of a buffer
+            self.note_origin()
+
+    def _enrol(self) -> None:
+        if not self.mesh.cp_tp.is_silent:
+            LIVE_LAYERS.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._enrol()  # a copy
+
+    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if keep_vars or may_write_shards():
+            return
+        for key in (prefix + name for name, shard in self.shards.items() if not shard.is_whole):
+            if isinstance(destination[key], DTensor):  # it would lose a mark on the way to a file
+                refuse_shards()
+            destination[key] = destination[key].as_subclass(UnsavableShard)
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any, **kwargs: Any) -> None:
+        for key in (prefix + name for name in self.shards):
+            if isinstance(state_dict.get(key), UnsavableShard):
+                state_dict[key] = plain(state_dict[key])  # with `assign=True` it becomes the parameter
+        for name in self.zero_if_missing if prefix + "weight" in state_dict else ():
+            state_dict.setdefault(prefix + name, torch.zeros_like(getattr(self, name)))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def set_deepspeed_parallelism(self, *_: object) -> None:
         """DeepSpeed calls this on any module that has it, just before it broadcasts the weights."""
         check_deepspeed(self.mesh)
+        self.is_under_deepspeed = True
 
     def full_shape(self, name: str) -> tuple[int, ...]:
         return tuple(getattr(self, name).shape)

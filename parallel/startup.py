@@ -12,6 +12,7 @@ from numbers import Integral
 import torch
 import torch.distributed as dist
 
+from .guards.install import install_guards
 from .mesh import Mesh
 from .randomness import share_rng
 
@@ -28,9 +29,9 @@ def init(
     """Join the launcher's ranks, or the existing process group. Every rank must call it.
 
     `tp` ranks (default: all that `cp` leaves) share the weights, `cp` such groups share the tokens of each row, and
-    the rest is data parallelism. `timeout` bounds every wait for other ranks, in seconds. `check` compares the ranks'
-    inputs at every call. `shared_memory=False` keeps CPU ranks on gloo. Afterwards the `tp` × `cp` ranks of a replica
-    draw the same random numbers.
+    the rest is data parallelism. `timeout` bounds every wait for other ranks, in seconds. `check` compares all of the
+    ranks' inputs, bit for bit, at every call. `shared_memory=False` keeps CPU ranks on gloo. Afterwards the `tp` × `cp`
+    ranks of a replica draw the same random numbers.
     """
     joined = dist.is_initialized()
     size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))
@@ -59,6 +60,8 @@ def init(
     )  # fmt: skip
     atexit.register(_close_at_exit, mesh)
     share_rng(mesh.cp_tp, device)
+    if mesh.cp_tp.size > 1:
+        install_guards()
     return mesh
 
 

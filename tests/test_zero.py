@@ -230,7 +230,7 @@ def test_the_mpu_and_the_marks_work_by_hand_and_deepspeeds_own_arguments_pass_th
         ({"tensor_parallel": {"autotp_size": 2}}, "autotp_size"),
         ({"sequence_parallel_size": 2}, "sequence_parallel_size"),
         ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}, "zero_hpz_partition_size"),
-        ({"optimizer": {"type": "Lamb"}}, "Lamb works on whole tensors"),
+        ({"optimizer": {"type": "Lamb"}}, "Lamb .*works on whole tensors"),
         ({"torch_autocast": {"enabled": True, "dtype": "float16"}}, "torch_autocast.dtype"),
         ({"gradient_clipping": "auto"}, '"auto" for gradient_clipping'),
         ({"zero_optimization": {"stage": "auto"}}, '"auto" for zero_optimization.stage'),

@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # the same names as below, and no `__getattr__`, so that a ch
     from . import parallel as parallel
     from .attention.grouped_query import GroupedQueryAttention as GroupedQueryAttention
     from .attention.multi_head import MultiHeadAttention as MultiHeadAttention
+    from .hf.accelerator import Accelerator as Accelerator
     from .hf.families import Family as Family
     from .hf.families import register_family as register_family
     from .hf.loading import from_pretrained as from_pretrained
@@ -23,15 +24,16 @@ if TYPE_CHECKING:  # the same names as below, and no `__getattr__`, so that a ch
     from .inference.engine import Engine as Engine
     from .inference.sharded_cache import ShardedCache as ShardedCache
     from .launch.offline.llm import LLM as LLM
+    from .parallel.clipping import clip_grad_norm_ as clip_grad_norm_
     from .parallel.heads import plan_heads as plan_heads
     from .parallel.mesh import Mesh as Mesh
+    from .parallel.optimizers.whole import whole_tensor_optimizer as whole_tensor_optimizer
     from .parallel.saving.checkpoint import load_checkpoint as load_checkpoint
     from .parallel.saving.checkpoint import save_checkpoint as save_checkpoint
     from .parallel.saving.whole import full_gradients as full_gradients
     from .parallel.saving.whole import full_state_dict as full_state_dict
     from .parallel.saving.whole import load_full_state_dict as load_full_state_dict
     from .parallel.startup import init as init
-    from .parallel.training import clip_grad_norm_ as clip_grad_norm_
     from .parallel.training import data_parallel as data_parallel
     from .positions.encodings import ALiBiPE as ALiBiPE
     from .positions.encodings import LearnedPE as LearnedPE
@@ -49,6 +51,7 @@ else:  # imported on first use: the command starts at once, and DeepSpeed, PEFT 
     _HOMES = {
         "attention.grouped_query": "GroupedQueryAttention",
         "attention.multi_head": "MultiHeadAttention",
+        "hf.accelerator": "Accelerator",
         "hf.families": "Family register_family",
         "hf.loading": "from_pretrained",
         "hf.logprobs": "token_logprobs",
@@ -58,12 +61,14 @@ else:  # imported on first use: the command starts at once, and DeepSpeed, PEFT 
         "inference.engine": "Engine",
         "inference.sharded_cache": "ShardedCache",
         "launch.offline.llm": "LLM",
+        "parallel.clipping": "clip_grad_norm_",
+        "parallel.optimizers.whole": "whole_tensor_optimizer",
         "parallel.heads": "plan_heads",
         "parallel.mesh": "Mesh",
         "parallel.saving.checkpoint": "load_checkpoint save_checkpoint",
         "parallel.saving.whole": "full_gradients full_state_dict load_full_state_dict",
         "parallel.startup": "init",
-        "parallel.training": "clip_grad_norm_ data_parallel",
+        "parallel.training": "data_parallel",
         "positions.encodings": (
             "ALiBiPE LearnedPE PositionalEncoding RelativePE RotaryPE SinusoidalPE T5RelativeBias on_local_heads"
         ),
@@ -72,7 +77,8 @@ else:  # imported on first use: the command starts at once, and DeepSpeed, PEFT 
         "zero.marks": "DeepSpeedMPU mark_for_deepspeed",
     }
     _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
-    __all__ = ["parallel", *(name for name, home in _HOME_OF.items() if home not in ("hf.lora", "hf.trainer"))]
+    _NEED_EXTRAS = ("hf.accelerator", "hf.lora", "hf.trainer")
+    __all__ = ["parallel", *(name for name, home in _HOME_OF.items() if home not in _NEED_EXTRAS)]
 
     def __getattr__(name: str) -> object:
         if name == "parallel":

@@ -86,8 +86,9 @@ class LLM:
         *,
         n: int = 1,
         temperature: float = 0.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
         stop_token_ids: Iterable[int] | None = None,
         stop: str | Iterable[str] | None = None,
@@ -98,7 +99,7 @@ class LLM:
         A prompt is text, which gets the chat template unless `raw`; or chat messages; or ids.
         """
         stops, ids = StopStrings(self._tokenizer, stop), _each(prompts, "prompt", self._prompter(raw).ids)
-        sampling = self._limits.sampling(temperature, top_p, top_k, stop_token_ids)
+        sampling = self._limits.sampling(temperature, top_p, top_k, repetition_penalty, stop_token_ids)
         requests = self._limits.requests(ids, max_new_tokens, n, seed, self._first(sampling.draw(seed)))
         completions = self._run(Call(requests, sampling, stops.strings))
         for completion in completions:

@@ -15,6 +15,7 @@ from ..lock import lock
 
 FORMAT = 1
 _OURS = ("text", "token_ids", "finish_reason")
+_IF_UNRECORDED = {"--repetition-penalty": 1.0, "--min-p": 0.0, "--suppress-tokens": []}  # then they were not applied
 
 
 def line_of(fields: dict[str, Any], completion: Completion) -> bytes:
@@ -48,7 +49,7 @@ class OutputFile:
         `digests` are those of the first rows, by their number, and `expected` has the row's fields for each line.
         """
         advice = "delete it, or use another --output"
-        if reason := difference(self.known.get("settings", {}), settings):
+        if self.known and (reason := difference(_IF_UNRECORDED | self.known.get("settings", {}), settings)):
             raise ValueError(f"{self._path} was written by another command ({reason}); {advice}")
         if self.known and digests.get(self.known["rows"]) != self.known["digest"]:
             raise ValueError(f"{self._path} was written for other prompts; {advice}")

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from ...inference.requests import Completion, Limits
+from ...inference.generation_config import APPLIED
+from ...inference.requests import Completion, Limits, Sampling
 from ...parallel.agreement import agree, together
 from ...parallel.mesh import Mesh
 from ..data_sets.sources import read
 from ..job import fitting_dtypes, rope_changes
-from ..models import checked_config, fetch_weights, tokenizer_for
+from ..models import checked_config, fetch_weights, generation_settings, tokenizer_for
 from ..ranks import Layout, choose_layout, is_first_rank, is_launched, run_on_ranks, say
 from .output_file import line_of, opened
 from .replica import Call, Replica, Setup
@@ -29,7 +30,7 @@ from .texts import Prompter, StopStrings
 from .workers import Workers
 
 WINDOW_LINES, WINDOW_TOKENS = 4096, 1 << 24  # what is in memory at a time
-_DECIDING = "n max_new_tokens temperature top_p top_k seed stop system raw dtype kv_dtype rope_scaling"
+_DECIDING = "n max_new_tokens temperature seed stop system raw dtype kv_dtype rope_scaling"
 
 
 class _Row(NamedTuple):
@@ -57,7 +58,9 @@ def _generate(mesh: Mesh | None, args: Namespace, layout: Layout) -> int:
     """Without a `mesh`, this process is no rank, and starts them."""
     world, output = (mesh or Mesh()).world, None
     config, tokenizer = checked_config(args.model, layout.tp), tokenizer_for(args.model, args.adapter)
-    stops, limits = StopStrings(tokenizer, args.stop), Limits(config.vocab_size, (), 0, False)
+    stops = StopStrings(tokenizer, args.stop)
+    limits = Limits(config.vocab_size, (), 0, False, generation_settings(args.model))
+    settings = _settings(args, _sampling(args, limits))
     with ExitStack() as stack:
         with together(world):
             if args.output and is_first_rank():
@@ -76,7 +79,7 @@ def _generate(mesh: Mesh | None, args: Namespace, layout: Layout) -> int:
             raise ValueError(f"{longest.place}: {error}") from None
         with together(world):
             expected = (fields for _, fields, _ in _read(args.prompts) for _ in range(args.n))
-            done = output.resume(_settings(args), digests, expected) if output else 0
+            done = output.resume(settings, digests, expected) if output else 0
         done, total = world.gather_objects(done)[0], max(digests) * args.n
         start, tokens = time.monotonic(), 0
         if done < total:
@@ -101,7 +104,7 @@ def _complete(
     write: Callable[[bytes], None], bar: tqdm, gather: Callable[[int], list[int]],
 ) -> int:  # fmt: skip
     """Returns the number of new tokens. The first row has `skipped` of its lines already."""
-    sampling, tokens = ranks.limits.sampling(args.temperature, args.top_p, args.top_k, None), 0
+    sampling, tokens = _sampling(args, ranks.limits), 0
     for window in _windows(rows, args.n):
         drawn = gather(int.from_bytes(os.urandom(8)))[0]
         requests = ranks.limits.requests([row.tokens for row in window], args.max_new_tokens, args.n, args.seed, drawn)
@@ -165,9 +168,14 @@ def _windows(rows: Iterator[_Row], n: int) -> Iterator[list[_Row]]:
         yield window
 
 
-def _settings(args: Namespace) -> dict[str, Any]:
+def _sampling(args: Namespace, limits: Limits) -> Sampling:
+    return limits.sampling(args.temperature, args.top_p, args.top_k, args.repetition_penalty, None)
+
+
+def _settings(args: Namespace, sampling: Sampling) -> dict[str, Any]:
     """What decides the lines, as JSON gives it back. The layout does not."""
     settings = {name: getattr(args, name) for name in _DECIDING.split()}
+    settings |= {name: getattr(sampling, name) for name in APPLIED}
     for name in ("model", "adapter"):
         given = getattr(args, name)
         settings[name] = str(Path(given).resolve()) if given and Path(given).exists() else given

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...parallel.clipping import clip_grad_norm_
 from ...parallel.inventory import unwrap
 from ...parallel.mesh import Mesh
 from ...parallel.saving.checkpoint import load_checkpoint, save_checkpoint
-from ...parallel.training import clip_grad_norm_, data_parallel
+from ...parallel.training import data_parallel
 from ...zero.engine import initialize_deepspeed
 from .deepspeed_config import deepspeed_config
+from .optimizers import decay_groups, make_optimizer
 from .settings import Settings
 
 
@@ -26,7 +28,7 @@ class TorchEngine:
     def __init__(self, model: nn.Module, mesh: Mesh, settings: Settings) -> None:
         self.mesh, self.settings = mesh, settings
         self.model = data_parallel(model, mesh, shard=settings.fsdp) if mesh.dp_cp.size > 1 else model
-        self.optimizer = _adamw(model, settings)
+        self.optimizer = make_optimizer(model, settings)
 
     def loss(self, **batch: Tensor | int) -> Tensor:
         # Autocast's cache would keep a copy of every weight that FSDP2 gathers until the pass ends.
@@ -63,7 +65,9 @@ class DeepSpeedEngine:
         for handler in logging.getLogger("DeepSpeed").handlers:  # it keeps the stdout of the time of its import
             if isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler):
                 handler.setStream(sys.stderr)
-        own = {"model_parameters": _groups(model)} if "optimizer" in config else {"optimizer": _adamw(model, settings)}
+        own: dict[str, Any] = {"model_parameters": decay_groups(model.parameters())}
+        if "optimizer" not in config:
+            own = {"optimizer": make_optimizer(model, settings)}
         try:
             results = initialize_deepspeed(None, model, mesh=mesh, config=config, **own)
         except AssertionError as error:  # its way to check a config
@@ -119,21 +123,3 @@ def _own_settings(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     yield
     for group, values in zip(optimizer.param_groups, chosen, strict=True):
         group.update(values)
-
-
-def _groups(model: nn.Module) -> list[dict[str, Any]]:
-    """Norms and biases do not decay."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in trained if p.ndim > 1]},
-        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
-    ]
-    return [group for group in groups if group["params"]]
-
-
-def _adamw(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
-    betas = (settings.adam_beta1, settings.adam_beta2)
-    return torch.optim.AdamW(
-        _groups(model), settings.learning_rate, betas, settings.adam_epsilon, settings.weight_decay,
-        fused=None if settings.deepspeed else True,
-    )  # fmt: skip

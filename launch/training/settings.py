@@ -43,6 +43,7 @@ class Settings:
     batch_size: int = _from(1, 8, 2**20)
     micro_batch_size: int = _from(1, 1)
     seed: int = _from(0, 0, 2**32)
+    optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: float = _from(0, 2e-5)
     warmup_steps: int = _from(0, 0, 10**12)
     warmup_ratio: float | None = _from(0, None, 1)
@@ -155,6 +156,8 @@ def read_settings(
         settings.activation_checkpointing = True
     if settings.fsdp and settings.deepspeed:
         raise ValueError("fsdp and deepspeed both shard the optimizer; set one of them")
+    if settings.optimizer == "muon" and settings.deepspeed:
+        raise ValueError("optimizer: muon needs whole matrices, which deepspeed flattens; use fsdp: true in its place")
     if settings.precision == "float16" and not settings.deepspeed:
         raise ValueError("precision: float16 needs deepspeed for its loss scaling; use bfloat16")
     return settings

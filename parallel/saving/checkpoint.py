@@ -13,12 +13,13 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from ..agreement import roll_call, together
 from ..group import Group
+from ..guards.weights import note_origins
 from ..inventory import Entry, entries, local_part
 from ..model_state import access_to, mesh_of
 from ..randomness import generators
 from .checksums import check_files, checksum
 from .manifest import MANIFEST, begin, commit, read_manifest
-from .optimizer_state import check_optimizer, describe_optimizer, restore_optimizer
+from .optimizer_state import check_optimizer, describe_optimizer, pieces_to_read, restore_optimizer
 from .pieces import Piece, is_cut, piece_of, read_index, read_pieces, share_shape, tensors_in, write_pieces
 from .whole import some
 
@@ -48,6 +49,9 @@ def save_checkpoint(
     manifest = {"frozen": frozen, "extra": json.loads(json.dumps(extra))}
     with together(mesh.world):
         manifest["optimizer"] = optimizer and describe_optimizer(optimizer, found, mesh, pieces)
+    if optimizer is not None:
+        for numbers in mesh.world.gather_objects(manifest["optimizer"]["numbers"]):
+            manifest["optimizer"]["numbers"] = numbers | manifest["optimizer"]["numbers"]
 
     data = folder / mesh.world.gather_objects(f"shards-{uuid.uuid4().hex[:8]}")[0]
     try:
@@ -76,23 +80,26 @@ def load_checkpoint(folder: str | os.PathLike, model: nn.Module, optimizer: torc
         stored = tensors_in(read_index(folder / manifest["shards"]))
         found = {entry.name: entry for entry in _chosen(model, manifest["frozen"])}
         _check_weights(folder, found, stored)
+        pieces = {}
         if optimizer is not None:
             check_optimizer(folder, manifest["optimizer"], optimizer, list(found.values()))
-        pieces = {}
+            pieces = pieces_to_read(optimizer, stored, found, mesh)
         for key, tensor in stored.items():
             kind, name, *_ = key.split("/")
-            if kind == "model" or (kind == "optimizer" and optimizer is not None and tensor.size):
+            if kind == "model":
                 share = torch.empty(share_shape(found[name]), dtype=tensor.properties.dtype)
                 pieces[key] = piece_of(found[name], mesh, share)
-            elif (kind == "optimizer" and optimizer is not None) or (kind, name) == ("random", str(mesh.dp_rank)):
+            elif (kind, name) == ("random", str(mesh.dp_rank)):
                 pieces[key] = Piece.all_of(torch.empty(tensor.size, dtype=tensor.properties.dtype))
         read_pieces(pieces, folder / manifest["shards"])
 
     access = access_to(model)
     for name, entry in found.items():
-        share = pieces.pop(f"model/{name}").tensor
+        piece = pieces.pop(f"model/{name}", None)
+        share = torch.zeros(share_shape(entry)) if piece is None else piece.tensor
         local_part(entry.tensor).copy_(share) if is_cut(entry) else access.write(entry.tensor, share)
     access.finish_writing()
+    note_origins(model)
     for kind, generator in generators(mesh.device).items():
         if state := pieces.get(f"random/{mesh.dp_rank}/{kind}"):
             generator.set_state(state.tensor)
@@ -135,10 +142,10 @@ def _chosen(model: nn.Module, frozen: bool) -> list[Entry]:
 
 def _check_weights(folder: Path, found: dict[str, Entry], stored: dict[str, TensorStorageMetadata]) -> None:
     shapes = {key.removeprefix("model/"): tuple(t.size) for key, t in stored.items() if key.startswith("model/")}
-    if missing := [name for name in found if name not in shapes]:
+    if missing := [name for name, entry in found.items() if name not in shapes and not entry.zero_if_missing]:
         raise ValueError(f"{folder} is another model's checkpoint: it lacks {some(missing)}")
     if unexpected := [name for name in shapes if name not in found]:
         raise ValueError(f"{folder} is another model's checkpoint: this one has no {some(unexpected)}")
     for name, entry in found.items():
-        if shapes[name] != entry.shape:
+        if shapes.get(name, entry.shape) != entry.shape:
             raise ValueError(f"{name} has shape {shapes[name]} in {folder}, and {entry.shape} in this model")

@@ -5,28 +5,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.optim import Optimizer
 
 from ..inventory import Entry, local_part
 from ..mesh import Mesh
-from .pieces import Piece, is_cut, piece_of
+from ..optimizers.copies import optimizers_in, parameters_of
+from ..optimizers.whole import WholeTensorOptimizer
+from .pieces import Piece, is_cut, piece_of, share_shape
 
 
 def describe_optimizer(
     optimizer: Optimizer, found: list[Entry], mesh: Mesh, pieces: dict[str, Piece]
 ) -> dict[str, Any]:
-    """Add its tensors to `pieces`, and return the rest."""
+    """Add its tensors to `pieces`, and return the rest. Its "numbers" are only those that this rank has."""
     groups = [
         {key: value.item() if isinstance(value, Tensor) else value for key, value in group.items()} | {"params": names}
         for group, names in zip(optimizer.param_groups, _group_names(optimizer, found), strict=True)
     ]
-    numbers = {}
+    numbers, dealers = {}, _dealers(optimizer)
+    _check_state_shows(optimizer)
     for entry in found:
+        is_whole = entry.tensor in dealers or _is_uncut(entry)
         for name, value in optimizer.state.get(entry.tensor, {}).items():
             key = f"optimizer/{entry.name}/{name}"
             if value is None or isinstance(value, int | float):
                 numbers[key] = value
-            elif isinstance(value, Tensor) and value.ndim == 0:
+            elif isinstance(value, Tensor) and (value.ndim == 0 or is_whole):
                 pieces[key] = Piece.all_of(local_part(value))
             elif isinstance(value, Tensor) and value.shape == entry.tensor.shape:
                 pieces[key] = piece_of(entry, mesh, value)
@@ -35,13 +40,38 @@ def describe_optimizer(
     return {"class": _class_name(optimizer), "groups": groups, "numbers": numbers}
 
 
+def pieces_to_read(
+    optimizer: Optimizer, stored: dict[str, TensorStorageMetadata], found: dict[str, Entry], mesh: Mesh
+) -> dict[str, Piece]:
+    """Room for what this rank keeps of the optimizer's `stored` tensors."""
+    pieces, dealers = {}, _dealers(optimizer)
+    for key, tensor in stored.items():
+        if not key.startswith("optimizer/"):
+            continue
+        _, name, kind = key.split("/")
+        entry, dtype = found[name], tensor.properties.dtype
+        if dealer := dealers.get(entry.tensor):
+            if dealer.holds(entry.tensor):
+                pieces[key] = Piece.all_of(torch.empty(tensor.size, dtype=dtype))
+        elif not tensor.size or _is_uncut(entry):
+            pieces[key] = Piece.all_of(torch.empty(tensor.size, dtype=dtype))
+        elif tuple(tensor.size) == entry.shape:
+            pieces[key] = piece_of(entry, mesh, torch.empty(share_shape(entry), dtype=dtype))
+        else:
+            raise ValueError(f"the optimizer's {kind!r} cannot be cut into shards; use tpa.whole_tensor_optimizer")
+    return pieces
+
+
 def check_optimizer(folder: Path, saved: dict[str, Any] | None, optimizer: Optimizer, found: list[Entry]) -> None:
     names = _group_names(optimizer, found)
     if saved is None:
         raise ValueError(f"{folder} was saved without an optimizer")
     if saved["class"] != _class_name(optimizer):
         raise ValueError(f"{folder} holds the state of {saved['class']}, not of {_class_name(optimizer)}")
-    if [group["params"] for group in saved["groups"]] != names:
+    optional = {entry.name for entry in found if entry.zero_if_missing}
+    stored = [group["params"] for group in saved["groups"]]
+    absent = optional.difference(*stored)
+    if stored != [[name for name in group if name not in absent] for group in names]:
         raise ValueError(f"the optimizer in {folder} has other parameters, or groups them differently")
 
 
@@ -49,19 +79,22 @@ def restore_optimizer(
     optimizer: Optimizer, saved: dict[str, Any], found: dict[str, Entry], pieces: dict[str, Piece]
 ) -> None:
     by_name: dict[str | None, dict[str, object]] = {}
+    dealers = _dealers(optimizer)
     for key, value in (saved["numbers"] | {key: piece.tensor for key, piece in pieces.items()}).items():
-        if key.startswith("optimizer/"):
-            _, name, kind = key.split("/")
-            if isinstance(value, Tensor) and value.ndim and is_cut(found[name]):
-                share, value = value, torch.empty_like(found[name].tensor, dtype=value.dtype)
-                local_part(value).copy_(share)
-            by_name.setdefault(name, {})[kind] = value
+        if not key.startswith("optimizer/"):
+            continue
+        _, name, kind = key.split("/")
+        parameter = found[name].tensor
+        if parameter in dealers and not dealers[parameter].holds(parameter):
+            continue
+        if isinstance(value, Tensor) and value.ndim and is_cut(found[name]) and parameter not in dealers:
+            share, value = value, torch.empty_like(parameter, dtype=value.dtype)
+            local_part(value).copy_(share)
+        by_name.setdefault(name, {})[kind] = value
     state: dict[int, object] = {}
     groups = optimizer.state_dict()["param_groups"]
-    for group, stored in zip(groups, saved["groups"], strict=True):
-        state |= {
-            i: by_name[name] for i, name in zip(group["params"], stored["params"], strict=True) if name in by_name
-        }
+    for group, names, stored in zip(groups, _group_names(optimizer, [*found.values()]), saved["groups"], strict=True):
+        state |= {i: by_name[name] for i, name in zip(group["params"], names, strict=True) if name in by_name}
         # How the step is computed belongs to this run's device, not to the saved one's.
         kept = stored.keys() - {"params", "param_names", "fused", "foreach", "capturable"}
         group.update({key: tuple(stored[key]) if isinstance(stored[key], list) else stored[key] for key in kept})
@@ -79,4 +112,25 @@ def _group_names(optimizer: Optimizer, found: list[Entry]) -> list[list[str | No
 
 
 def _class_name(optimizer: Optimizer) -> str:
-    return type(getattr(optimizer, "optimizer", optimizer)).__name__  # accelerate wraps it
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
+    return optimizer.wrapped_name if isinstance(optimizer, WholeTensorOptimizer) else type(optimizer).__name__
+
+
+def _dealers(optimizer: Optimizer) -> dict[Tensor, WholeTensorOptimizer]:
+    """For each parameter whose state is whole and on one rank, the optimizer that has dealt it out."""
+    dealers = (each for each in optimizers_in(optimizer) if isinstance(each, WholeTensorOptimizer))
+    return {parameter: dealer for dealer in dealers for parameter in parameters_of(dealer)}
+
+
+def _is_uncut(entry: Entry) -> bool:
+    return not is_cut(entry) and share_shape(entry) == entry.shape
+
+
+def _check_state_shows(optimizer: Optimizer) -> None:
+    """A wrapper of the user's may keep the state in an optimizer inside it, where a checkpoint would miss it."""
+    for inner in optimizers_in(optimizer):
+        if any(inner.state.get(x) and not optimizer.state.get(x) for x in parameters_of(optimizer)):
+            raise ValueError(
+                f"{_class_name(optimizer)} keeps its state in an inner {type(inner).__name__}, and a checkpoint "
+                "would lose it; let the two share one `state`"
+            )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..agreement import roll_call
+from ..guards.weights import note_origins
 from ..inventory import Entry, by_stored_name, entries, stored_shape
 from ..mesh import Mesh
 from ..model_state import access_to, mesh_of
@@ -58,7 +59,8 @@ def load_shares(
 ) -> None:
     """Fill `found` from whole tensors, reading only this rank's slices."""
     given = {id(entry.tensor) for entry in found if entry.stored_name in source}
-    if missing := [entry.stored_name for entry in found if id(entry.tensor) not in given]:
+    absent = [entry for entry in found if id(entry.tensor) not in given]
+    if missing := [entry.stored_name for entry in absent if not entry.zero_if_missing]:
         raise ValueError(f"weights are missing for {some(missing)}")
     grouped = {name: parts for name, parts in by_stored_name(found).items() if name in source}
     for name, parts in grouped.items():
@@ -68,7 +70,11 @@ def load_shares(
     for name, parts in grouped.items():
         for part, share in shares_of(parts, source[name]):
             access.write(part.tensor, share)
+    for entry in absent:
+        zeros = torch.zeros(entry.shape)
+        access.write(entry.tensor, entry.shard.take(zeros) if entry.shard else zeros)
     access.finish_writing()
+    note_origins(module)
 
 
 def shares_of(parts: list[Entry], whole: Sliceable) -> Iterator[tuple[Entry, Tensor]]:

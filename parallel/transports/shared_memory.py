@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 SLOT_BYTES = 1 << 20
-_LINE = 8  # int64 words in a cache line; each rank has one: its counter, then a label for each set of slots
+_LINE = 8  # int64 words in a cache line. Each rank has one: its counter, and a label and a number for each set of slots
 _SPIN_SECONDS = 0.02
 _CLOSE_ON_EXEC = 1
 
@@ -86,6 +86,12 @@ class SharedMemory:
         self.all_gather(every := x.new_empty(len(x), *x.shape), x)
         out.copy_(every[:, self._rank])
 
+    def is_same_everywhere(self, number: int) -> bool:
+        place = 3 + ((self._round + 1) & 1)
+        self._words[self._rank * _LINE + place] = number
+        self._meet("check of the inputs")
+        return all([self._words[peer * _LINE + place] == number for peer in self._peers])
+
     def _in_pieces(self, name: str, x: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
         label = _label(name, x)
         for piece in (x,) if x.nbytes <= SLOT_BYTES else x.view(-1).split(SLOT_BYTES // x.itemsize):
@@ -93,10 +99,15 @@ class SharedMemory:
 
     def _exchange(self, x: Tensor, label: str) -> list[Tensor]:
         """Every rank's `x` (at most SLOT_BYTES), as views that hold until the next exchange."""
+        slots = self._slots(x.shape, x.dtype)[(self._round + 1) & 1]
+        slots[self._rank].copy_(x)
+        self._meet(label)
+        return slots
+
+    def _meet(self, label: str) -> None:
+        """Begin the next round, and wait until all ranks have begun it with the same label."""
         self._round = turn = self._round + 1
         side = turn & 1
-        slots = self._slots(x.shape, x.dtype)[side]
-        slots[self._rank].copy_(x)
         words, checksum = self._words, zlib.crc32(label.encode())
         words[self._rank * _LINE + 1 + side] = checksum
         words[self._rank * _LINE] = turn
@@ -108,7 +119,6 @@ class SharedMemory:
                     f"rank {self._ranks[peer]} sent something other than this rank's {label}; "
                     "all ranks must make the same calls on inputs of one shape and dtype"
                 )
-        return slots
 
     def dead_ranks(self) -> list[int]:
         return [self._ranks[peer] for peer in self._peers if not self._is_alive(peer)]

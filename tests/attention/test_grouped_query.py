@@ -9,7 +9,7 @@ from transformers import Cache, DynamicCache, PretrainedConfig, StaticCache
 
 import tp_attention as tpa
 from tests.attention import formulas
-from tests.models import close, tiny_config
+from tests.models import close, tiny_config, tiny_model, tokens
 from tests.ranks import run_ranks, traced
 from tests.targets import CPU, HEAD_SIZES, Slow, cases
 from tp_attention.attention.batch import find_documents
@@ -19,7 +19,7 @@ POSITIONS = torch.arange(9)[None]
 
 
 def build(mesh=None, heads=(6, 2), target=CPU, **changes):
-    config = tiny_config(heads=heads, **changes)
+    config = tiny_config(heads=heads, attention_bias=False, **changes)
     config.hidden_size = 32
     attention = tpa.GroupedQueryAttention(config, mesh=mesh).double()
     weights = formulas.leaves(tpa.full_state_dict(attention))
@@ -173,7 +173,7 @@ def dropout(mesh):
     attention, _, x = build(mesh, (3, 1), attention_dropout=0.5)
     attention.q_proj.weight.data.zero_()  # all heads are now alike but for their dropout
     seen = []
-    attention.o_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0][..., :8].detach()))
+    attention.o_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach().unflatten(2, (3, 8))))
     results = []
     for call in (attention, lambda *args: checkpoint(attention, *args, use_reentrant=False)):
         torch.manual_seed(5)
@@ -186,8 +186,8 @@ def dropout(mesh):
 
 def test_dropout_differs_between_ranks_repeats_in_recomputation_and_keeps_the_shared_stream_in_step():
     first, second = run_ranks(2, dropout)
-    assert not torch.allclose(first[0], second[0])
-    close(first[1], second[1])
+    assert not torch.allclose(first[0][:, :, 0], first[0][:, :, 2])  # each rank's first head
+    close(first[1][:, :, 0], first[1][:, :, 2])
     assert torch.equal(first[2], second[2])
 
 
@@ -263,11 +263,70 @@ def differing_inputs(mesh):
     with pytest.raises(ValueError, match="ranks disagree on x"):
         attention(x + mesh.rank, POSITIONS)
     attention(x, POSITIONS)
-    attention(x + mesh.rank, POSITIONS)  # steady steps are not checked
+    attention(x * (1 + 1e-12 * mesh.rank), POSITIONS)  # two GPUs may round differently
     mesh.check = True
+    with pytest.raises(ValueError, match="ranks disagree on x"):
+        attention(x * (1 + 1e-12 * mesh.rank), POSITIONS)
     with pytest.raises(ValueError, match="ranks disagree on position_ids"):
         attention.eval()(x, POSITIONS + mesh.rank)
 
 
-def test_ranks_compare_their_first_training_inputs_or_all_on_request():
+def test_ranks_compare_their_inputs_up_to_rounding_or_on_request_bit_for_bit():
     run_ranks(2, differing_inputs)
+
+
+def as_configured(mesh, target):
+    for family, index in (("llama", 0), ("mistral", 0), ("gemma2", 0), ("gemma2", 1), ("granite", 0)):
+        model, seen = tiny_model(family), {}
+        theirs, types = model.model.layers[index].self_attn, getattr(model.config, "layer_types", [None])
+        theirs.register_forward_hook(lambda _, a, k, out, seen=seen: seen.update(k, out=out[0]), with_kwargs=True)
+        model(tokens(2, 9))
+        attention = tpa.GroupedQueryAttention(model.config, mesh=mesh, layer_type=types[index])
+        tpa.load_full_state_dict(target.put(attention), theirs.state_dict())
+        x = target.put(seen["hidden_states"])
+        close(attention(x, POSITIONS).cpu(), seen["out"], 1e-4)
+        for cache in (DynamicCache(), tpa.ShardedCache(attention, 9, 2)):
+            steps = [attention(x[:, span], POSITIONS[:, span], cache) for span in (slice(7), slice(7, 8), slice(8, 9))]
+            close(torch.cat(steps, 1).cpu(), seen["out"], 1e-4)
+
+
+@cases("ranks", [2, 3], gpu_float32=[1])
+def test_a_configs_window_biases_softcap_and_scale_are_those_of_the_models_own_attention(target, ranks):
+    target.run(ranks, as_configured)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"clip_qkv": 8.0}, "clip_qkv=8.0"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ({"layer_types": ["chunked_attention"] * 2}, "not chunked_attention"),
+        ({"layer_types": ["sliding_attention", "full_attention"]}, "pass layer_type"),
+    ],
+)
+def test_what_else_in_a_config_changes_attention_is_refused_by_name(changes, message):
+    with pytest.raises(ValueError, match=message):
+        tpa.GroupedQueryAttention(tiny_config(**changes))
+
+
+def without_biases(mesh, folder):
+    old, x = tpa.GroupedQueryAttention(tiny_config(attention_bias=False), mesh=mesh), torch.randn(2, 9, 36)
+    optimizer = torch.optim.AdamW(old.parameters())
+    old(x, POSITIONS).sum().backward()
+    optimizer.step()
+    tpa.save_checkpoint(folder, old, optimizer)
+    for load in (
+        lambda new, _: tpa.load_full_state_dict(new, tpa.full_state_dict(old)),
+        lambda new, _: new.load_state_dict(old.state_dict()),
+        lambda new, optimizer: tpa.load_checkpoint(folder, new, optimizer),
+    ):
+        new = tpa.GroupedQueryAttention(tiny_config(attention_bias=True), mesh=mesh)
+        new.o_proj.bias.data.fill_(1)
+        load(new, resumed := torch.optim.AdamW(new.parameters()))
+        close(new(x, POSITIONS), old(x, POSITIONS))
+    close(resumed.state[new.o_proj.weight], optimizer.state[old.o_proj.weight])
+
+
+def test_weights_that_were_stored_without_biases_load_with_zeros(tmp_path):
+    run_ranks(3, without_biases, tmp_path)

@@ -286,10 +286,10 @@ def dropped(mesh, name):
 
 @pytest.mark.parametrize("name", ["none", "local"])
 def test_dropout_is_on_the_probabilities_differs_by_rank_and_is_read_at_each_call(name):
-    (first, without), (second, _) = run_ranks(2, dropped, name)
+    (first, without), _ = run_ranks(2, dropped, name)
     close(first * 20, (first * 20).round())  # each of 40 equal weights is dropped or doubled
     close(without, torch.ones_like(without))
-    assert abs(first.mean() - 1) < 0.1 and not torch.equal(first, second)
+    assert abs(first.mean() - 1) < 0.1 and not torch.equal(*first.chunk(2, 2))
 
 
 def test_safetensors_saves_and_loads_an_unsharded_module_whose_state_dict_still_aliases_it(tmp_path):
@@ -334,3 +334,49 @@ def test_mistakes_are_named_and_leave_the_cache_alone():
         with pytest.raises(ValueError, match=message):
             call()
     assert not cache
+
+
+def torchs_masks(mesh, target):
+    attention, x = target.put(tpa.MultiHeadAttention(24, 6, 0.0, mesh=mesh)), torch.randn(2, 5, 24)
+    state, theirs = tpa.full_state_dict(attention), nn.MultiheadAttention(24, 6, batch_first=True)
+    fused = {
+        f"in_proj_{kind}": torch.cat([state[f"{name}_proj.{kind}"] for name in "qkv"]) for kind in ("weight", "bias")
+    }
+    theirs.load_state_dict(fused | {name: each for name, each in state.items() if name.startswith("out")})
+    ours, causal = target.put(x), nn.Transformer.generate_square_subsequent_mask(5)
+    learned = (causal - torch.rand(5, 5)).requires_grad_()
+    for mask in (causal, causal.clamp(min=-1e9), torch.zeros(5, 5), learned):
+        found, expected = attention(ours, ours, ours, mask).cpu(), theirs(x, x, x, attn_mask=mask)[0]
+        close(found, expected, 1e-4)
+    close(*(torch.autograd.grad(out.sin().sum(), learned)[0] for out in (found, expected)), 1e-4)
+    with torch.no_grad():
+        close(
+            attention(ours[:, :1], ours, ours, causal[2:3].cpu()).cpu(),
+            theirs(x[:, :1], x, x, attn_mask=causal[2:3])[0],
+            1e-4,
+        )
+
+    future, padding = torch.ones(5, 5).triu(1).bool(), torch.arange(5) >= torch.tensor([5, 3])[:, None, None]
+    for mask in (future, future.float(), future | padding, future | torch.ones(5, 5).tril(-3).bool()):
+        with pytest.raises(ValueError, match=r"only the tokens after it.*~mask"):
+            attention(ours, ours, ours, mask)
+    with pytest.raises(ValueError, match="only the tokens after it"):
+        attention(ours[:, 3:], ours, ours, future[3:])
+    with pytest.raises(ValueError, match="both positive and negative"):
+        attention(ours, ours, ours, causal + 1)
+    for mask in (~future, future.logical_not().T, ~torch.eye(5).bool(), ~padding, (torch.arange(5) > 0).expand(5, 5)):
+        close(attention(ours, ours, ours, mask), attention(ours, ours, ours, mask.float().log()))
+
+
+@cases("ranks", [2, 3], gpu_float32=[1])
+def test_torchs_additive_mask_is_added_and_its_boolean_one_is_refused(target, ranks):
+    target.run(ranks, torchs_masks)
+
+
+def test_a_compiled_graph_reads_both_kinds_of_float_mask_without_the_host():
+    attention, x, seen = tpa.MultiHeadAttention(8, 2, 0.0), torch.randn(1, 4, 8), torch.ones(4, 4).tril()
+    compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
+    for mask in (seen, seen.log()):
+        close(compiled(x, x, x, mask), attention(x, x, x, seen.bool()))
+    with pytest.raises(RuntimeError, match="only the tokens after it"):
+        compiled(x, x, x, 1 - seen)

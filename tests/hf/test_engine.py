@@ -192,21 +192,19 @@ def test_samples_depend_on_the_seed_and_the_prompt_alone(target, ranks):
 
 
 @cases(
-    "temperature top_k top_p",
-    [(1.0, 0, 1.0), (0.5, 9, 1.0), (2.0, 0, 0.7), (1.5, 12, 0.9)],
-    gpu_float32=[(1.5, 12, 0.9)],
+    "temperature top_k top_p min_p",
+    [(1.0, 0, 1.0, 0), (0.5, 9, 1.0, 0), (2.0, 0, 0.7, 0), (1.5, 12, 0.9, 0), (1.5, 0, 0.9, 0.3)],
+    gpu_float32=[(1.5, 12, 0.9, 0.1)],
 )
-def test_samples_follow_the_distribution_that_transformers_draws_from(target, temperature, top_k, top_p):
+def test_samples_follow_the_distribution_that_transformers_draws_from(target, temperature, top_k, top_p, min_p):
     logits, count = torch.randn(1, 40), 40_000
     warped = transformers.TopKLogitsWarper(top_k or 40)(None, logits / temperature)
-    expected = transformers.TopPLogitsWarper(top_p)(None, warped).softmax(1)[0] * count
+    warped = transformers.TopPLogitsWarper(top_p)(None, warped)
+    expected = transformers.MinPLogitsWarper(min_p)(None, warped).softmax(1)[0] * count
     steps = target.put(torch.arange(count))
     for keys, positions in ((steps * 0 + 5, steps), (steps << 20, steps * 0)):
-        chosen, logprobs = (
-            Vocabulary(Group(), (range(40),))
-            .choose(target.put(logits).expand(count, -1), Sampling(temperature, top_p, top_k), keys, positions)
-            .cpu()
-        )
+        rows, sampling = target.put(logits).expand(count, -1), Sampling(temperature, top_p, top_k, min_p)
+        chosen, logprobs = Vocabulary(Group(), (range(40),)).choose(rows, sampling, keys, positions, rows).cpu()
         found, allowed = chosen.long().bincount(minlength=40), expected > 0
         assert not found[~allowed].any() and ((found - expected) ** 2 / expected)[allowed].sum() < 80
         assert abs((chosen[1:] == chosen[:-1]).float().mean() - (expected / count).square().sum()) < 0.01
@@ -317,3 +315,38 @@ def test_more_samples_than_seats_share_their_prompt(monkeypatch):
     engine = tpa.Engine(tpa.parallelize(tiny_model(), tpa.Mesh()), 99)
     completions = engine.generate([text(30)], 3, n=10, temperature=0.5)
     assert Counter(len(each.token_ids) for each in completions) == {3: 10} and engine.prefilled_tokens == 30 + 2
+
+
+def as_shipped(mesh, target):
+    model, reference = model_pair(mesh)
+    prompts, engine = [text(30), text(9, 2)], tpa.Engine(target.put(model), 200)
+
+    def assert_same(**options):
+        found = [each.token_ids for each in engine.generate(prompts, 8, **options)]
+        expected = [reference.generate(torch.tensor([each]), max_new_tokens=8, **options) for each in prompts]
+        assert found == [each[0, -8:].tolist() for each in expected]
+        return found
+
+    plain = assert_same()
+    for each in (model, reference):
+        each.generation_config.update(repetition_penalty=3.0)
+    assert assert_same() != plain == assert_same(repetition_penalty=1.0)
+    for each in (model, reference):
+        each.generation_config.update(suppress_tokens=plain[0])
+    greedy = assert_same()
+
+    model.generation_config.update(do_sample=True, temperature=5.0, top_k=1, typical_p=0.5)
+    assert [each.token_ids for each in engine.generate(prompts, 8)] == greedy
+    with pytest.raises(ValueError, match=r"generation_config has typical_p=0\.5"):
+        engine.generate(prompts, 8, temperature=5.0)
+    model.generation_config.typical_p = None
+    assert [each.token_ids for each in engine.generate(prompts, 8, temperature=5.0)] == greedy
+    assert [each.token_ids for each in engine.generate(prompts, 8, temperature=5.0, top_k=0)] != greedy
+    for name, value in {"no_repeat_ngram_size": 2, "forced_eos_token_id": 0, "bad_words_ids": [[3]]}.items():
+        with mock.patch.object(model.generation_config, name, value), pytest.raises(ValueError, match=name):
+            engine.generate(prompts, 8)
+
+
+@cases("ranks", [2, 3], gpu_float32=[1])
+def test_the_generation_config_is_applied_or_refused_by_name_and_arguments_override_it(target, ranks):
+    target.run(ranks, as_shipped)

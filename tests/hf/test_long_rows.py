@@ -1,9 +1,11 @@
 """The loss in chunks, and layers in pieces."""
 
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -87,16 +89,16 @@ def test_no_rank_holds_all_logits_or_computes_a_masked_tokens_and_whoever_reads_
 
 def pieces(mesh, target, split, offload):
     model, reference = model_pair(mesh, sequence_parallel=split, intermediate_size=106)
-    ids, calls, whole = tokens(1, 131), [], dict(recompute.PIECE)
+    ids, whole = tokens(1, 131), dict(recompute.PIECE)
     recompute.PIECE[target.device] = 32
     enable_recomputation(target.put(model), offload)
-    model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda *_: calls.append(1))
-    with Largest(106 // mesh.tp_size) as largest:
+    with Largest(106 // mesh.tp_size) as largest, mock.patch.object(F, "silu", wraps=F.silu) as activation:
         found = step(model, target.put(ids), target.put(ids), lambda _: {})
     found |= tpa.full_gradients(model)
     recompute.PIECE.clear(), recompute.PIECE.update(whole)
     target.check(found, lambda dtype: step(cast(reference, dtype), ids, ids))
-    assert largest.rows <= 36 and len(calls) == 4 * 3  # forward, and once for each backward
+    assert largest.rows <= 36
+    assert activation.call_count == 2 * 4 * 3  # for each layer and piece: forward, and once for each backward
 
 
 @cases("ranks split offload", [(2, True, False), (2, False, True)], gpu=[(1, False, True)])

@@ -9,6 +9,7 @@ from tests.models import assert_generates, cast, close, left_padded, model_pair,
 from tests.ranks import run_ranks
 from tests.targets import CPU, cases
 from tp_attention.cache.layer import Layer, from_stored, to_fp8
+from tp_attention.hf.logprobs import Head
 
 FP8 = torch.float8_e4m3fn
 
@@ -46,19 +47,20 @@ def test_any_mix_of_chunks_and_steps_matches_one_pass_and_no_token_is_stored_twi
         assert sizes == ((5 + 21) * per_token,) * 4  # a window's 5 tokens, and a quarter of the others
 
 
-def questions(mesh):
+@mock.patch.object(Head, "forward", autospec=True, side_effect=Head.forward)  # a hook would turn reuse off
+def questions(mesh, head):
     model, reference = model_pair(mesh, heads=(4, 1))
     cache, document = tpa.ShardedCache(model, 24), tokens(1, 13)
-    cache.chunk_size, pieces, widths = 4, [], []
+    cache.chunk_size, pieces = 4, []
     cache.on_prefill = pieces.append
-    model.lm_head.register_forward_hook(lambda _, args, out: widths.append(out.shape[1]))
     for seed, crop in ((2, 13), (3, -7), (4, 13)):
         ids = torch.cat([document, tokens(1, 3, seed)], 1)
         expected = reference.generate(ids, max_new_tokens=5)
         assert torch.equal(model.generate(ids, max_new_tokens=5, past_key_values=copy.deepcopy(cache)), expected)
         assert torch.equal(model.generate(ids, max_new_tokens=5, past_key_values=cache), expected)
         cache.crop(crop)
-    assert pieces == [4, 4, 4, 4, 3, 3] and widths == [1] * 30
+    assert pieces == [4, 4, 4, 4, 3, 3]
+    assert [call.args[1].shape[1] for call in head.call_args_list] == [1] * 30
     before = cache.layers[0].keys.clone().nan_to_num()
     with pytest.raises(ValueError, match="max_tokens=24"):
         model.generate(tokens(1, 25, 9), max_new_tokens=1, past_key_values=cache)
@@ -113,7 +115,7 @@ def test_an_interrupted_prompt_takes_back_its_finished_chunks_unless_a_window_ha
     cache.chunk_size = 4
     if past:
         model(ids[:, :past], past_key_values=cache)
-    with model.lm_head.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Head, "forward", interrupt), pytest.raises(KeyboardInterrupt):
         model.generate(ids, max_new_tokens=1, past_key_values=cache)
     assert cache.get_seq_length() == left
     assert_generates(CPU, model, reference, {"input_ids": ids}, 5, cache)
@@ -167,18 +169,13 @@ def test_a_cache_keeps_only_what_the_next_prompt_starts_with_for_any_number_of_r
     run_ranks(2, other_prompts, tmp_path / "cache")
 
 
-def test_a_prompt_that_differs_behind_a_window_or_from_unseen_ids_is_refused():
+def test_a_prompt_that_differs_behind_a_window_is_refused():
     model, reference = model_pair(tpa.Mesh(), "mistral")
     cache, first = tpa.ShardedCache(model, 40), tokens(1, 9)
     model.generate(first, max_new_tokens=3, past_key_values=cache)
     with pytest.raises(ValueError, match=r"only the first 2 of the 11 tokens.*sliding window of 5.*reset"):
         model.generate(torch.cat([first[:, :2], tokens(1, 14, 2)], 1), max_new_tokens=3, past_key_values=cache)
     assert_generates(CPU, model, reference, {"input_ids": tokens(1, 14, 2)}, 3, cache)  # nothing in common
-    cache.reset()
-    model(inputs_embeds=model.model.embed_tokens(first), past_key_values=cache)
-    with pytest.raises(ValueError, match="holds 9 tokens and the input 9"):
-        model.generate(first, max_new_tokens=1, past_key_values=cache)
-    assert_generates(CPU, model, reference, {"input_ids": torch.cat([first, first], 1)}, 3, cache)
 
 
 @torch.no_grad()

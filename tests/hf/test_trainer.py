@@ -138,9 +138,8 @@ def best_in_bf16(mesh, folder):
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 3, "greater_is_better": True}
     state = run(mesh, folder, bf16=True, save_only_model=True, **best)[3]
     close(dict(transformers.AutoModelForCausalLM.from_pretrained(folder / "checkpoint-3").state_dict()), state)
-    for change, message in [({"optim": "adafactor"}, "adafactor"), ({"auto_find_batch_size": True}, "auto_find")]:
-        with pytest.raises(ValueError, match=message):
-            run(mesh, folder, **change)
+    with pytest.raises(ValueError, match="auto_find"):
+        run(mesh, folder, auto_find_batch_size=True)
 
 
 def test_the_best_model_is_loaded_at_the_end_and_unsound_options_are_refused(tmp_path):

@@ -63,7 +63,7 @@ def capped():
         pytest.param("TRAIN deepspeed=empty.json", "it is empty", marks=needs_deepspeed),
         pytest.param("TRAIN deepspeed=twice.json", "'fp16' stands twice", marks=needs_deepspeed),
         pytest.param("TRAIN deepspeed=text.json", "weight_decay to '0.1', which is no number", marks=needs_deepspeed),
-        pytest.param("TRAIN deepspeed=typo.json", "typo.json: Adamm is not", marks=needs_deepspeed),
+        pytest.param("TRAIN deepspeed=typo.json", "optimizer.type Adamm is unknown", marks=needs_deepspeed),
         pytest.param("TRAIN deepspeed=deep.json", "deep.json is no DeepSpeed", marks=needs_deepspeed),
     ],
     ids=lambda value: value[:40],

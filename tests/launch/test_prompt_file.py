@@ -3,10 +3,13 @@
 import gzip
 import json
 import os
+import shutil
 import signal
 
 import pytest
+import transformers
 
+import tp_attention as tpa
 from tests.launch.commands import command, wait_for
 from tests.launch.test_llm import CHAT, Reference
 from tests.targets import cases
@@ -121,3 +124,29 @@ def test_the_commands_own_replicas_write_the_same_lines(generate):
     options = ["--temperature", 1, "--seed", 1, "--top-k", 20, "--stop", "a", "--max-new-tokens", 30]
     lines = generate(ROWS * 3, *options, "--dp", 2, output=False).out
     assert len(parsed(lines)) == 9 and lines == generate(ROWS * 3, *options, output=False).out
+
+
+def test_the_models_generation_config_gives_one_text_on_every_route(generate, offline_folder, tmp_path):
+    folder = shutil.copytree(offline_folder, tmp_path / "model")
+    model = ["--model", folder, "--max-new-tokens", 12]
+
+    def both(*options):
+        (line,) = parsed(generate([{"prompt": "Why"}], *model, *options, output=False, ranks=3).out)
+        assert (
+            command("generate", "--prompt", "Why", "--json", *model, *options, ranks=2).json["token_ids"]
+            == line["token_ids"]
+        )
+        return line["token_ids"]
+
+    assert generate(ROWS, *model).status == 0
+    record = json.loads((path := tmp_path / ".out.jsonl.tp-attention").read_text())
+    del record["settings"]["--repetition-penalty"]  # as in a record of a run that applied none
+    path.write_text(json.dumps(record))
+
+    transformers.GenerationConfig(do_sample=True, repetition_penalty=3.0, top_k=20, min_p=0.1).save_pretrained(folder)
+    assert "its --repetition-penalty was 1.0, not 3.0" in generate(ROWS, *model).err
+    assert generate(ROWS, *model, "--repetition-penalty", 1, "--json").json["kept_lines"] == 3
+    penalised = both()
+    assert penalised != both("--repetition-penalty", 1) and penalised != both("--temperature", 2, "--seed", 1)
+    with tpa.LLM(folder) as llm:
+        assert llm.generate("Why", 12)[0].token_ids == penalised

@@ -107,6 +107,23 @@ def test_a_run_that_stops_and_resumes_gives_the_numbers_of_the_cpu(target, ranks
     assert_trained_alike(target, found, reference, load_file(offline_folder / "model.safetensors"))
 
 
+def test_muon_steps_the_hidden_matrices_and_resumes_in_another_layout(training, folder, tmp_path):
+    training += ["optimizer=muon", "schedule=constant", "warmup_steps=0", "weight_decay=0", "--json"]
+    assert command(*training, "steps=1", f"output={tmp_path / 'one'}").json["step"] == 1
+    start, first = load_file(folder / "model.safetensors"), weights(tmp_path / "one")
+    spectrum = torch.linalg.svdvals(first[name := "model.layers.0.mlp.up_proj.weight"] - start[name])
+    assert spectrum[len(spectrum) // 2] > 0.4 * spectrum[0]  # the update is close to orthogonal
+    assert not any(torch.equal(first[name], start[name]) for name in first)
+
+    command(*training, "steps=3", f"output={tmp_path / 'one'}")
+    assert command(*training, "steps=1", "tp=3", ranks=3).json["step"] == 1
+    assert command(*training, "steps=3", "tp=2", "fsdp=true", ranks=4).json["step"] == 3
+    close(history(tmp_path / "out")[:, 0], history(tmp_path / "one")[:, 0], 2e-3)  # Muon itself works in bfloat16
+    for name, expected in weights(tmp_path / "one").items():
+        assert (weights(tmp_path / "out")[name] - expected).norm() < 0.05 * (expected - start[name]).norm(), name
+    assert "use fsdp" in command(*training, "deepspeed=zero1.json").err
+
+
 def test_a_fresh_model_from_a_config_starts_at_chance(training, folder):
     result = command(*training, f"model={folder / 'config.json'}", "steps=1", "learning_rate=0", "--json", ranks=2).json
     assert abs(result["eval_loss"] - math.log(49152)) < 0.1

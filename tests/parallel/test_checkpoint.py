@@ -189,9 +189,6 @@ def test_an_optimizer_that_does_not_fit_is_refused(tmp_path):
         tpa.load_checkpoint(tmp_path, model, factored)
     with pytest.raises(ValueError, match="other parameters"):
         tpa.load_checkpoint(tmp_path, model, adam(model.model.layers))
-    fit(model, factored, range(1), tpa.Mesh())
-    with pytest.raises(ValueError, match="not element-wise"):
-        tpa.save_checkpoint(tmp_path, model, factored)
 
 
 def only_on_rank_zero(mesh, folder):

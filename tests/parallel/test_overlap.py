@@ -105,7 +105,7 @@ def hooked_on_one_rank(mesh, target, split):
             step(target.put(model), target.put(ids))
     if mesh.rank == 0:
         first, second = model.model.layers
-        first.self_attn.q_proj.register_forward_hook(lambda *_: seen.append("forward"))
+        first.self_attn.register_forward_hook(lambda *_: seen.append("forward"))
         second.mlp.up_proj.register_full_backward_pre_hook(lambda *_: seen.append("backward"))
     with traced() as hooked:
         step(model, target.put(ids))

@@ -65,6 +65,8 @@ def test_checkpoints_caches_adapters_and_exports_go_on_as_they_did(written):
 def test_every_name_is_still_there_and_takes_the_same_arguments(written):
     now = stored.surface()
     for name, parameters in json.loads((written / "surface.json").read_text())["names"].items():
+        if name == "clip_grad_norm_":  # as the changelog says, its first argument has torch's name
+            parameters[0][0] = "parameters"
         named = [each for each in parameters if not each[1].startswith("VAR")]
         positional = [each[0] for each in named if each[1] == "POSITIONAL_OR_KEYWORD"]
         assert [each[0] for each in now[name]][: len(positional)] == positional, name

@@ -39,6 +39,7 @@ class Batch:
         self.placement = placement  # where the new tokens go in a store of ours
         self.planned_length = planned_length  # of the whole prompt, if this is a chunk of it; or each token's own
         self.cut = cut  # then `positions` and `length` are of this rank's tokens, and the masks of the whole row
+        self.unread_mask: Tensor | None = None  # what layers get in place of a mask, where a hook could change it
         self._made: dict[Hashable, Any] = {}
 
     @property

@@ -6,12 +6,14 @@ from torch import Tensor, nn
 from transformers import Cache, PretrainedConfig
 
 from ..cache.interface import StoreCache
+from ..parallel.layers import RowParallelLinear
 from ..parallel.mesh import Mesh
 from ..parallel.randomness import rank_rng
 from ..parallel.replicas import average_over_cp
 from ..positions.rope import RotaryEmbedding, check_positions, head_size
 from .batch import Batch, find_documents
 from .causal import CausalBlock
+from .config import read_settings
 from .head_block import HeadBlock
 from .parts import Scoring
 
@@ -20,17 +22,35 @@ class GroupedQueryAttention(HeadBlock, CausalBlock):
     """Llama-3's attention, built from a transformers config. With a `mesh`, every rank must build and call it."""
 
     output_name = "o_proj"
+    o_proj: RowParallelLinear
 
-    def __init__(self, config: PretrainedConfig, *, mesh: Mesh | None = None, sequence_parallel: bool = False) -> None:
+    def __init__(
+        self,
+        config: PretrainedConfig,
+        *,
+        mesh: Mesh | None = None,
+        sequence_parallel: bool = False,
+        layer_type: str | None = None,
+    ) -> None:
+        """`layer_type` is this layer's entry of `config.layer_types`. It is needed only if those differ."""
         heads = config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         super().__init__(config.hidden_size, heads, kv_heads, head_size(config), bias=False)
         self.num_groups = heads // kv_heads
         self.attention_dropout: float = getattr(config, "attention_dropout", None) or 0.0
-        self.scaling: float = self.head_dim**-0.5
-        self.rope: nn.Module = self.build_rope(config)
+        self.follow_config(config, layer_type)
         self.sequence_parallel = sequence_parallel
         self.shard(mesh or self.mesh)
+
+    def follow_config(self, config: PretrainedConfig, layer_type: str | None) -> None:
+        settings = read_settings(config, layer_type)
+        self.scaling: float = settings.scaling
+        self.window = settings.window
+        self.softcap = settings.softcap
+        self.rope: nn.Module = RotaryEmbedding(config, settings.layer_type)
+        for layer in (self.q_proj, self.k_proj, self.v_proj, self.o_proj) if settings.has_bias else ():
+            layer.bias = nn.Parameter(layer.weight.new_zeros(layer.out_features))  # as transformers starts them
+            layer.zero_if_missing = ("bias",)
 
     def forward(
         self,
@@ -49,12 +69,14 @@ class GroupedQueryAttention(HeadBlock, CausalBlock):
         self.check_inputs({"x": x}, position_ids=position_ids, causal_mask=causal_mask)
         length = position_ids.shape[-1] if self.sequence_parallel else x.shape[1]
         check_positions(position_ids, len(x), length)
+        if isinstance(cache, StoreCache):
+            cache.check_serves([self])
         documents = find_documents(position_ids) if cache is None and causal_mask is None else None
         with cache.extend(len(x), length, layer_idx) if isinstance(cache, StoreCache) else nullcontext() as placement:
             batch = Batch(position_ids.to(x.device), documents=documents, mask=causal_mask, placement=placement)
             if cache is None and self.mesh.cp_size > 1 and length:
                 return self._run_own_tokens(x, batch)
-            return self.run(x, batch, cache, layer_idx)
+            return self.for_users_code(self.run(x, batch, cache, layer_idx))
 
     def _run_own_tokens(self, x: Tensor, batch: Batch) -> Tensor:
         if self.sequence_parallel and self.mesh.tp_size > 1:
@@ -93,9 +115,6 @@ class GroupedQueryAttention(HeadBlock, CausalBlock):
         if type(self.rope) is not RotaryEmbedding:
             return "has a rope of your own"
         return "has dynamic RoPE, which reads the length on the host" if self.rope.rope_type == "dynamic" else None
-
-    def build_rope(self, config: PretrainedConfig) -> nn.Module:
-        return RotaryEmbedding(config)
 
     def normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """For model families with a QK norm."""

@@ -1,14 +1,15 @@
 """What both attention modules share: projections cut by the head plan."""
 
-import torch
 from torch import Tensor
 
 from ..kernels.cpu import linear
-from ..parallel.agreement import agree
 from ..parallel.block import Block
+from ..parallel.guards.entry import check_call
+from ..parallel.guards.inputs import InputWatch
 from ..parallel.heads import HeadShare, plan_heads, widened
 from ..parallel.layers import ColumnParallelLinear, RowParallelLinear
 from ..parallel.mesh import Mesh
+from ..parallel.randomness import rank_local
 
 
 class HeadBlock(Block):
@@ -23,7 +24,7 @@ class HeadBlock(Block):
         self.k_proj = ColumnParallelLinear(hidden_size, num_kv_heads * head_dim, bias)
         self.v_proj = ColumnParallelLinear(hidden_size, num_kv_heads * head_dim, bias)
         setattr(self, self.output_name, RowParallelLinear(num_heads * head_dim, hidden_size, bias))
-        self._inputs_checked = False
+        self.watch = InputWatch()
 
     def shard(self, mesh: Mesh) -> None:
         self.plan = plan_heads(self.num_heads, self.num_kv_heads, mesh.tp_size)
@@ -44,14 +45,19 @@ class HeadBlock(Block):
         return self.join(out.transpose(1, 2).flatten(2))
 
     def check_inputs(self, sequences: dict[str, Tensor], **others: object) -> None:
-        """Check shapes and, at the first training step (always under `init(check=True)`), that the ranks agree."""
+        """Check the shapes, and that the ranks agree."""
         for name, x in sequences.items():
             if x.ndim != 3 or x.shape[2] != self.hidden_size:
                 raise ValueError(f"{name} has shape {tuple(x.shape)}; expected (batch, length, {self.hidden_size})")
-        if torch.compiler.is_compiling():
-            return
-        first_step = self.training and torch.is_grad_enabled() and not self._inputs_checked
-        if first_step or self.mesh.check:
-            facts = {name: x.shape if self.sequence_parallel else x for name, x in sequences.items()}
-            agree(self.mesh.cp_tp, f"the inputs of {type(self).__name__}", facts | others)
-            self._inputs_checked |= first_step
+        if not self.mesh.cp_tp.is_silent:
+            inputs = {name: x.shape if self.sequence_parallel else x for name, x in sequences.items()}
+            check_call(
+                self,
+                self.watch,
+                self.mesh.cp_tp,
+                inputs | others | {"the hooked projections": self.hooked_projections()},
+            )
+
+    def for_users_code(self, out: Tensor) -> Tensor:
+        """Under sequence parallelism the output is this rank's tokens, which dropout must know."""
+        return rank_local(out, self.mesh.tp) if self.sequence_parallel and self.training else out

@@ -103,12 +103,17 @@ def _combine(first: Tensor | None, second: Tensor) -> Tensor:
 
 
 def whole_mask(mask: Tensor, name: str, q: Tensor, heads: int, keys: int, queries: int | None = None) -> Tensor:
+    """`with_four_dims`, for a mask that is additive if it is of floats, and else True or 1 to attend."""
+    return with_four_dims(mask if mask.is_floating_point() else mask.bool(), name, q, heads, keys, queries)
+
+
+def with_four_dims(mask: Tensor, name: str, q: Tensor, heads: int, keys: int, queries: int | None = None) -> Tensor:
     """Check a user's mask, which covers all heads, and give it four dimensions. Three mean (batch, queries, keys)."""
     given, full = tuple(mask.shape), (q.shape[0], heads, queries or q.shape[2], keys)
     mask = mask[:, None] if mask.ndim == 3 else mask[(None,) * (4 - mask.ndim)]
     if mask.ndim != 4 or any(size not in (1, whole) for size, whole in zip(mask.shape, full, strict=True)):
         raise ValueError(f"{name} has shape {given}; expected one that broadcasts to (batch, heads, q, kv) = {full}")
-    return mask.to(q.device, mask.dtype if mask.is_floating_point() else torch.bool).expand(-1, -1, -1, keys)
+    return mask.to(q.device).expand(-1, -1, -1, keys)
 
 
 def for_heads(mask: Tensor | None, heads: range) -> Tensor | None:

@@ -5,11 +5,13 @@ import math
 from torch import Tensor, nn
 
 from ..cache.growing import SpareRoom
+from ..parallel.collectives import sum_gradient
 from ..parallel.mesh import Mesh
 from ..positions.hooks import Encoding, distance_bias, encode_qk, encode_scores, injection_point
 from .core import attend
+from .given_mask import read_mask
 from .head_block import HeadBlock
-from .masks import Mask, for_heads, hide, whole_mask
+from .masks import Mask, for_heads, hide, with_four_dims
 from .parts import Scoring, weigh
 
 
@@ -56,7 +58,8 @@ class MultiHeadAttention(HeadBlock):
     ) -> Tensor:
         """query (B, Q, E), key and value (B, K, E) or from `project_memory` -> (B, Q, E), the same on every rank.
 
-        `mask` broadcasts to (B, all heads, Q, K), with three dimensions read as (B, Q, K); 0 or False hides.
+        `mask` broadcasts to (B, all heads, Q, K), with three dimensions read as (B, Q, K). 0 or False hides, but
+        a float mask with no positive entry is added to the scores.
         `kv_cache` is a dict whose "k" and "v" grow by this rank's heads. Under sequence parallelism the inputs are
         parts, and `lengths` gives the whole Q and K.
         """
@@ -70,7 +73,8 @@ class MultiHeadAttention(HeadBlock):
             raise ValueError(f"query, key and value have shapes {shapes}; expected one batch size and one key length")
         if mask is not None:  # checked before the cache changes
             past = kv_cache["k"].shape[2] if kv_cache and kv_cache.get("k") is not None else 0
-            mask = for_heads(whole_mask(mask != 0, "mask", q, self.n_heads, past + k.shape[2]), self.local_heads)
+            mask = read_mask(with_four_dims(mask, "mask", q, self.n_heads, past + k.shape[2]), query)
+            mask = for_heads(sum_gradient(mask, self.mesh.tp), self.local_heads)  # an additive one may be learned
 
         point = injection_point(self.pe)
         if point == "qk":
@@ -89,8 +93,8 @@ class MultiHeadAttention(HeadBlock):
             if scores is None:
                 out = attend(q, k, v, Mask(given=mask, bias=bias), Scoring(1 / self.scale, dropout=dropout))
             else:
-                out = weigh(scores if mask is None else hide(scores, mask), v, dropout).out
-        return self.join_heads(out)
+                out = weigh(scores if mask is None else hide(scores, mask).to(scores.dtype), v, dropout).out
+        return self.for_users_code(self.join_heads(out))
 
     def project_memory(
         self, key: Tensor, value: Tensor | None = None, *, length: int | None = None

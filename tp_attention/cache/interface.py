@@ -1,17 +1,19 @@
 """A store behind transformers' `Cache` interface, in which all rows have one length and padding takes up columns."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from .store import Placement, Store
 
 
 class StoreCache(Cache):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, attentions: Sequence[nn.Module]) -> None:
         super().__init__(layers=[_LayerView(store, index) for index in range(len(store.layers))])
+        self.attentions = attentions  # whose K and V it stores
         self.store, self.max_tokens = store, store.max_tokens
 
     @property
@@ -22,6 +24,14 @@ class StoreCache(Cache):
     @property
     def batch_size(self) -> int:
         return self.store.sequences
+
+    def check_serves(self, attentions: Sequence[nn.Module]) -> None:
+        """Given all of a model's attention layers, or a single one."""
+        if attentions != self.attentions and not (len(attentions) == 1 and attentions[0] in self.attentions):
+            raise ValueError(
+                "this ShardedCache was made for another model, or before the model's layers changed; make one with "
+                "tpa.ShardedCache(model, ...)"
+            )
 
     def crop(self, tokens: int) -> None:
         """Keep the first `tokens`, or drop the last `-tokens`. As in transformers, `crop(0)` changes nothing."""

@@ -12,7 +12,10 @@ from torch import Tensor
 from ..parallel.sequence import autocast_dtype
 from .layer import Layer, LayerShape
 
-UNKNOWN, PADDING = -1, -2  # among the ids
+# Among the ids:
+UNKNOWN = -1  # given as an embedding
+PADDING = -2
+UNRECORDED = -3  # from a file without ids, whose owner vouches for it
 
 
 class Placement(NamedTuple):
@@ -128,7 +131,7 @@ class Store:
 
     def adopt(self, rows: int, length: int, oldest: Sequence[int] = (0,), ids: Tensor | None = None) -> None:
         """Count tokens that were written into the layers of an empty store, in each layer from `oldest` on."""
-        self.ids[:rows, :length] = UNKNOWN if ids is None else ids
+        self.ids[:rows, :length] = UNRECORDED if ids is None else ids
         first = np.maximum(np.array(oldest)[:, None], length - self._windows)
         self._counts[:, :, :rows] = np.full_like(first, length), first
 

@@ -13,6 +13,7 @@ from ..parallel.model_state import ModelState
 from .call import GenerateCall, current_call, running
 from .compat import CACHE, Arguments, Method, with_parts
 from .inputs import described, token_key
+from .logprobs import own_logits
 
 
 def run_cached(model: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments) -> CausalLMOutputWithPast:
@@ -49,8 +50,8 @@ def run_cached(model: PreTrainedModel, state: ModelState, forward: Method, kwarg
 
 def run_pooled(model: PreTrainedModel, state: ModelState, kwargs: Arguments) -> CausalLMOutputWithPast:
     """A pass that an `Engine` has described. The logits are this rank's columns."""
-    with running(GenerateCall(state, None, None, None, 0, False)):
-        forward = with_parts(model, lm_head=partial(model.lm_head, keep_split=True))
+    with running(GenerateCall(state, None, None, None, 0)):
+        forward = with_parts(model, lm_head=partial(own_logits, model.lm_head))
         return forward(**kwargs, use_cache=False, return_dict=True)
 
 

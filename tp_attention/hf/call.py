@@ -18,7 +18,6 @@ class GenerateCall:
     prompt_length: int | None  # None if the input leaves out what the cache holds
     chunk_size: int | None
     planned_length: int  # of a prompt that transformers feeds in chunks; else 0
-    model_changed: bool  # since the last call on this cache
     padded: bool = True  # until the first pass has seen the mask
 
 

@@ -60,9 +60,13 @@ def check_config(config: PretrainedConfig) -> None:
     """Refuse what a config alone shows that we cannot honour."""
     if getattr(config, "quantization_config", None):
         raise ValueError("a quantised model (quantization_config) cannot be sharded; use tpa.from_pretrained")
-    if getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", True) is False:
-        raise ValueError("bidirectional attention (use_bidirectional_attention, is_causal=False) is not supported")
+    check_is_causal(config)
     if unknown := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         is_recurrent = any(word in name for name in unknown for word in ("linear", "mamba", "hybrid"))
         kind = "state-space or linear-attention layers" if is_recurrent else "layers"
         raise unsupported(config, f"it has {kind} of the types {sorted(unknown)}")
+
+
+def check_is_causal(config: PretrainedConfig) -> None:
+    if getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", True) is False:
+        raise ValueError("bidirectional attention (use_bidirectional_attention, is_causal=False) is not supported")

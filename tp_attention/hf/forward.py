@@ -7,11 +7,12 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from ..attention.batch import BATCH
-from ..parallel.agreement import agree
-from ..parallel.drift import count_pass, is_training
+from ..inference.sharded_cache import ShardedCache
+from ..parallel.collectives import gather_tokens, split_tokens
+from ..parallel.guards.inputs import compare_inputs
+from ..parallel.guards.weights import check_weights
 from ..parallel.model_state import ModelState, state_of
 from ..parallel.randomness import share_rng
-from ..parallel.sequence import gather_sequence, split_sequence
 from .cached import run_cached, run_pooled
 from .call import current_call, is_generating
 from .compat import CACHE, Arguments, Method, ready_mask, remove_output_hooks
@@ -21,7 +22,9 @@ from .logprobs import SCORING, run_scoring
 from .loss import VocabParallelLoss, forward_with_loss_alone, forward_with_split_logits, needs_no_logits
 from .multimodal import refuse_media
 
-_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
+_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
+_LABELS = ("labels", "shift_labels")
+_EDITS = "Hooks and patches must do the same on all ranks, and a patched `forward` must call the one that it replaces"
 
 
 def run_language_model(
@@ -31,7 +34,12 @@ def run_language_model(
     state, as_dict = state_of(model), kwargs.get("return_dict")
     if state.mesh.tp_size > 1 and set(vars(model).get("peft_config", ())) - state.sharded_adapters:
         raise ValueError("PEFT's own functions do not shard an adapter; use tpa.get_peft_model or tpa.load_adapter")
-    _check(model.base_model, state, kwargs)
+    _refuse_options(model.config, kwargs)
+    if BATCH not in kwargs and isinstance(kwargs.get(CACHE), ShardedCache):  # else the decoder does
+        _check(model.base_model, state, kwargs)
+    labels = {name: kwargs[name] for name in _LABELS if kwargs.get(name) is not None}
+    if labels:
+        compare_inputs(state.mesh, state.mesh.cp_tp, "the model's inputs", labels)
     if getattr(model.config, "output_router_logits", False) and (BATCH in kwargs or is_generating()):
         kwargs["output_router_logits"] = False  # a setting left from training; nothing here reads the balancing loss
     if BATCH in kwargs:
@@ -52,13 +60,12 @@ def run_decoder(decoder: PreTrainedModel, forward: Method, kwargs: Arguments) ->
     """The base model: hand the layers one `Batch`, unless the caller has made it."""
     state = state_of(decoder)
     if BATCH not in kwargs:
+        _refuse_options(decoder.config, kwargs)
         _check(decoder, state, kwargs)
         call = None if kwargs.get(CACHE) is None else current_call(state)
         with described(kwargs, call.planned_length if call else 0) as batch:
             return run_decoder(decoder, forward, kwargs | {BATCH: batch})
 
-    if is_training(decoder):
-        count_pass(decoder, state)
     run, gathers = partial(_run_layers, decoder, state, forward), not kwargs.pop(OWN_TOKENS, False)
     if kwargs[BATCH].placement or not cut_of(decoder, state, kwargs):
         return run(kwargs)
@@ -72,6 +79,9 @@ def _run_layers(
 ) -> BaseModelOutputWithPast | tuple:
     batch, mesh = kwargs[BATCH], state.mesh
     kwargs |= {"position_ids": batch.positions, "attention_mask": ready_mask()}
+    is_edited = state.structure is not None and state.structure.is_edited
+    if is_edited:
+        batch.unread_mask = kwargs["attention_mask"]
     if decoder.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
         kwargs["use_cache"] = False
     if split := mesh.tp_size > 1 and state.sequence_parallel and not is_generating():
@@ -82,34 +92,44 @@ def _run_layers(
             if kwargs.get("inputs_embeds") is None
             else kwargs["inputs_embeds"]
         )
-        kwargs |= {"input_ids": None, "inputs_embeds": split_sequence(embeds, mesh)}
+        kwargs |= {"input_ids": None, "inputs_embeds": split_tokens(embeds, mesh.tp)}
     out = forward(**kwargs)
     remove_output_hooks(decoder)
+    if is_edited and not split:
+        compare_inputs(mesh, mesh.tp, "the decoder's output", {"the hidden states": out[0]}, _EDITS)
     if split and isinstance(out, tuple):
-        return (gather_sequence(out[0], mesh, batch.length), *out[1:])
+        return (gather_tokens(out[0], mesh.tp, batch.length), *out[1:])
     if split:
-        out.last_hidden_state = gather_sequence(out[0], mesh, batch.length)
+        out.last_hidden_state = gather_tokens(out[0], mesh.tp, batch.length)
     if split and out.get("router_logits"):  # the routers also saw the tokens that even out the ranks' parts
         by_row = (x.view(len(out[0]), -1, x.shape[-1]) for x in out.router_logits)
         out.router_logits = tuple(x[:, : batch.length].flatten(0, 1) for x in by_row)
     return out
 
 
+@torch.compiler.disable
 def _check(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> None:
-    """Compare inputs at the first training step, which also aligns the ranks' dropout; or always, if asked to."""
-    _refuse_options(decoder.config, kwargs)
-    refuse_media(decoder.config, kwargs)
-    mesh, first_step = state.mesh, is_training(decoder) and not state.training_passes
-    if (first_step or mesh.check) and not torch.compiler.is_compiling():
-        agree(mesh.cp_tp, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS})
-        if first_step:
-            layers = getattr(kwargs.get(CACHE), "layers", ())
-            if mesh.tp_size > 1 and any(getattr(layer.keys, "requires_grad", False) for layer in layers):
-                raise ValueError("a learned cache, as in prefix tuning, would get only a part of its gradient")
-            share_rng(mesh.cp_tp, mesh.device)
+    """Look at the model, the inputs and the cache before a pass. `generate` has done so once for all of its passes."""
+    mesh, cache = state.mesh, kwargs.get(CACHE)
+    if current_call(state) is None or mesh.check:
+        compare_inputs(mesh, mesh.cp_tp, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS})
+    if current_call(state) is None:
+        assert state.structure is not None
+        state.structure()
+        if isinstance(cache, ShardedCache):
+            cache.check_serves(state.structure.attentions)
+            cache.check_is_current()
+    if decoder.training and torch.is_grad_enabled() and not state.has_trained:
+        layers = getattr(cache, "layers", ())
+        if mesh.tp_size > 1 and any(getattr(layer.keys, "requires_grad", False) for layer in layers):
+            raise ValueError("a learned cache, as in prefix tuning, would get only a part of its gradient")
+        check_weights(decoder.modules())
+        share_rng(mesh.cp_tp, mesh.device)  # for dropout
+        state.has_trained = True
 
 
 def _refuse_options(config: PretrainedConfig, kwargs: Arguments) -> None:
+    refuse_media(config, kwargs)
     if kwargs.get("output_attentions") or config.output_attentions:
         raise ValueError("output_attentions is not supported: attention weights are never built")
     if kwargs.get("is_causal") is False:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from ..attention.batch import BATCH
+from ..parallel.hooks import is_a_librarys
 from ..parallel.mesh import Mesh
 from .compat import CACHE
 from .layers import DecoderAttention, GatedMLP, QuickNorm, Stock
@@ -17,7 +18,8 @@ _SILU = nn.SiLU, type(ACT2FN["silu"])
 
 
 def fuse(layer: Stock) -> None:
-    if type(layer).forward.__module__ in _KNOWN and "forward" not in vars(layer):
+    forward = type(layer).forward
+    if forward.__module__ in _KNOWN and is_a_librarys(forward) and "forward" not in vars(layer):
         layer.forward = FusedLayer(layer)
 
 
@@ -35,7 +37,7 @@ class FusedLayer:
         x, batch, attention, mlp = hidden_states, kwargs.get(BATCH), self.layer.self_attn, self.layer.mlp
         if not (batch and batch.uses_kernels and self._fits(x) and (first := attention.bare_weights())):
             return self.original(x, *args, **kwargs)
-        if not (second := mlp.bare_weights()):
+        if batch.unread_mask is not None or not (second := mlp.bare_weights()):
             return self.original(x, *args, **kwargs)
 
         ((weight, bias, widths), output), x = first, x.contiguous()

@@ -55,15 +55,18 @@ def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> ob
 
     given = 1 if prompt is None else prompt.shape[1]
     length = given if mask is None else mask.shape[1]  # a longer mask covers what the cache holds too
-    chunk_size, planned_length, changed = settings.get("prefill_chunk_size"), 0, False
+    chunk_size, planned_length = settings.get("prefill_chunk_size"), 0
+    assert state.structure is not None
+    state.structure()
     if isinstance(cache, ShardedCache):
+        cache.check_serves(state.structure.attentions)
         if given < length <= past:
             raise ValueError(f"the cache holds {past} tokens and the input {length}; pass the whole text")
-        changed = cache.runner.refresh()
+        cache.refresh(has_whole_text=given == length)
         kwargs |= {"use_cache": True} | ({"prefill_chunk_size": None} if chunk_size else {})
     elif chunk_size:
         planned_length = length if mask is None else int(mask.sum(1).max())
-    with running(GenerateCall(state, cache, given if given == length else None, chunk_size, planned_length, changed)):
+    with running(GenerateCall(state, cache, given if given == length else None, chunk_size, planned_length)):
         return generate(**kwargs)
 
 
@@ -77,7 +80,7 @@ def _prepare_inputs(model: PreTrainedModel, prepare: Method, kwargs: Arguments) 
             ids, embeds = kwargs["input_ids"], kwargs.get("inputs_embeds")
             if embeds is not None:
                 ids = torch.full(embeds.shape[:2], UNKNOWN, device=embeds.device)
-            cache.keep_prefix(as_noted(ids, mask)[:, : call.prompt_length], call.model_changed)  # guesses may follow
+            cache.keep_prefix(as_noted(ids, mask)[:, : call.prompt_length])  # guesses may follow
             kwargs["next_sequence_length"] = ids.shape[1] - cache.get_seq_length()
     return prepare(**kwargs)
 

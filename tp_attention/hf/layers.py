@@ -14,6 +14,7 @@ from ..attention.grouped_query import GroupedQueryAttention
 from ..kernels.cpu import linear, rms_norm
 from ..parallel.block import Block
 from ..parallel.collectives import sum_gradient, sum_statistic
+from ..parallel.hooks import is_a_librarys, is_patched, take_hooks, users_hooks
 from ..parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from ..parallel.mesh import Mesh
 from ..parallel.replicas import sum_gradients
@@ -45,13 +46,17 @@ class DecoderAttention(DecoderBlock, GroupedQueryAttention):
 
     q_norm: nn.Module
     k_norm: nn.Module
+    layer_type: str | None = None
+    whole_parts = ("rope",)  # it treats all heads alike
 
     def __init__(self, original: Stock, config: PretrainedConfig, family: Family, rope: nn.Module, mesh: Mesh) -> None:
         with torch.device("meta"):
             super().__init__(config)
         self.rope = rope
         self.layer_idx, self.scaling, self.qk_norm = original.layer_idx, original.scaling, family.qk_norm
-        self.window = getattr(config, family.window) if family.window else getattr(original, "sliding_window", None)
+        self.attention_dropout = getattr(original, "attention_dropout", self.attention_dropout)
+        has_window = family.window or getattr(original, "sliding_window", None)
+        self.window = getattr(config, family.window or "sliding_window") if has_window else None
         self.softcap = getattr(config, family.softcap) if family.softcap else None
         adopt_projections(self, original, "qkv_proj" if family.fused else None)
         self.shard(mesh)
@@ -63,14 +68,18 @@ class DecoderAttention(DecoderBlock, GroupedQueryAttention):
                 norm.cut(mesh, {"weight": 0}, projection.shards["weight"].slices)
                 setattr(self, name, norm)
         self.train(original.training)
+        take_hooks(self, original)
 
     def forward(  # type: ignore[override]
         self, hidden_states: Tensor, *, tpa_batch: Batch, **kwargs: object
     ) -> tuple[Tensor, None]:
+        refuse_other_mask(tpa_batch, kwargs)
+        if kwargs.get("position_embeddings") is not None:
+            raise ValueError("a hook or a patch has set position_embeddings, which a sharded layer would not read")
         return self.run(hidden_states, tpa_batch, kwargs.get(CACHE), self.layer_idx), None
 
-    def build_rope(self, config: PretrainedConfig) -> nn.Module:
-        return nn.Identity()  # the layers of a model share theirs, so that its tables are made once a step
+    def follow_config(self, config: PretrainedConfig, layer_type: str | None) -> None:
+        """The original says what its family makes of the config. The layers of a model share one `rope`."""
 
     def normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if self.qk_norm == "head":
@@ -107,6 +116,7 @@ class GatedMLP(TokenBlock):
         self.act_fn = original.activation_fn if family.fused else original.act_fn
         self.shard_projections(mesh, [None, None, None], linear)
         self.train(original.training)
+        take_hooks(self, original)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.by_pieces(self._run, x)
@@ -132,6 +142,10 @@ class NoRotary(nn.Module):
     def forward(self, *args: object, **kwargs: object) -> None:
         return None
 
+    def is_edited(self) -> bool:
+        has_settings = any(name.endswith(("inv_freq", "scaling", "rope_type", "config")) for name in vars(self))
+        return has_settings or bool(self._buffers or self._parameters or users_hooks(self)) or is_patched(self)
+
 
 @dataclass(eq=False)
 class QuickNorm:
@@ -151,8 +165,19 @@ class QuickNorm:
         return rms_norm(x, weight, norm.variance_epsilon)
 
 
+def refuse_other_mask(batch: Batch, kwargs: dict[str, Any]) -> None:
+    """An attention layer reads its mask from `batch`, so it would miss what a hook has done to its argument."""
+    if batch.unread_mask is not None and kwargs.get("attention_mask", batch.unread_mask) is not batch.unread_mask:
+        raise ValueError("a hook or a patch has changed a layer's attention_mask; pass a 4-D mask to the model")
+
+
 def quicken(norm: Stock, family: Family, layer: nn.Module | None = None) -> nn.Module:
-    if family.norm_offset is not None and hasattr(norm, "eps" if family.norm_offset else "variance_epsilon"):
+    is_stock = is_a_librarys(type(norm).forward) and "forward" not in vars(norm)
+    if (
+        is_stock
+        and family.norm_offset is not None
+        and hasattr(norm, "eps" if family.norm_offset else "variance_epsilon")
+    ):
         norm.forward = QuickNorm(norm, family.norm_offset, norm.forward, Pieces(layer))
     return norm
 

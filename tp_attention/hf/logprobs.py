@@ -1,12 +1,14 @@
 """`token_logprobs`: how likely a sharded language model finds each token of a text."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from ..parallel.collectives import pad_to
+from ..parallel.collectives import keep_slice, pad_to
+from ..parallel.hooks import is_a_librarys, is_patched
 from ..parallel.layers import ColumnParallelLinear
 from ..parallel.model_state import state_of
 from ..parallel.scores import Scores, Scoring, score
@@ -32,6 +34,19 @@ class Head(ColumnParallelLinear):
         return tuple(score(x, self.weight, self.bias, self.shards["weight"], self.mesh.tp, scoring))
 
 
+def watches_logits(head: nn.Module) -> bool:
+    """Whether the user has a hook or a patch on the head that sees its output, which must then be all the logits."""
+    hooks = (hook for part in head.modules() for hook in part._forward_hooks.values())
+    return is_patched(head) or not all(map(is_a_librarys, hooks))
+
+
+def own_logits(head: Any, x: Tensor) -> Tensor:
+    """This rank's columns of `head(x)`."""
+    if watches_logits(head):
+        return keep_slice(head(x), head.mesh.tp, -1, head.shards["weight"].slices)
+    return head(x, keep_split=True)
+
+
 def token_logprobs(model: nn.Module, input_ids: Tensor, *, temperature: float = 1.0, **inputs: object) -> Tensor:
     """The log-probability of each next token, (B, length - 1), in float32 and with gradients. Every rank must call it.
 
@@ -52,6 +67,8 @@ def run_scoring(
     model: PreTrainedModel, kwargs: Arguments, targets: Tensor, temperature: float, with_statistics: bool
 ) -> dict[str, object]:
     """The fields of `Scores` for `targets`, which follow the first tokens of each row; and any `router_logits`."""
+    if watches_logits(model.lm_head):
+        raise ValueError("token_logprobs never makes the logits that lm_head's hook or patch expects; remove it")
     kwargs = {key: value for key, value in kwargs.items() if key not in ("labels", "logits_to_keep")}
     kwargs, state, count = {"use_cache": False} | kwargs, state_of(model), targets.shape[1]
     out = model.base_model(**kwargs | {"return_dict": True, OWN_TOKENS: True})

@@ -20,17 +20,15 @@ from .call import wants_loss_alone
 from .compat import CACHE, Arguments, with_parts
 from .context import OWN_TOKENS, check_ids, cut_of, have_averaged
 from .inputs import token_key
-from .logprobs import finish_logits
+from .logprobs import finish_logits, own_logits, watches_logits
 
 
 def needs_no_logits(model: PreTrainedModel, kwargs: Arguments) -> bool:
     """For a pass with labels. A user's hook on the head gets logits, and a compiled graph cannot select tokens."""
     if torch.compiler.is_compiling() or not (model.training or wants_loss_alone()):
         return False
-    hooks = [hook for part in model.lm_head.modules() for hook in part._forward_hooks.values()]
-    is_watched = any(not getattr(hook, "__module__", "").startswith(("deepspeed.", "torch.")) for hook in hooks)
     keep = kwargs.get("logits_to_keep")
-    return not (is_watched or torch.is_tensor(keep) or keep or kwargs.get(CACHE) is not None)
+    return not (watches_logits(model.lm_head) or torch.is_tensor(keep) or keep or kwargs.get(CACHE) is not None)
 
 
 def forward_with_loss_alone(model: PreTrainedModel, /, **kwargs: Any) -> CausalLMOutputWithPast:
@@ -73,7 +71,7 @@ def forward_with_split_logits(model: PreTrainedModel, /, **kwargs: object) -> Ca
     Outside training the logits are gathered afterwards.
     """
     head = model.lm_head
-    out = with_parts(model, lm_head=partial(head, keep_split=True))(**kwargs)
+    out = with_parts(model, lm_head=partial(own_logits, head))(**kwargs)
     logits = None if model.training else gather_columns(out.logits, head.mesh.tp, head.shards["weight"].slices)
     return type(out)(**{**out, "logits": logits})
 

@@ -12,7 +12,7 @@ from ..parallel.model_state import ModelState, attach_state
 from ..parallel.randomness import drop_by_rank
 from ..parallel.replicas import sum_gradients
 from ..parallel.shards import convert
-from ..positions.rope import RotaryEmbedding
+from ..positions.rope import RotaryEmbedding, head_size
 from . import forward, generation, saving
 from .compat import override, remove_output_hooks
 from .families import FAMILIES, Family, check_config, is_listed, unsupported
@@ -27,6 +27,7 @@ from .layout import blocks_of, check_layout, has_parameters, heads_of
 from .logprobs import Head
 from .loss import VocabParallelLoss
 from .pieces import Pieces
+from .structure import Structure
 
 
 def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
@@ -37,6 +38,7 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
     agree(mesh.cp_tp, "the model's set-up", settings | {"dtype": model.dtype, "sequence_parallel": sequence_parallel})
 
     family, embedding = FAMILIES.get(config.model_type), decoder.get_input_embeddings()
+    replaced = {type(block) for layer in decoder.layers for _, block, _ in blocks_of(layer)} if family else set()
     _tune(decoder, family, mesh) if family else _host(decoder, mesh)
     for owner, part in [(each, child) for each in (decoder, *decoder.layers) for child in each.children()]:
         if isinstance(part, DecoderBlock):
@@ -55,6 +57,7 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
     scaled = embedding._buffers.pop("embed_scale", None) is not None
     convert(embedding, ScaledEmbedding if scaled else VocabParallelEmbedding).shard(mesh)
     state = ModelState(mesh, sequence_parallel=sequence_parallel)
+    state.structure = Structure(decoder, mesh, replaced)
     attach_state(model, state)
     attach_state(decoder, state)
     remove_output_hooks(decoder)
@@ -89,14 +92,23 @@ def is_sharded(model: nn.Module) -> bool:
 def _tune(decoder: PreTrainedModel, family: Family, mesh: Mesh) -> None:
     config = decoder.config
     layer_types = getattr(config, "layer_types", None) or [None] * len(decoder.layers)
-    ropes = {layer_type: RotaryEmbedding(config, layer_type) for layer_type in set(layer_types)}
+    ropes = {layer_type: _rope_of(decoder, layer_type) for layer_type in set(layer_types)}
     for layer, layer_type in zip(decoder.layers, layer_types, strict=False):
         if layer._modules:
             layer.self_attn = DecoderAttention(layer.self_attn, config, family, ropes[layer_type], mesh)
+            layer.self_attn.layer_type = layer_type
             layer.mlp = GatedMLP(layer.mlp, family, mesh)
             if family.norm_offset == 0:
                 fuse(layer)
     decoder.rotary_emb = NoRotary()
+
+
+def _rope_of(decoder: PreTrainedModel, layer_type: str | None) -> RotaryEmbedding:
+    """Most families turn all of a head whatever `partial_rotary_factor` says. Their own frequencies show which do."""
+    buffers = decoder.rotary_emb._buffers
+    frequencies = buffers.get(f"{layer_type}_inv_freq", buffers.get("inv_freq"))
+    turns_all = frequencies is not None and 2 * len(frequencies) == head_size(decoder.config)
+    return RotaryEmbedding(decoder.config, layer_type, partial=not turns_all)
 
 
 def _host(decoder: PreTrainedModel, mesh: Mesh) -> None:

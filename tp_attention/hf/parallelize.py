@@ -6,15 +6,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..kernels.cpu import linear
-from ..parallel.agreement import agree
+from ..parallel.agreement import agree, together
 from ..parallel.block import Block
-from ..parallel.drift import watch
 from ..parallel.inventory import entries
 from ..parallel.layers import ParallelLinear
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import mesh_of
 from ..parallel.shards import Sharded
-from .model import is_sharded, shard_model
+from .edits import check_edits
+from .model import check_model, is_sharded, shard_model
 from .multimodal import WRAPPERS, keep_text_model
 from .probe import admit
 
@@ -38,8 +38,6 @@ def parallelize(model: Model, mesh: Mesh, sequence_parallel: bool = False) -> Mo
             "GroupedQueryAttention, MultiHeadAttention or layer from tpa.parallel"
         )
     entries(model)  # refuses a tie between a sharded and a replicated weight
-    if not is_sharded(model):
-        watch(model)
     return model
 
 
@@ -48,6 +46,9 @@ def _shard(module: nn.Module, mesh: Mesh, sequence_parallel: bool) -> int:
     if isinstance(module, PreTrainedModel) and not _holds_only_our_attention(module):
         if module.config.model_type in WRAPPERS:
             keep_text_model(module)
+        with together(mesh.cp_tp):
+            check_model(module)
+            check_edits(module)
         admit(module, mesh, sequence_parallel)
         shard_model(module, mesh, sequence_parallel)
     elif isinstance(module, Sharded):

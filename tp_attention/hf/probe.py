@@ -26,6 +26,7 @@ from .layout import heads_of
 from .logprobs import token_logprobs
 from .miniature import WINDOW, miniature
 from .model import check_model, shard_model
+from .structure import has_patched_code
 
 TOLERANCE = 3e-4  # of a tensor's norm, in float32
 _LENGTH, _PADDING = 2 * WINDOW + 3, 2
@@ -34,7 +35,7 @@ Results = dict[str, Tensor]
 
 def admit(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
     """Raise a ValueError on every rank unless the architecture of `model` shards exactly. Every rank must call it."""
-    if is_listed(model.config):
+    if is_listed(model.config) and not any(mesh.cp_tp.gather_objects(has_patched_code(model))):
         return
     check_model(model)
     plan_heads(*heads_of(model.config), mesh.tp_size)
@@ -46,7 +47,8 @@ def admit(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
         if not isinstance(failure, _Mismatch):
             break
     if failure:
-        raise unsupported(model.config, failure)
+        patched = "its code in transformers has been patched, and " if has_patched_code(model) else ""
+        raise unsupported(model.config, patched + failure)
 
 
 class _Mismatch(str):
@@ -58,8 +60,6 @@ def _first_failure(kind: type[PreTrainedModel], config: PretrainedConfig, mesh: 
 
     def sharded(mesh: Mesh) -> tuple[nn.Module, Results]:
         shard_model(ours := copy.deepcopy(theirs), mesh, split)
-        for index, attention in enumerate(attentions_of(ours)):
-            attention.layer_idx = index  # type: ignore[assignment]
         return ours, _exercise(ours, far, mesh)
 
     try:

@@ -5,6 +5,7 @@ import json
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
@@ -12,6 +13,7 @@ from huggingface_hub.serialization import StateDictSplit
 from transformers import PreTrainedModel
 
 from ..parallel.agreement import roll_call, together
+from ..parallel.guards.unsavable import holds_shards
 from ..parallel.inventory import by_stored_name, entries, stored_shape
 from ..parallel.model_state import access_to, mesh_of
 from ..parallel.saving.files import drafting, move_aside, write_safetensors
@@ -22,10 +24,15 @@ from .multimodal import ORIGIN, say_what_is_left_out
 
 def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> None:
     """Every rank must call it. One tensor at a time is gathered, and rank 0's host memory holds one file."""
-    for option in ("push_to_hub", "state_dict", "variant"):
+    for option in ("push_to_hub", "variant"):
         if kwargs.get(option):
-            advice = "; if transformers' Trainer passed it, use tpa.Trainer" * (option == "state_dict")
-            raise ValueError(f"save_pretrained on a sharded model does not take {option}{advice}")
+            raise ValueError(f"save_pretrained on a sharded model does not take {option}")
+    given: Any = kwargs.get("state_dict")
+    if holds_shards(given):
+        raise ValueError(
+            "the state_dict given to save_pretrained holds only this rank's shards. Leave it out, or if transformers' "
+            "Trainer passed it, use tpa.Trainer"
+        )
     if getattr(model, "peft_config", None):
         raise ValueError("this model holds an adapter: save the PEFT model, or call merge_and_unload first")
     mesh, folder = mesh_of(model), Path(kwargs["save_directory"])
@@ -40,12 +47,20 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
     split = split_torch_state_dict_into_shards(outline, max_shard_size=kwargs.get("max_shard_size", "5GB"))
 
     writes = mesh.rank == 0
+    with together(mesh.world):
+        for name, like in outline.items() if writes and given is not None else ():
+            if name not in given or given[name].shape != like.shape:
+                raise ValueError(f"the state_dict given to save_pretrained lacks a whole {name}; leave it out")
+    is_given = mesh.world.gather_objects(given is not None)[0]
     files: dict[str, str] = {}
     with ExitStack() as stack:
         with together(mesh.world):
             draft = stack.enter_context(drafting(folder)) if writes else folder
         for filename, names in split.filename_to_tensors.items():
-            gathered = whole_tensors([part for name in names for part in grouped[name]], mesh, access_to(model).read)
+            parts = [part for name in names for part in grouped[name]]
+            gathered = whole_tensors(parts, mesh, access_to(model).read)
+            if is_given:
+                gathered = ((name, given[name]) for name in names if writes)
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if writes}
             with together(mesh.world):
                 if writes:

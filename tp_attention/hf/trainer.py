@@ -1,50 +1,35 @@
 """transformers' `Trainer` for a sharded model."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers.trainer_utils import seed_worker
 
-from ..optional import require
 from ..parallel.agreement import together
-from ..parallel.mesh import Mesh
+from ..parallel.guards.steps import admit
 from ..parallel.model_state import mesh_of
+from ..parallel.optimizers.trial import why_not_elementwise
+from ..parallel.optimizers.whole import whole_tensor_optimizer
 from ..parallel.saving.checkpoint import load_checkpoint, save_checkpoint
 from ..parallel.saving.checksums import check_files, checksum
 from ..parallel.saving.files import drafting, replacing, write_pickle, write_safetensors
 from ..parallel.saving.whole import full_state_dict
 from ..parallel.shards import convert
-from ..parallel.training import clip_grad_norm_, data_parallel
-from ..parallel.wrappers import check_elementwise
+from .accelerator import Accelerator
 from .call import loss_alone
-
-if TYPE_CHECKING:
-    import accelerate
-else:
-    accelerate = require("accelerate", "trainer")
-
 from .trainer_zero import EngineSchedule, Zero, take_config
 
 
-class _ByReplica(accelerate.Accelerator):
-    """Takes the TP × CP ranks of a replica for one process. Batches, token counts and metrics all follow from that."""
+class _TrainersAccelerator(Accelerator):
+    """It also stands in front of a DeepSpeed engine, of which Accelerate is not told."""
 
-    mesh: Mesh
-    sharded_model: nn.Module
     zero: Zero | None = None
-
-    @property
-    def num_processes(self) -> int:
-        return self.mesh.dp_size
-
-    @property
-    def process_index(self) -> int:
-        return self.mesh.dp_rank
 
     @property
     def optimizer_step_was_skipped(self) -> bool:
@@ -59,37 +44,16 @@ class _ByReplica(accelerate.Accelerator):
     def no_sync(self, model: nn.Module) -> AbstractContextManager:
         return nullcontext() if self.zero else super().no_sync(model)
 
-    def gather(self, tensor: object) -> object:
-        if self.mesh.cp_tp.size == 1:
-            return super().gather(tensor)
-        layout = (self.mesh.dp_size, self.mesh.cp_tp.size, -1)
-        return accelerate.utils.recursively_apply(
-            lambda x: x.unflatten(0, layout)[:, 0].flatten(0, 1), super().gather(tensor)
-        )
-
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(data_loader.worker_init_fn, "func", None) is seed_worker:  # random collators must agree
             data_loader.worker_init_fn = partial(data_loader.worker_init_fn, rank=self.mesh.dp_rank)
         return super().prepare_data_loader(data_loader, *args, **kwargs)
 
-    def prepare_model(
-        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
-    ) -> nn.Module:
-        model = super().prepare_model(model, False, evaluation_mode=True)  # autocast, and no DDP over all ranks
-        return model if evaluation_mode or self.mesh.dp_cp.size == 1 else data_parallel(model, self.mesh)
+    def _ddp_options(self) -> dict[str, Any]:
+        return {"gradient_as_bucket_view": True}
 
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if self.mesh.tp_size > 1:  # however it was made
-            check_elementwise(optimizer)
-        return super().prepare_optimizer(optimizer, *args, **kwargs)
-
-    def clip_grad_norm_(self, parameters: object, max_norm: float, norm_type: float = 2) -> Tensor:
-        if self.zero:
-            return self.zero.clip_and_step()
-        if self.scaler is not None:  # spreads one rank's overflow to all, so that all skip the step
-            clip_grad_norm_(self.sharded_model, torch.inf)
-        self.unscale_gradients()
-        return clip_grad_norm_(self.sharded_model, max_norm)
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        return self.zero.clip_and_step() if self.zero else super().clip_grad_norm_(parameters, max_norm, norm_type)
 
 
 class Trainer(transformers.Trainer):
@@ -121,15 +85,24 @@ class Trainer(transformers.Trainer):
                 f"{max(self.args.world_size, self.args.n_gpu)}; start one rank a GPU with torchrun, shard with "
                 "tpa.init's mesh, and on CPU set use_cpu=True"
             )
-        self.accelerator.mesh, self.accelerator.sharded_model = mesh, self.model
-        for optimizer in (self.optimizer, *(self.optimizer_cls_and_kwargs or ())[:1]) if mesh.tp_size > 1 else ():
-            check_elementwise(optimizer)
+        self.accelerator.mesh = mesh
+        if self.optimizer is not None and self.zero_config is None:
+            admit(getattr(self.optimizer, "optimizer", self.optimizer))  # now, and not at the first step
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        """One that the arguments name is given whole tensors if it needs them, since the user cannot wrap it."""
+        is_ours_to_make = self.optimizer is None and self.zero_config is None
+        super().create_optimizer(*args, **kwargs)
+        if is_ours_to_make and self.mesh.tp_size > 1 and why_not_elementwise(self.optimizer):
+            self.optimizer = whole_tensor_optimizer(self.model, self.optimizer)
+        return self.optimizer
 
     def create_accelerator_and_postprocess(self) -> None:
         _refuse_options(self.args)
         self.zero_config = take_config(self.args)
         super().create_accelerator_and_postprocess()
-        convert(self.accelerator, _ByReplica).dataloader_config.dispatch_batches = False
+        accelerator = convert(self.accelerator, _TrainersAccelerator)
+        accelerator.dataloader_config.dispatch_batches = False
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         arguments = super()._build_accelerator_args(**kwargs)
@@ -225,5 +198,3 @@ def _refuse_options(args: transformers.TrainingArguments) -> None:
             raise ValueError(
                 f"tpa.Trainer does not support {name}" + "; use deepspeed=, or `tp-attention train`" * (name == "fsdp")
             )
-    if args.optim.value not in ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop"):
-        raise ValueError(f"optim={args.optim.value!r} is not known to be element-wise, as shards need; use adamw_torch")

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from ..cache.layer import Layer, from_stored
-from ..cache.store import Store
+from ..cache.store import UNKNOWN, UNRECORDED, Store
 from ..parallel.agreement import roll_call, together
 from ..parallel.collectives import pad_to
 from ..parallel.group import Group
@@ -55,7 +55,8 @@ def save(store: Store, model: nn.Module, path: str | os.PathLike, notes: dict[st
     store.check_room(rows, 0)
     identity = settings_of(model) | weights_of(model)
     header = {"version": VERSION, "model": identity, "length": length, "batch_size": rows, "notes": notes}
-    tensors = {"token_ids": store.ids[:rows, :length].cpu()}
+    ids = store.ids[:rows, :length].cpu()
+    tensors = {"token_ids": ids.masked_fill(ids == UNRECORDED, UNKNOWN)}
     for index, layer in enumerate(store.layers):
         tokens = range(int(store.oldest[index].max()), length)
         for name, tensor in zip(("states", "exponents"), layer.tensors, strict=False):

@@ -14,6 +14,8 @@ from ..parallel.agreement import agree, together
 from ..parallel.inventory import unwrap
 from ..parallel.model_state import access_to, state_of
 from ..positions.rope import RotaryEmbedding
+from .generation_config import choice_settings
+from .model_watch import Stamp
 from .passes import Passes
 from .requests import Completion, Limits, Request, Sampling, whole_number
 from .sampling import Vocabulary
@@ -51,7 +53,9 @@ class Engine:
         self._allocate(max_tokens or min(self._most, _USUAL_TOKENS.get(head.weight.device.type, self._most)))
         self.chunk_size = chunk_size_on(head.weight.device)  # prompt tokens in one forward pass
         self.prefilled_tokens = 0
-        self._head, self._sums, self._is_whole = head, torch.zeros(0), True
+        self._head, self._is_whole = head, True
+        self._stamp: Stamp | None = None  # of the model that has filled the pool
+        self._attentions = attentions
 
     @property
     def max_tokens(self) -> int:
@@ -69,18 +73,20 @@ class Engine:
         *,
         n: int = 1,
         temperature: float = 0.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
         stop_token_ids: Iterable[int] | None = None,
     ) -> list[Completion]:
         """`n` completions for each prompt, in one flat list. `stop_token_ids` replace the model's own end tokens.
 
-        With a `seed`, a prompt's samples depend neither on the TP size nor on the other prompts, rounding aside.
+        `top_p`, `top_k` and `repetition_penalty` default to those of the model's `generation_config`. With a `seed`,
+        a prompt's samples depend neither on the TP size nor on the other prompts, rounding aside.
         """
         limits, group = limits_of(self), self._mesh.cp_tp
         with together(group):
-            sampling = limits.sampling(temperature, top_p, top_k, stop_token_ids)
+            sampling = limits.sampling(temperature, top_p, top_k, repetition_penalty, stop_token_ids)
         drawn = group.gather_objects(sampling.draw(seed))[0]
         with together(group):
             requests = limits.requests(prompts, max_new_tokens, n, seed, drawn)
@@ -89,8 +95,12 @@ class Engine:
 
     @contextmanager
     def _scheduled(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Scheduler]:
-        """Keep only what still holds: nothing, after other weights or an interrupted call."""
+        """Keep only what still holds: nothing, after other weights, with hooks, or after an interrupted call."""
         self._refuse_cut_weights()
+        if structure := state_of(self._model).structure:
+            structure()
+            if structure.attentions != self._attentions:
+                raise ValueError("the model's layers have changed since this Engine was made; make a new one")
         agree(self._mesh.cp_tp, "generate", sampling.facts(requests))
         was_whole, self._is_whole = self._is_whole, False
         longest, kind = max((each.length for each in requests), default=0), self._kind
@@ -99,11 +109,9 @@ class Engine:
             self._allocate(min(self._most, longest + longest // 4))
         elif kind != self._kind or not hasattr(self, "_passes"):
             self._allocate(self.max_tokens)
-        # A write through `.data`, as some optimizers make, leaves no trace but the values.
-        sums = torch.stack([each.detach().sum(dtype=torch.float32) for each in self._model.parameters()]).cpu()
-        is_changed = self._passes.runner.refresh() or not torch.equal(sums, self._sums)
+        is_changed = self._passes.runner.refresh() or self._stamp is None or self._stamp.may_be_stale(self._model)
         if any(self._mesh.cp_tp.gather_objects(is_changed or not was_whole)):
-            self._pool, self._sums = Pool(self.max_tokens), sums
+            self._pool, self._stamp = Pool(self.max_tokens), Stamp(self._model)
         size = self.chunk_size
         if any(each.scored for each in requests):
             size = max(1, min(size, _SCORED_LOGITS // len(self._vocabulary.slices[0])))
@@ -142,9 +150,10 @@ class Engine:
 
 
 def limits_of(engine: Engine) -> Limits:
-    ends: Any = getattr(getattr(engine._model, "generation_config", None), "eos_token_id", None)
+    config = getattr(engine._model, "generation_config", None)
+    ends: Any = getattr(config, "eos_token_id", None)
     ends = () if ends is None else (ends,) if isinstance(ends, int) else tuple(ends)
-    return Limits(engine._vocabulary.slices[-1].stop, ends, engine._most, engine._is_chosen)
+    return Limits(engine._vocabulary.slices[-1].stop, ends, engine._most, engine._is_chosen, choice_settings(config))
 
 
 def serve(engine: Engine, requests: Sequence[Request], sampling: Sampling) -> Iterator[list[tuple[int, Completion]]]:

@@ -1,18 +1,72 @@
-"""A replay runs no Python. This finds what in a model needs some, and what a recording has taken for granted."""
+"""Notice what has changed in a model, for the graphs that were recorded from it and the K and V that it has made."""
 
 from collections import OrderedDict
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from ..attention.causal import CausalBlock
+from ..parallel.guards.snapshot import Snapshot
+from ..parallel.hooks import is_patched, users_hooks
+from ..parallel.inventory import local_part
 from ..parallel.mesh import Mesh
+from ..parallel.model_state import Access, access_to
 
 _PLAIN = (bool, int, float, str, type(None))
 _TABLES = {dict, OrderedDict, set}
+_ADAPTER_SETTINGS = ("scaling", "merged_adapters", "_disable_adapters", "_active_adapter")
+
+
+class Stamp:
+    """The model that some K and V came from."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # FSDP2 and ZeRO-3 swap the parameters in and out, so there the versions say nothing.
+        self._has_versions = not isinstance(model, FSDPModule) and type(access_to(model)) is Access
+        self._had_hooks = False
+        self._look_through(model)
+        self._versions = self._current_versions()
+        self._sums = _sums(model)
+
+    def has_other_versions(self, model: nn.Module) -> bool:
+        """Whether a weight or an adapter has changed, as far as that shows without reading the device."""
+        if not self._snapshot.is_current():
+            self._look_through(model)
+        return self._current_versions() != self._versions
+
+    def has_other_weights(self, model: nn.Module) -> bool:
+        """A write through `.data`, as some optimizers make, leaves no trace but the values."""
+        return self.has_other_versions(model) or not torch.equal(_sums(model), self._sums)
+
+    def may_be_stale(self, model: nn.Module) -> bool:
+        """A hook or a patch can change its effect unseen, so K and V are never known to outlast one."""
+        self._look_through(model)
+        return self.has_other_weights(model) or self._had_hooks
+
+    def _look_through(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self._snapshot = Snapshot(values_of=(table for each in modules for table in (each._modules, each._parameters)))
+        self._adapters = [each for each in modules if {"_disable_adapters", "merged_adapters"} & vars(each).keys()]
+        parameters = list(model.parameters()) if self._has_versions else []
+        self._identities = list(map(id, parameters))
+        self._counting = [each for each in parameters if not each.is_inference()]  # the others have no version
+        self._had_hooks |= any(users_hooks(each) or is_patched(each) for each in modules)
+        self._had_hooks |= bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+    def _current_versions(self) -> tuple[list[int], list[int], str]:
+        adapters = [[getattr(each, name, None) for name in _ADAPTER_SETTINGS] for each in self._adapters]
+        return self._identities, [each._version for each in self._counting], repr(adapters)
+
+
+def _sums(model: nn.Module) -> Tensor:
+    sums = [local_part(parameter).sum(dtype=torch.float32) for parameter in model.parameters()]
+    return torch.zeros(0) if sums[0].is_meta else torch.stack([each.to(sums[0].device) for each in sums]).cpu()
 
 
 def why_no_replay(model: nn.Module, mesh: Mesh) -> str | None:
+    """A replay runs no Python. This finds what in a model needs some."""
     if mesh.check:
         return "init(check=True) compares the inputs of every step"
     if not mesh.cp_tp.is_silent and mesh.device.type == "cuda" and "nccl" not in dist.get_backend():

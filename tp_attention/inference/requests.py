@@ -3,12 +3,14 @@
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+
+from .generation_config import APPLIED, ONLY_WHEN_SAMPLING
 
 _BLOCK = 128  # prompts that share this many tokens are run side by side
 
@@ -28,6 +30,9 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    suppress_tokens: tuple[int, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     stops: Callable[[list[int]], bool] | None = field(default=None, repr=False)  # given the new tokens so far
 
@@ -37,6 +42,10 @@ class Sampling:
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
         whole_number(self.top_k, "top_k", 0)
+        if not 0 <= self.min_p <= 1:
+            raise ValueError(f"min_p must be from 0 to 1, got {self.min_p}")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise ValueError(f"repetition_penalty must be above 0, got {self.repetition_penalty}")
 
     def draw(self, seed: int | None) -> int:
         """What stands in for a missing seed. It follows `torch.manual_seed`."""
@@ -72,6 +81,7 @@ class Limits(NamedTuple):
     end_tokens: tuple[int, ...]
     max_tokens: int
     is_chosen: bool  # by the user, and not by the memory
+    settings: Mapping[str, Any] = {}  # the model's `choice_settings`
 
     def tokens(self, ids: Any, name: str, may_be_empty: bool = False) -> np.ndarray:
         is_row = isinstance(ids, list | tuple | range) or getattr(ids, "ndim", None) == 1
@@ -92,11 +102,28 @@ class Limits(NamedTuple):
                 f"{name} can never fit: its {len(request.tokens)} tokens{new} exceed {limit.format(self.max_tokens)}"
             )
 
-    def sampling(self, temperature: float, top_p: float, top_k: int, stop_token_ids: Iterable[int] | None) -> Sampling:
-        if stop_token_ids is None:
-            return Sampling(temperature, top_p, top_k, frozenset(self.end_tokens))
-        stops = self.tokens(list(stop_token_ids), "stop_token_ids", may_be_empty=True)
-        return Sampling(temperature, top_p, top_k, frozenset(stops.tolist()))
+    def sampling(
+        self,
+        temperature: float,
+        top_p: float | None,
+        top_k: int | None,
+        repetition_penalty: float | None,
+        stop_token_ids: Iterable[int] | None,
+    ) -> Sampling:
+        """The arguments, and for each that is None the model's own setting."""
+        settings = {name: x for name, x in self.settings.items() if temperature or name not in ONLY_WHEN_SAMPLING}
+        if unknown := sorted(settings.keys() - set(APPLIED)):
+            raise ValueError(
+                f"the model's generation_config has {unknown[0]}={settings[unknown[0]]}, which changes the tokens and "
+                "which our sampler does not apply; remove it there, or use model.generate"
+            )
+        given = {"top_p": top_p, "top_k": top_k, "repetition_penalty": repetition_penalty}
+        settings |= {name: value for name, value in given.items() if value is not None}
+        settings["suppress_tokens"] = tuple(settings.get("suppress_tokens", ()))
+        stops = self.end_tokens
+        if stop_token_ids is not None:
+            stops = self.tokens(list(stop_token_ids), "stop_token_ids", may_be_empty=True).tolist()
+        return Sampling(temperature, stop_token_ids=frozenset(stops), **settings)
 
     def requests(
         self,

@@ -1,10 +1,13 @@
 """The next token from logits that stay split by vocabulary, on the device."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.transfer import to_device
 from ..parallel.collectives import gather_slices
 from ..parallel.group import Group
 from ..parallel.layers import local_ids
@@ -18,18 +21,29 @@ class Vocabulary:
     group: Group
     slices: tuple[range, ...]
 
-    def choose(self, logits: Tensor, sampling: Sampling, keys: Tensor, positions: Tensor) -> Tensor:
-        """(2, rows): each row's token and its log-probability. Only `top_k` and `top_p` gather the logits.
+    @property
+    def own(self) -> range:
+        return self.slices[self.group.rank]
+
+    def scores(self, logits: Tensor, sampling: Sampling, keys: Tensor, positions: Tensor) -> Tensor:
+        """Scores whose best is the token to take. Only `top_k`, `top_p` and `min_p` gather the logits.
 
         A sample is the best token once noise is added, and that noise depends only on the row's key, its position and
         the token: not on the ranks, nor on the other rows.
         """
-        own, scores = self.slices[self.group.rank], (logits := _widened(logits))
-        if sampling.temperature:
-            scores = logits + sampling.temperature * _gumbel(keys, positions, own)
-            if sampling.top_k or sampling.top_p < 1:
-                least = _least_allowed(gather_slices(logits, self.group, -1, self.slices), sampling)
-                scores = scores.masked_fill(logits < least, -torch.inf)
+        if not sampling.temperature:
+            return logits
+        logits = _widened(logits)
+        scores = logits + sampling.temperature * _gumbel(keys, positions, self.own)
+        if sampling.top_k or sampling.top_p < 1 or sampling.min_p:
+            least = _least_allowed(gather_slices(logits, self.group, -1, self.slices), sampling)
+            scores = scores.masked_fill(logits < least, -torch.inf)
+        return scores
+
+    def choose(self, logits: Tensor, sampling: Sampling, keys: Tensor, positions: Tensor, penalised: Tensor) -> Tensor:
+        """(2, rows): each row's token, picked by the `penalised` logits; and its log-probability by the model's own."""
+        own, logits = self.own, _widened(logits)
+        scores = self.scores(_widened(penalised), sampling, keys, positions)
         best, columns = scores.max(1, keepdim=True)
         report = torch.cat([best, columns + own.start, logits.gather(1, columns), logits.logsumexp(1, True)], 1)
         reports = self.group.all_gather(report)
@@ -45,17 +59,52 @@ class Vocabulary:
         return found.sum(0) - normalisers.logsumexp(0)
 
 
+class Penalties:
+    """`repetition_penalty` and `suppress_tokens`, on this rank's columns, for the sequences in the `seats`."""
+
+    def __init__(self, sampling: Sampling, own: range, seats: int, device: torch.device) -> None:
+        self._own, self._device, self._factor = own, device, sampling.repetition_penalty
+        self._suppressed = self._columns(np.array(sampling.suppress_tokens, np.int64))
+        self._seen = None  # which tokens each seat's text has. The last column takes those of other ranks
+        if self._factor != 1:
+            self._seen = torch.zeros(seats, len(own) + 1, dtype=torch.bool, device=device)
+
+    def begin(self, seat: int, prompt: np.ndarray) -> None:
+        if self._seen is not None:
+            self._seen[seat].zero_().index_fill_(0, self._columns(prompt), True)
+
+    def note(self, seats: Tensor, tokens: Tensor) -> None:
+        if self._seen is not None:
+            is_own = (tokens >= self._own.start) & (tokens < self._own.stop)
+            columns = (tokens - self._own.start).where(is_own, len(self._own))
+            self._seen.view(-1).index_fill_(0, seats * self._seen.shape[1] + columns, True)
+
+    def apply(self, logits: Tensor, seats: Tensor) -> Tensor:
+        if self._seen is not None:
+            logits = _widened(logits)
+            lowered = torch.where(logits < 0, logits * self._factor, logits / self._factor)
+            logits = lowered.where(self._seen[seats, :-1], logits)
+        return logits.index_fill(1, self._suppressed, -torch.inf) if len(self._suppressed) else logits
+
+    def _columns(self, tokens: np.ndarray) -> Tensor:
+        own = tokens[(tokens >= self._own.start) & (tokens < self._own.stop)]
+        return to_device(own - self._own.start, self._device)
+
+
 def _widened(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def _least_allowed(logits: Tensor, sampling: Sampling) -> Tensor:
-    """The lowest logit that `top_k` and then `top_p` leave, as transformers applies them."""
+    """The lowest logit that `top_k`, then `top_p` and then `min_p` leave, as transformers applies them."""
     best = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1])).values
-    if sampling.top_p == 1:
-        return best[:, -1:]
-    shares = ((best - best[:, :1]) / sampling.temperature).softmax(1)
-    return best.gather(1, (shares.cumsum(1)[:, :-1] < sampling.top_p).sum(1, keepdim=True))
+    least = best[:, -1:]
+    if sampling.top_p < 1:
+        shares = ((best - best[:, :1]) / sampling.temperature).softmax(1)
+        least = best.gather(1, (shares.cumsum(1)[:, :-1] < sampling.top_p).sum(1, keepdim=True))
+    if sampling.min_p:
+        least = least.maximum(best[:, :1] + sampling.temperature * math.log(sampling.min_p))
+    return least
 
 
 def _gumbel(keys: Tensor, positions: Tensor, tokens: range) -> Tensor:

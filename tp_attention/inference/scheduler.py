@@ -17,7 +17,7 @@ from ..positions.rope import RotaryEmbedding
 from .capture import wait_for
 from .passes import HORIZON, Passes, Piece, Steps
 from .requests import Completion, Request, Sampling, by_prefix
-from .sampling import Vocabulary
+from .sampling import Penalties, Vocabulary
 
 MOST_SEQUENCES = 256  # at a time
 
@@ -54,6 +54,7 @@ class Scheduler:
     def run(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[list[tuple[int, Completion]]]:
         """After each pass, the requests that have finished, by number."""
         self._sampling = sampling
+        self._penalties = Penalties(sampling, self._vocabulary.own, MOST_SEQUENCES, self._device)
         self._finished = [(request.number, Completion()) for request in requests if not request.new]
         self._waiting = deque(_Sequence(request) for request in chain(*by_prefix(requests)) if request.new)
         passes = self._work()
@@ -93,6 +94,7 @@ class Scheduler:
                 break
             sequence.prompt, sequence.wanted_from, sequence.end = prompt, wanted_from, end
             sequence.seat, sequence.length = self._seats.pop(), len(prompt)
+            self._penalties.begin(sequence.seat, prompt)
             admitted.append(self._waiting.popleft())
         self._running = self._running + admitted  # unread passes hold the old list
         return admitted
@@ -149,8 +151,10 @@ class Scheduler:
         return to_device(np.array(columns, np.int64).T.copy(), self._device).unbind()
 
     def _choose(self, sequences: list[_Sequence], logits: Tensor, seats: Tensor, keys: Tensor, lengths: Tensor) -> None:
-        chosen = self._vocabulary.choose(logits, self._sampling, keys, lengths)
-        self._last_tokens[seats] = chosen[0].long()
+        chosen = self._vocabulary.choose(logits, self._sampling, keys, lengths, self._penalties.apply(logits, seats))
+        tokens = chosen[0].long()
+        self._last_tokens[seats] = tokens
+        self._penalties.note(seats, tokens)
         self._unread.append((sequences, HostCopy(chosen)))
 
     def _read(self) -> None:

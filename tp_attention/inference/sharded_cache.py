@@ -1,5 +1,6 @@
 """`ShardedCache`: a store for one model, with the runner that decodes from it."""
 
+import copy
 import os
 from collections.abc import Callable
 from functools import partial
@@ -10,15 +11,20 @@ from torch import Tensor, nn
 from ..attention.causal import CausalBlock
 from ..cache.interface import StoreCache
 from ..cache.layer import FP8
-from ..cache.store import UNKNOWN, Store
+from ..cache.store import UNKNOWN, UNRECORDED, Store
 from ..parallel.inventory import unwrap
 from ..parallel.model_state import mesh_of
 from ..positions.rope import RotaryEmbedding
 from . import cache_file
 from .decode_trial import why_no_kernels
+from .model_watch import Stamp
 from .runner import DecodeRunner
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, FP8)
+_STALE = (
+    "the model's weights or adapters have changed since it filled this cache; call cache.reset(), or give `generate` "
+    "the whole text"
+)
 
 
 class ShardedCache(StoreCache):
@@ -31,8 +37,8 @@ class ShardedCache(StoreCache):
 
     def __init__(self, model: nn.Module, max_tokens: int, batch_size: int = 1, dtype: torch.dtype | None = None):
         self.model, self.mesh = unwrap(model), mesh_of(model)
-        self.attentions = attentions_of(model)
-        super().__init__(make_store(model, max_tokens, batch_size, dtype))
+        super().__init__(make_store(model, max_tokens, batch_size, dtype), attentions_of(model))
+        self._stamp: Stamp | None = None  # of the model as it was when it began to fill the cache
         self.runner = DecodeRunner(self.model, self.store, self.mesh)
         self.chunk_size = chunk_size_on(self.store.device)  # a transformers model feeds prompts in pieces of this many
         self.on_prefill: Callable[[int], object] | None = None  # called with the tokens of each finished piece
@@ -40,6 +46,7 @@ class ShardedCache(StoreCache):
     def __deepcopy__(self, memo: dict) -> "ShardedCache":
         twin = ShardedCache(self.model, self.max_tokens, self.batch_size, self.store.dtype)
         twin.chunk_size, twin.runner.seen = self.chunk_size, self.runner.seen
+        twin._stamp = copy.copy(self._stamp)
         twin.store.copy_from(self.store, torch.arange(self.batch_size, device="cpu"))
         return twin
 
@@ -49,20 +56,44 @@ class ShardedCache(StoreCache):
 
     def load(self, path: str | os.PathLike) -> dict[str, str]:
         """Replace the contents with a saved cache of the same model and return its notes. Every rank must call it."""
-        return cache_file.load(self.store, self.model, path)
+        notes = cache_file.load(self.store, self.model, path)
+        self._stamp = Stamp(self.model)
+        return notes
 
-    def keep_prefix(self, prompt: Tensor, model_changed: bool) -> None:
+    def check_is_current(self) -> None:
+        """Before a pass that is given only new tokens, and so cannot compute the old ones again."""
+        if self._stamp is None or not self.get_seq_length():
+            self._stamp = Stamp(self.model)
+        elif self._stamp.has_other_versions(self.model):
+            raise ValueError(_STALE)
+
+    def refresh(self, has_whole_text: bool) -> None:
+        """Before `generate`, drop the K and V that the model might now compute otherwise. Every rank must call it."""
+        is_stale = self.runner.refresh()
+        stamp = self._stamp if self.get_seq_length() else None
+        if has_whole_text:
+            is_stale = is_stale or (stamp is not None and stamp.may_be_stale(self.model))
+        else:
+            is_stale = stamp is not None and stamp.has_other_weights(self.model)
+        if is_stale := any(self.mesh.cp_tp.gather_objects(is_stale)):
+            if not has_whole_text:
+                raise ValueError(_STALE)
+            self.reset()
+        if is_stale or stamp is None:
+            self._stamp = Stamp(self.model)
+
+    def keep_prefix(self, prompt: Tensor) -> None:
         """Keep only what serves `prompt`: (rows, length) ids as the store notes them. Its last token is never kept.
 
-        Tokens whose ids the cache did not see, or the prompt does not give, are taken to match.
+        A token that was or is given as an embedding matches none. One from a file without ids matches any.
         """
         store, past, (rows, length) = self.store, self.get_seq_length(), prompt.shape
         if not past or rows > self.batch_size or length > self.max_tokens:  # the pass refuses what cannot fit
             return
         shared = min(rows, store.rows), min(past, length)
         held, wanted = (x[: shared[0], : shared[1]] for x in (store.ids, prompt.to(store.device)))
-        unknown = (held == UNKNOWN) | (wanted == UNKNOWN)
-        differences = ((held != wanted) & ~unknown).any(0).nonzero()
+        unknown = held == UNRECORDED
+        differences = (((held != wanted) | (held == UNKNOWN)) & ~unknown).any(0).nonzero()
         common = int(differences[0]) if len(differences) else shared[1]
         if common == past < length and rows == store.rows:
             return
@@ -75,7 +106,7 @@ class ShardedCache(StoreCache):
             isinstance(each.rope, RotaryEmbedding) and each.rope.depends_on_length(max(past, length))
             for each in self.attentions
         )
-        keep = 0 if model_changed or rope_differs or rows > store.rows else min(common, length - 1)
+        keep = 0 if rope_differs or rows > store.rows else min(common, length - 1)
         if reason := store.why_no_crop(keep):
             raise ValueError(
                 f"this prompt can use only the first {keep} of the {past} tokens in the cache, which cannot go back "

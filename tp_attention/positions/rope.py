@@ -58,9 +58,12 @@ class RotaryEmbedding(nn.Module):
     The scores are to be multiplied by `attention_scaling`. Frequencies are no buffers, so casts leave them exact.
     """
 
-    def __init__(self, config: PretrainedConfig, layer_type: str | None = None) -> None:
+    def __init__(self, config: PretrainedConfig, layer_type: str | None = None, *, partial: bool = True) -> None:
+        """Without `partial`, all channels turn, whatever the config's `partial_rotary_factor`."""
         super().__init__()
         self.settings = rope_settings(config, layer_type)
+        if not partial and self.settings["partial_rotary_factor"] != 1:
+            self.settings["partial_rotary_factor"] = 1.0
         self.rope_type: str = self.settings["rope_type"]
         self.head_dim = head_size(config)
         self.width = int(self.head_dim * self.settings["partial_rotary_factor"])

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..parallel.agreement import roll_call, together
+from ..parallel.guards.unsavable import writing_shards
 from ..parallel.inventory import entries
 from ..parallel.mesh import Mesh
-from ..parallel.model_state import access_to
+from ..parallel.model_state import Access, access_to, mesh_of
 from ..parallel.randomness import generators
 from ..parallel.saving.checksums import check_files, checksum, read_versioned, write_manifest
 from ..parallel.saving.files import DRAFT, drafting, replacing, write_pickle
@@ -26,6 +28,20 @@ _POINTER = """raise SystemExit(
     "`tp-attention export RUN_FOLDER OUTPUT_FOLDER`. Otherwise load this checkpoint and call model.save_pretrained."
 )
 """
+
+
+@cache
+def adapt_saving(kind: Any) -> None:
+    """Teach the class of DeepSpeed's engines about shards, since users may build an engine without us."""
+    save_16bit_model = kind.save_16bit_model
+
+    def save_whole(engine: "DeepSpeedEngine", *args: Any, **kwargs: Any) -> bool:
+        if type(access_to(engine)) is Access:  # not a model of ours
+            return save_16bit_model(engine, *args, **kwargs)
+        return save_whole_weights(engine, mesh_of(engine), *args, **kwargs)
+
+    kind.save_16bit_model = save_whole
+    kind.save_checkpoint = writing_shards()(kind.save_checkpoint)  # each TP rank has files of its own
 
 
 def save(

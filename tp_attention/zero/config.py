@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..optional import require
-from ..parallel.wrappers import check_elementwise
+from .optimizers import check_optimizer_type
 
 # Each of these shards the model again, or forms groups of adjacent ranks, which here hold different slices.
 _CONFLICTS = {
@@ -66,7 +66,7 @@ def check_config(settings: dict[str, Any]) -> None:
             "under ZeRO-0, torch_autocast in float16 skips an overflowed step on some ranks only; "
             "set torch_autocast.dtype to bfloat16, or use fp16.enabled"
         )
-    check_elementwise(str(setting(settings, "optimizer.type")))
+    check_optimizer_type(setting(settings, "optimizer.type"))
     for path in automatic(settings):
         if path.startswith(_NEED_VALUES) or path == "zero_optimization.stage":
             raise ValueError(

@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 
 from ..optional import require
+from ..parallel.guards.weights import check_weights
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import mesh_of, state_of
-from ..parallel.wrappers import check_elementwise
-from .checkpoint import load, save, save_whole_weights
+from .checkpoint import load, save
 from .config import check_config, read_config
 from .corrections import correct
 from .marks import DeepSpeedMPU, ZeroAccess, mark_for_deepspeed
+from .optimizers import checked_argument
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -51,8 +52,9 @@ def initialize_deepspeed(
             settings = settings | {"train_batch_size": rows * mesh.cp_size}
             if from_args and not config:  # it takes its config from one place only
                 args, from_args = Namespace(**vars(args) | {"deepspeed_config": None}), None
-    if isinstance(kwargs.get("optimizer"), torch.optim.Optimizer):
-        check_elementwise(kwargs["optimizer"])
+    if kwargs.get("optimizer") is not None:
+        kwargs["optimizer"] = checked_argument(kwargs["optimizer"])
+    check_weights(model.modules())  # ZeRO-3 would hide them from the first pass
 
     if not dist.is_initialized():  # one plain process: DeepSpeed would go looking for MPI
         dist.init_process_group(
@@ -66,11 +68,9 @@ def initialize_deepspeed(
         args=args, model=model, mpu=DeepSpeedMPU(mesh), config=settings if config or not from_args else None, **kwargs
     )
     engine = results[0]
-    check_elementwise(engine.basic_optimizer)
     correct(engine)
     state_of(model).engine_access = ZeroAccess(engine.optimizer)
     engine.save_checkpoint = partial(save, engine, mesh)
     engine.load_checkpoint = partial(load, engine, mesh)
-    engine.save_16bit_model = partial(save_whole_weights, engine, mesh)
     engine._copy_recovery_script = lambda _: None  # `save` does it, where all ranks hear of a failure
     return results

@@ -16,7 +16,7 @@ from ...parallel.heads import HeadShare, plan_heads, widened
 from ...parallel.mesh import Mesh
 from ...parallel.replicas import sum_gradients
 from ..compat import CACHE
-from ..layers import FullWidthNorm, Stock
+from ..layers import FullWidthNorm, Stock, refuse_other_mask
 from ..layout import ATTENTION_OUTPUTS, has_parameters, heads_of, output_of, settings_at
 from .base import Hosted, HostedBlock, Overlay
 from .rotary import LengthRope
@@ -46,6 +46,7 @@ class HostedAttention(HostedBlock, CausalBlock):
     ) -> None:
         super().__init__(original)
         self.config, self.layer_idx, self.rope, self.at_layer = config, layer_idx, rope, settings_at(config, layer_idx)
+        self.layer_type = self.at_layer.get("layer_types")
         is_sliding = self.at_layer.get("layer_types", "sliding_attention") == "sliding_attention"
         self.window = getattr(config, "sliding_window", None) if is_sliding else None
         self.softcap = getattr(config, "attn_logit_softcapping", None)  # for the decode kernel's trial
@@ -60,7 +61,7 @@ class HostedAttention(HostedBlock, CausalBlock):
         linears = [name for name, child in self.named_children() if isinstance(child, nn.Linear)]
         columns = [name for name in linears if name not in (*self.whole_names, self.output_name)]
         self.input_names = tuple(name for name in columns if name not in self.inner_names)
-        self._whole = [name for name in linears if name in self.whole_names]
+        self.whole_parts = [name for name in linears if name in self.whole_names]
         slices = {name: self._by_head(name, self.take_column(name).out_features) for name in columns}
         rows = self._by_head(self.output_name, output.in_features)
         self.shard_projections(mesh, [*map(slices.get, self.input_names), rows], linear)
@@ -80,12 +81,13 @@ class HostedAttention(HostedBlock, CausalBlock):
     def forward(self, hidden_states: Tensor, *args: object, **kwargs: Stock) -> tuple[Tensor, None]:
         if (batch := kwargs.pop(BATCH, None)) is None:
             raise ValueError(f"the layer around {self.kind.__name__} does not hand its keyword arguments on")
+        refuse_other_mask(batch, kwargs)
         key = next((key for key, value in kwargs.items() if isinstance(value, Cache)), CACHE)
         cache, kwargs[key], kwargs["attention_mask"] = kwargs.get(key), Relay(), None
         if self.rope and (batch.placement or batch.cut) and kwargs.get("position_embeddings") is not None:
             kwargs["position_embeddings"] = batch.once(self.rope, partial(self.rope.tables, hidden_states, batch))
         x, results = self.enter(hidden_states, self.input_names, batch.length)
-        parts = self.projections(x, results) | self.replicated(self._whole) | {self.output_name: self.join}
+        parts = self.projections(x, results) | self.replicated() | {self.output_name: self.join}
         heads, kv_heads = len(self.heads.q), len(self.heads.kv)
         sizes = {"num_heads": heads, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
         config = Overlay(self.config, sizes | {"_attn_implementation": _IMPLEMENTATION})

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...parallel.collectives import share_gradient, sum_gradient
 from ...parallel.group import Group
+from ...parallel.hooks import take_hooks
 from ...parallel.layers import ColumnParallelLinear, RowParallelLinear
 from ...parallel.shards import Sharded, convert
 from ..compat import Method
@@ -37,6 +38,7 @@ class Hosted(Sharded):
         self.attributes = {name: value for name, value in vars(original).items() if name not in _MODULE}
         for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             getattr(self, table).update(getattr(original, table))
+        take_hooks(self, original)
 
     def extra_repr(self) -> str:
         return self.kind.__name__
@@ -78,9 +80,9 @@ class HostedBlock(Hosted, DecoderBlock):
 
         return {name: partial(project, name) for name in ready} | dict.fromkeys(self.stored_as.values(), fused)
 
-    def replicated(self, names: list[str]) -> dict[str, Method]:
+    def replicated(self) -> dict[str, Method]:
         """Stand-ins for parts that all ranks run alike, such as a router. Their hooks and adapters see one device's."""
-        return {name: partial(_run_alike, getattr(self, name), self.mesh.tp) for name in names}
+        return {name: partial(_run_alike, getattr(self, name), self.mesh.tp) for name in self.whole_parts}
 
 
 def _run_alike(module: nn.Module, group: Group, /, *args: object, **kwargs: object) -> Any:

@@ -23,19 +23,21 @@ class ExpertBlock(HostedBlock):
 
     def __init__(self, original: nn.Module, mesh: Mesh) -> None:
         super().__init__(original)
-        self.mesh, self._routers = mesh, []
+        self.mesh = mesh
+        self.whole_parts = routers = []
+        self.output_name = ""  # it has no projection of its own
         for name, child in list(self.named_children()):
             if name == "experts":
                 self.experts = Experts(child, mesh)
             elif output_of(child, MLP_OUTPUTS):
                 setattr(self, name, HostedMLP(child, mesh, is_expert=True))
             elif has_parameters(child):
-                self._routers.append(name)
+                routers.append(name)
 
     def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor | tuple:
         x, _ = enter(x, self.mesh.tp, self.splits_sequence())
         x = x.clone() if self.training else x  # a router's jitter changes it in place
-        out = self.own_code(**self.replicated(self._routers))(x, *args, **kwargs)
+        out = self.own_code(**self.replicated())(x, *args, **kwargs)
         total = leave(out[0] if isinstance(out, tuple) else out, self.mesh.tp, self.splits_sequence())
         return (total, *out[1:]) if isinstance(out, tuple) else total
 

@@ -1,0 +1,1 @@
+"""Optimizers on shards: finding out whether one needs whole tensors, and giving it those."""
