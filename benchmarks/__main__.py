@@ -5,6 +5,7 @@ NAMES = (
     "cpu_peers",
     "experts",
     "gpu",
+    "guards",
     "long_context",
     "long_rows",
     "many_prompts",
