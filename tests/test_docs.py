@@ -16,7 +16,7 @@ from tp_attention.launch import cli
 from tp_attention.launch.training.settings import Settings
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-NEEDS = {"deepspeed.md": ["deepspeed"], "training.md": ["peft", "accelerate", "trl"]}
+NEEDS = {"deepspeed.md": ["deepspeed"], "training.md": ["peft", "accelerate", "trl"], "your-code.md": ["accelerate"]}
 
 
 def blocks(name, language):
