@@ -88,6 +88,32 @@ def test_the_balancing_loss_of_experts_matches_one_process(offline_folder, tmp_p
     close(run_ranks(3, train, *arguments)[0], expected)
 
 
+def precomputed(mesh, folder, data):
+    import datasets
+    import trl
+
+    from tp_attention.trl import DPOTrainer
+
+    found = []
+    for factor in (1, 3):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        model.lm_head.weight.data[-8:] *= factor  # which only the last rank holds
+        arguments = trl.DPOConfig(str(data / "run"), precompute_ref_log_probs=True, use_cpu=True, bf16=False)
+        rows = datasets.load_from_disk(data / "rows")
+        trainer = DPOTrainer(tpa.parallelize(model, mesh), args=arguments, train_dataset=rows)
+        found.append(torch.tensor(list(trainer.train_dataset["ref_chosen_logps"])))
+    assert not torch.equal(*found)
+    return dict(enumerate(found))
+
+
+def test_precomputed_log_probabilities_are_never_another_models(offline_folder, tmp_path):
+    import datasets
+
+    rows = [dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in PAIRS[:4]]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "rows")
+    close(*(run_ranks(ranks, precomputed, offline_folder, tmp_path)[0] for ranks in (2, 1)))
+
+
 def refusals(mesh, folder):
     import trl
 

@@ -6,7 +6,7 @@ stands in for that one.
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,10 @@ from ..hf.compat import Arguments, Method, override
 from ..hf.forward import run_language_model
 from ..hf.logprobs import SCORING
 from ..hf.model import is_sharded
+from ..inference.identity import settings_of
 from ..optional import require
+from ..parallel.guards.unsavable import writing_shards
+from ..parallel.model_state import mesh_of
 
 if TYPE_CHECKING:
     import trl
@@ -48,7 +51,9 @@ class DPOTrainer(trl.DPOTrainer, Trainer):
     """
 
     def __init__(self, model: nn.Module, ref_model: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:
-        with _sharding(trl.DPOTrainer, model):
+        module = sys.modules[trl.DPOTrainer.__module__]
+        whole_hash = mock.patch.object(module, "hash_module", partial(_hash_whole, module.hash_module))
+        with _sharding(trl.DPOTrainer, model), whole_hash:
             if ref_model is None and hasattr(model, "peft_config"):  # TRL would add a second adapter
                 ref_model = _reference(model).merge_and_unload()
             super().__init__(model, ref_model, *args, **kwargs)
@@ -87,6 +92,13 @@ def _sharding(trainer: type, model: object) -> Iterator[None]:
 
 def _reference(model: nn.Module) -> Any:
     return copy.deepcopy(model).requires_grad_(False).eval()
+
+
+def _hash_whole(hash_module: Callable[[nn.Module], str], model: nn.Module) -> str:
+    """The key of a reference model's log-probabilities in the datasets cache. TRL's would cover one rank's shards."""
+    with writing_shards():
+        own = hash_module(model)
+    return repr([mesh_of(model).tp.gather_objects(own), settings_of(model)])
 
 
 def _add_head(original: Method, model: nn.Module, outputs: tuple[str, ...] = ("log_probs",)) -> None:
