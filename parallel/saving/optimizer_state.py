@@ -98,7 +98,19 @@ def restore_optimizer(
         # How the step is computed belongs to this run's device, not to the saved one's.
         kept = stored.keys() - {"params", "param_names", "fused", "foreach", "capturable"}
         group.update({key: tuple(stored[key]) if isinstance(stored[key], list) else stored[key] for key in kept})
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    _load_in_place(optimizer, {"state": state, "param_groups": groups})
+
+
+def _load_in_place(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """torch's loading makes a new `state` and new groups, and an optimizer inside this one would keep the old ones."""
+    state, groups = optimizer.state, optimizer.param_groups
+    optimizer.load_state_dict(state_dict)
+    loaded = dict(optimizer.state)
+    state.clear()
+    state.update(loaded)
+    for group, new in zip(groups, optimizer.param_groups, strict=True):
+        group.update(new)
+    optimizer.state, optimizer.param_groups = state, groups
 
 
 def _group_names(optimizer: Optimizer, found: list[Entry]) -> list[list[str | None]]:

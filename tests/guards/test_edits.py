@@ -75,7 +75,7 @@ def honoured(mesh, target, family):
             assert_same(target, model, reference)
 
 
-@cases("ranks family", [(2, "llama"), (3, "llama"), Slow((3, "helium"))], gpu_float32=[(2, "llama")])
+@cases("ranks family", [(2, "llama"), (3, "llama"), Slow((3, "ernie4_5"))], gpu_float32=[(2, "llama")])
 @pytest.mark.filterwarnings("ignore:decoding without a CUDA graph")
 def test_hooks_wrapped_forwards_and_moved_layers_give_one_devices_results(target, ranks, family):
     target.run(ranks, honoured, family)
