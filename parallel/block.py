@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
-from .hooks import call_column, call_row, is_patched, users_hooks
+from .hooks import call_column, call_row, has_global_hooks, is_patched, users_hooks
 from .layers import ColumnParallelLinear, Matmul, ParallelLinear, RowParallelLinear
 from .mesh import Mesh
 from .overlap import Operands, can_overlap, enter_and_multiply
@@ -134,7 +134,7 @@ class Block(Sharded):
 
 def _is_inference() -> bool:
     """Whether nothing records or watches the calls of modules."""
-    watched = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    watched = has_global_hooks()
     return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or watched)
 
 

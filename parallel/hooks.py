@@ -28,10 +28,19 @@ def users_hooks(module: nn.Module) -> int:
     return sum(not is_a_librarys(hook) for hook in hooks)
 
 
+def has_global_hooks() -> bool:
+    """Whether a forward hook is registered for all modules."""
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
 def is_patched(module: nn.Module) -> bool:
     """Whether the user has given this one module another `forward`."""
     forward = vars(module).get("forward")
     return forward is not None and not is_a_librarys(forward)
+
+
+def has_hook_or_patch(module: nn.Module) -> bool:
+    return bool(users_hooks(module)) or is_patched(module)
 
 
 def call_column(layer: nn.Module, x: Tensor) -> Tensor:

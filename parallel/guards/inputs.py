@@ -50,7 +50,7 @@ def compare_inputs(
     tensors = [x for x in inputs.values() if isinstance(x, Tensor)]
     if group.is_silent or any(x.is_meta for x in tensors):
         return
-    if torch.compiler.is_compiling() or (tensors and not mesh.check and _must_not_wait(tensors[0])):
+    if torch.compiler.is_compiling() or (tensors and not mesh.check and must_not_wait(tensors[0])):
         _compare_on_device(group, tensors, f"ranks disagree on {occasion}. {advice}")
     elif mesh.check:
         agree(group, occasion, inputs, advice)
@@ -63,7 +63,8 @@ def is_decode_step(x: object) -> bool:
     return isinstance(x, Tensor) and x.ndim > 1 and x.shape[1] == 1 and not torch.is_grad_enabled()
 
 
-def _must_not_wait(x: Tensor) -> bool:
+def must_not_wait(x: Tensor) -> bool:
+    """Whether the pass whose input is `x` may read nothing back to the host."""
     return x.is_cuda and (is_decode_step(x) or torch.cuda.is_current_stream_capturing())
 
 

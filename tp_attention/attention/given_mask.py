@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..parallel.guards.inputs import is_decode_step
+from ..parallel.guards.inputs import must_not_wait
 
 _MIXED = (
     "mask has both positive and negative entries, so it is neither 1s and 0s nor additive. For an additive one, "
@@ -17,9 +17,7 @@ _UPSIDE_DOWN = (
 
 def read_mask(mask: Tensor, query: Tensor) -> Tensor:
     """A (B, H, Q, K) mask as one that is True to attend, or additive. A mask with no positive entry is additive."""
-    may_read = not (mask.is_meta or torch.compiler.is_compiling() or (mask.is_cuda and is_decode_step(query)))
-    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
-        may_read = False
+    may_read = not (mask.is_meta or torch.compiler.is_compiling() or must_not_wait(query))
     if mask.dtype == torch.bool:
         _refuse_if(_is_upside_down(mask), _UPSIDE_DOWN, may_read)
         return mask

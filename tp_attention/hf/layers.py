@@ -14,7 +14,7 @@ from ..attention.grouped_query import GroupedQueryAttention
 from ..kernels.cpu import linear, rms_norm
 from ..parallel.block import Block
 from ..parallel.collectives import sum_gradient, sum_statistic
-from ..parallel.hooks import is_a_librarys, is_patched, take_hooks, users_hooks
+from ..parallel.hooks import has_hook_or_patch, is_a_librarys, take_hooks
 from ..parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from ..parallel.mesh import Mesh
 from ..parallel.replicas import sum_gradients
@@ -144,7 +144,7 @@ class NoRotary(nn.Module):
 
     def is_edited(self) -> bool:
         has_settings = any(name.endswith(("inv_freq", "scaling", "rope_type", "config")) for name in vars(self))
-        return has_settings or bool(self._buffers or self._parameters or users_hooks(self)) or is_patched(self)
+        return has_settings or bool(self._buffers or self._parameters) or has_hook_or_patch(self)
 
 
 @dataclass(eq=False)

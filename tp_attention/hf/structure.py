@@ -13,7 +13,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ..attention.causal import CausalBlock
 from ..parallel.block import Block
 from ..parallel.guards.snapshot import Snapshot
-from ..parallel.hooks import is_a_librarys, is_patched, users_hooks
+from ..parallel.hooks import has_hook_or_patch, is_a_librarys, is_patched, users_hooks
 from ..parallel.mesh import Mesh
 from .families import check_is_causal
 from .layers import DecoderBlock, NoRotary
@@ -105,9 +105,9 @@ class Structure:
         hooked: list[str] = []
         is_edited = False
         for index, layer in enumerate(self.decoder.layers):
-            is_edited |= _is_watched(layer)
+            is_edited |= has_hook_or_patch(layer)
             for block in _blocks_of(layer):
-                is_edited |= _is_watched(block)
+                is_edited |= has_hook_or_patch(block)
                 if self.mesh.tp_size > 1:
                     hooked += (f"layer {index}'s {name}" for name in _hooked_parts(block))
         self._unedited = None
@@ -150,10 +150,6 @@ def has_patched_code(model: nn.Module) -> bool:
     return not all(is_a_librarys(function) for function in [*forwards, *functions] if function not in imported)
 
 
-def _is_watched(module: nn.Module) -> bool:
-    return bool(users_hooks(module)) or is_patched(module)
-
-
 def _blocks_of(layer: nn.Module) -> Iterator[DecoderBlock]:
     """The outermost ones. The layer or a block may stand in a wrapper."""
     for child in layer._modules.values():
@@ -171,7 +167,7 @@ def _hooked_parts(block: Block) -> Iterator[str]:
         is_projection = name == block.output_name or name in block.input_names
         if is_projection and users_hooks(part):
             yield name
-        elif not is_projection and _is_watched(part):
+        elif not is_projection and has_hook_or_patch(part):
             raise ValueError(
                 f"{name} has a hook or a patched `forward`, which would see only this rank's share; hook a projection "
                 "or the whole attention or MLP, where hooks see whole tensors"

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from ..attention.causal import CausalBlock
 from ..parallel.guards.snapshot import Snapshot
-from ..parallel.hooks import is_patched, users_hooks
+from ..parallel.hooks import has_global_hooks, has_hook_or_patch
 from ..parallel.inventory import local_part
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import Access, access_to
@@ -43,7 +43,7 @@ class Stamp:
     def may_be_stale(self, model: nn.Module) -> bool:
         """A hook or a patch can change its effect unseen, so K and V are never known to outlast one."""
         self._look_through(model)
-        return self.has_other_weights(model) or self._had_hooks
+        return self._had_hooks or self.has_other_weights(model)
 
     def _look_through(self, model: nn.Module) -> None:
         modules = list(model.modules())
@@ -52,8 +52,7 @@ class Stamp:
         parameters = list(model.parameters()) if self._has_versions else []
         self._identities = list(map(id, parameters))
         self._counting = [each for each in parameters if not each.is_inference()]  # the others have no version
-        self._had_hooks |= any(users_hooks(each) or is_patched(each) for each in modules)
-        self._had_hooks |= bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+        self._had_hooks |= has_global_hooks() or any(map(has_hook_or_patch, modules))
 
     def _current_versions(self) -> tuple[list[int], list[int], str]:
         adapters = [[getattr(each, name, None) for name in _ADAPTER_SETTINGS] for each in self._adapters]
@@ -71,7 +70,7 @@ def why_no_replay(model: nn.Module, mesh: Mesh) -> str | None:
         return "init(check=True) compares the inputs of every step"
     if not mesh.cp_tp.is_silent and mesh.device.type == "cuda" and "nccl" not in dist.get_backend():
         return "the ranks do not communicate through NCCL"
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if has_global_hooks():
         return "a global forward hook is registered"
     if model.training:
         return "the model is in training mode"
