@@ -22,6 +22,11 @@ Message = dict[str, Any]
 _MARK = re.compile("\ufdd1(\\d+)\ufdd2")  # between non-characters
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _TEXTS = ("reasoning_content", "reasoning", "thinking", "content")
+_ADVICE = "so the model would not see it; name a tokenizer with another template with the key tokenizer, or remove it"
+_SAMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
+}
 _TAG, _WORD = re.compile(r"<[^<>\s]*>"), re.compile(r"[^\W_]")
 
 
@@ -29,24 +34,46 @@ class Labelled(NamedTuple):
     ids: np.ndarray
     learned: np.ndarray
     endings: set[int]  # the control tokens that end the replies
-    is_whole: bool  # whether the template has kept all that it was given
+    is_whole: bool  # whether the template has kept all of the assistant's text
 
 
 class Chat:
     """`day` is what a template takes for today. With `control_tokens`, those in the messages act."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, day: date, control_tokens: bool = False) -> None:
-        self.tokenizer, self.encoder = tokenizer, encoder_for(tokenizer)
-        self._dated = cache(partial(_TODAY.sub, lambda call: repr(day.strftime(call[2]))))
-        self._as_text: Callable[[str], str] = str if control_tokens else self.encoder.swap
+        self._tokenizer = tokenizer
+        self._template = cache(partial(_Template, tokenizer, day, control_tokens))
 
     def prompt(self, messages: list[Message], options: dict[str, Any] | None = None) -> list[int]:
         """Up to where the assistant's reply would begin."""
+        return self._template_for(options or {}).prompt(messages, options)
+
+    def label(self, messages: list[Message], options: dict[str, Any]) -> Labelled:
+        """Replies are learned with their end of turn, unless their `weight` is 0. `options` go to the template."""
+        return self._template_for(options).label(messages, options)
+
+    def _template_for(self, options: dict[str, Any]) -> "_Template":
+        """A tokenizer may have several, and transformers picks one by the tools."""
+        tools = options.get("tools")
+        return self._template(self._tokenizer.get_chat_template(options.get("chat_template"), tools), bool(tools))
+
+
+class _Template:
+    """Every rendering for one conversation, also of a part or of a sample, takes the same template."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, day: date, control_tokens: bool, source: str, has_tools: bool
+    ) -> None:
+        self.tokenizer, self.encoder = tokenizer, encoder_for(tokenizer)
+        self._source = _TODAY.sub(lambda call: repr(day.strftime(call[2])), source)
+        self._as_text: Callable[[str], str] = str if control_tokens else self.encoder.swap
+        self._sample_options = {"tools": [_SAMPLE_TOOL]} if has_tools else {}  # some templates fail without any
+
+    def prompt(self, messages: list[Message], options: dict[str, Any] | None = None) -> list[int]:
         text = self._render(_each_text(self._as_text, messages), True, _each_text(self._as_text, options))
         return self.encoder.encode(self.encoder.swap(text))[0].tolist()
 
     def label(self, messages: list[Message], options: dict[str, Any]) -> Labelled:
-        """Replies are learned with their end of turn, unless their `weight` is 0. `options` go to the template."""
         if any(message.get("tool_calls") for message in messages) and self._needs_arguments_as_text:
             messages = [
                 _with_functions(message, "arguments", partial(json.dumps, ensure_ascii=False)) for message in messages
@@ -57,11 +84,11 @@ class Chat:
         text = self._render(messages, False, options)
         places = _carry_over(self._render(marked, False, options), text)
         dropped = set(owners) - {owners[mark] for mark in places}
+        _check_nothing_needed_is_lost(marked, dropped, places)
 
         spans, endings, asked, reply, floor = [], set(), [0], 0, 0
         # A template may count on a system message, and may move it: so it is there, but short and unmarked.
         system = [m | {"content": m["content"][:64]} for m in messages[:1] if m["role"] in ("system", "developer")]
-        few = {key: value for key, value in options.items() if key != "tools"}
         for index, message in enumerate(messages):
             if message["role"] == "user":  # an empty question has no mark, and is found from the exchange before it
                 asked = [index] if marked[index] != message or not reply else [asked[0], reply, index]
@@ -70,7 +97,7 @@ class Chat:
             exchange, reply = sorted({*asked, *range(max(asked[-1], reply), index)}), index
             if message.get("weight", 1) and index not in dropped:
                 before = system + [marked[each] for each in exchange if each >= len(system)]
-                start, stop, ending = self._reply(text, places, before, marked[index], few, floor)
+                start, stop, ending = self._reply(text, places, before, marked[index], options, floor)
                 if ending is None and index == len(messages) - 1 and self.tokenizer.eos_token:
                     ending = self.tokenizer.eos_token  # or the model would never stop
                     text = text[:stop] + self.tokenizer.eos_token
@@ -80,11 +107,14 @@ class Chat:
 
         ids, ends = self.encoder.encode(self.encoder.swap(text))
         learned = np.searchsorted(np.array(spans).reshape(-1), ends - 1, "right") % 2 == 1
-        opening = messages[: asked[-1] + 1]
-        shows_tools = not options.get("tools") or self._render(opening, True, options) != self._render(
-            opening, True, few
-        )
-        return Labelled(ids, learned, endings, len(places) == len(owners) and shows_tools)
+        self._check_shows_tools(messages[: asked[-1] + 1], options)
+        return Labelled(ids, learned, endings, len(places) == len(owners))
+
+    def _check_shows_tools(self, opening: list[Message], options: dict[str, Any]) -> None:
+        if tools := options.get("tools"):
+            doubled = options | {"tools": tools + tools}
+            if self._render(opening, True, options) == self._render(opening, True, doubled):
+                raise ValueError(f'the chat template drops "tools", {_ADVICE}')
 
     def _reply(
         self, text: str, places: dict[int, int], before: list[Message], reply: Message, options: dict, floor: int
@@ -106,7 +136,9 @@ class Chat:
     def _end_of_turn(self) -> str:
         """The first control token after a plain reply, if any comes before the next question."""
         roles = ("user", "assistant", "user")
-        text = self._render([{"role": role, "content": _mark(n)} for n, role in enumerate(roles)], True)
+        text = self._render(
+            [{"role": role, "content": _mark(n)} for n, role in enumerate(roles)], True, self._sample_options
+        )
         found = self.encoder.controls.search(text.partition(_mark(1))[2].partition(_mark(2))[0])
         return found[0] if found else ""
 
@@ -119,17 +151,26 @@ class Chat:
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
         try:
-            return "{'a': 'b'}" in self._render(sample, False)
+            return "{'a': 'b'}" in self._render(sample, False, self._sample_options)
         except ValueError as error:
             return isinstance(error.__context__, TypeError)
 
     def _render(self, messages: list[Message], opens_reply: bool, options: dict[str, Any] | None = None) -> str:
         options = (options or {}) | {"add_generation_prompt": opens_reply, "tokenize": False}
-        template = self._dated(self.tokenizer.get_chat_template(tools=options.get("tools")))
         try:
-            return self.tokenizer.apply_chat_template(messages, **options | {"chat_template": template})
+            return self.tokenizer.apply_chat_template(messages, **options | {"chat_template": self._source})
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses these messages: {error}") from None
+
+
+def _check_nothing_needed_is_lost(marked: list[Message], dropped: set[int], places: dict[int, int]) -> None:
+    """A template may drop the assistant's earlier reasoning. Any other loss makes it another conversation."""
+    for index, message in enumerate(marked):
+        if index in dropped and message["role"] != "assistant":
+            raise ValueError(f"the chat template drops the message of the {message['role']}, {_ADVICE}")
+        for call in message.get("tool_calls", ()):
+            if not any(int(mark) in places for mark in _MARK.findall(call["function"]["name"])):
+                raise ValueError(f"the chat template drops a tool call, {_ADVICE}")
 
 
 def _each_text(change: Callable[[str], str], value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The token file: packed rows that all ranks map.
 
 Each token is an int32: its id and two flags. After the last row come notes in JSON, their size, and a checksum of all.
-Format 1 had the checksum alone.
+Format 1 had the checksum alone. Format 2 has this layout, and was made by readers that misread some files.
 """
 
 import hashlib
@@ -68,15 +68,15 @@ def pack(sources: list[str], recipe: Recipe, folder: Path, resumed: int | None =
 
     `resumed` is the checksum of the tokens that the run has had so far.
     """
-    versions, tokenizer = [version_of(source) for source in sources], recipe.tokenizer
-    shared = (recipe.length, tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token_id)
-    earlier = _named(folder, 1, ([version[0] for version in versions], *shared))
-    path = _named(folder, 2, (versions, recipe.control_tokens, *shared))
+    path = _named(folder, 3, sources, recipe)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        # Format 1 learned other tokens of some chats, and a run that began on them goes on with them.
-        if earlier.exists() and _is_intact(earlier) and Corpus(earlier, recipe.length).checksum == resumed:
-            return earlier
+        # Earlier formats learned other tokens of some files, and a run that began on those goes on with them.
+        for version in (1, 2):
+            if resumed is not None and any(folder.glob(f"tokens-{version}-*.bin")):
+                earlier = _named(folder, version, sources, recipe)
+                if earlier.exists() and _is_intact(earlier) and Corpus(earlier, recipe.length).checksum == resumed:
+                    return earlier
         if path.exists() and os.environ.get("LOCAL_RANK", "0") == "0" and not _is_intact(path):  # once a host
             print(f"warning: {path} is damaged: its checksum is wrong, so it is made anew", file=sys.stderr)
             path.unlink()
@@ -85,7 +85,12 @@ def pack(sources: list[str], recipe: Recipe, folder: Path, resumed: int | None =
     return path
 
 
-def _named(folder: Path, version: int, identity: tuple) -> Path:
+def _named(folder: Path, version: int, sources: list[str], recipe: Recipe) -> Path:
+    """After all that decides the tokens."""
+    versions = [version_of(source, as_released=version < 3) for source in sources]
+    tokenizer = recipe.tokenizer
+    shared = (recipe.length, tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token_id)
+    identity = ([each[0] for each in versions], *shared) if version == 1 else (versions, recipe.control_tokens, *shared)
     return folder / f"tokens-{version}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.bin"
 
 

@@ -42,7 +42,7 @@ class Packer:
 
     def pack(self, names: list[str]) -> Iterator[bytes]:
         for name in names:
-            for place, row in sources.read(name, self.warn):
+            for place, row in sources.read(name):
                 self.place = place
                 try:
                     yield from self._row(row)
@@ -57,18 +57,15 @@ class Packer:
         facts = {"tokens": self.tokens, "largest_id": self.largest_id, "endings": sorted(self.endings)}
         return facts | {"day": self.day.isoformat(), "warnings": warnings}
 
-    def warn(self, what: str, place: str | None = None) -> None:
+    def warn(self, what: str) -> None:
         self.warnings[what] += 1
-        self.first_places.setdefault(what, place or self.place)
+        self.first_places.setdefault(what, self.place)
 
     def _row(self, given: object) -> Iterator[bytes]:
         if isinstance(given, sources.Document):
             yield from self._document(given.pieces)
             return
         row, before = rows.understand(given), self.tokens
-        assert isinstance(given, dict)
-        if rows.shapes_of(given)[:1] == [("text",)] and rows.shapes_of(given)[1:]:
-            self.warn('rows have "text" beside a prompt or tokens, and only their "text" is learned')
         if isinstance(row, rows.Conversation):
             yield from self._conversation(row)
         elif isinstance(row, rows.Tokens):
@@ -97,7 +94,7 @@ class Packer:
         ids, learned, endings, is_whole = self.chat.label(*row)
         self.endings |= endings
         if not is_whole:
-            self.warn("conversations lose some of their content, which the chat template drops")
+            self.warn("conversations have reasoning or other text of the assistant's that the chat template drops")
         yield from self._keep_together(ids | LEARNED * learned)
 
     def _document(self, pieces: Iterator[str]) -> Iterator[bytes]:

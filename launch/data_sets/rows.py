@@ -1,19 +1,15 @@
 """The shapes in which rows come, reduced to four: text, a prompt with its completion, a conversation, and tokens."""
 
 import json
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ..chat import Message
+from .columns import MASKS, OF_A_MESSAGE, OF_A_ROW, SHAPES, with_plain_names
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_NAMES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 _OTHER_NAMES |= {"model": "assistant", "bot": "assistant", "function_call": "assistant"}
 _OTHER_NAMES |= {"observation": "tool", "function": "tool", "ipython": "tool"}
-_SHAPES: tuple[tuple[str, ...], ...] = (
-    *(("messages",), ("text",), ("input_ids",), ("conversations",), ("conversation",)),
-    *(("prompt", "completion"), ("instruction", "output"), ("instruction", "response")),
-)  # a row with several is read by the first
 
 
 class Text(NamedTuple):
@@ -31,28 +27,26 @@ class Tokens(NamedTuple):
     learned: list[bool]
 
 
-def has_known_columns(names: Collection[str]) -> bool:
-    return any(all(name in names for name in shape) for shape in _SHAPES)
-
-
-def shapes_of(row: dict[str, Any]) -> list[tuple[str, ...]]:
+def _shapes_of(row: dict[str, Any]) -> list[tuple[str, ...]]:
     """Those that the row has. An empty cell counts only where nothing else does."""
-    shapes = [shape for shape in _SHAPES if all(row.get(name) is not None for name in shape)]
+    shapes = [shape for shape in SHAPES if all(row.get(name) is not None for name in shape)]
     return [shape for shape in shapes if any(row[name] != "" for name in shape)] or shapes
 
 
-def understand(row: object) -> Text | Conversation | Tokens:
-    if not isinstance(row, dict) or not has_known_columns(row):
-        found = f"has {', '.join(map(repr, list(row)[:8]))}" if isinstance(row, dict) and row else "has none"
+def understand(given: object) -> Text | Conversation | Tokens:
+    row = with_plain_names(given, OF_A_ROW) if isinstance(given, dict) else {}
+    if not any(row.keys() >= set(shape) for shape in SHAPES):
+        found = f"has {', '.join(map(repr, list(row)[:8]))}" if row else "has none"
         raise ValueError(
             'a row needs "text", "messages", "conversations", "prompt" and "completion", "instruction" and "output", '
             f'or "input_ids"; this one {found}'
         )
     _check_unicode(row)
-    match (shapes_of(row) or [()])[0]:
+    match (_shapes_of(row) or [()])[0]:
         case ("text",):
             if not isinstance(row["text"], str):
                 raise ValueError('"text" must be a string')
+            _check_text_loses_nothing(row)
             return Text("", row["text"])
         case ("input_ids",):
             return _tokens(row)
@@ -85,6 +79,21 @@ def conversation_of(row: dict[str, Any]) -> Conversation:
     return _conversation(row, _messages(row, "messages"))
 
 
+def _check_text_loses_nothing(row: dict[str, Any]) -> None:
+    """Many sets have a "text" that is made of their other columns. Any other leaves it open what to learn."""
+    for shape in _shapes_of(row)[1:]:
+        other = understand({name: value for name, value in row.items() if name != "text"})
+        if isinstance(other, Tokens):
+            is_covered = all(other.learned)
+        elif isinstance(other, Text):
+            is_covered = other.text.strip() in row["text"]
+        else:
+            replies = (message["content"] for message in other.messages if message["role"] == "assistant")
+            is_covered = all(reply.strip() in row["text"] for reply in replies)
+        if not is_covered:
+            raise ValueError(f'"text" and "{shape[-1]}" give different things to learn; rename or remove one')
+
+
 def _check_unicode(row: dict[str, Any]) -> None:
     json.dumps(row, ensure_ascii=False, default=str).encode()  # half a surrogate pair would crash the tokenizer
 
@@ -101,6 +110,7 @@ def _messages(row: dict[str, Any], name: str) -> list[Message]:
 
 
 def _message(given: dict[str, Any], takes_other_names: bool) -> Message:
+    given = with_plain_names(given, OF_A_MESSAGE)
     message = {key: value for key, value in given.items() if value is not None}
     if "from" in message:  # ShareGPT
         message["role"], message["content"], takes_other_names = message.pop("from"), message.pop("value", ""), True
@@ -143,7 +153,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tokens(row: dict[str, Any]) -> Tokens:
-    names = ("input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask")
+    names = ("input_ids", *MASKS)
     columns = {name: _structure(row, name, list) for name in names if row.get(name) not in (None, "")}
     ids = columns.get("input_ids", [])
     for name, values in columns.items():

@@ -20,6 +20,7 @@ from ...inference.generation_config import APPLIED
 from ...inference.requests import Completion, Limits, Sampling
 from ...parallel.agreement import agree, together
 from ...parallel.mesh import Mesh
+from ..data_sets.columns import OF_A_PROMPT, with_plain_names
 from ..data_sets.sources import read
 from ..job import fitting_dtypes, rope_changes
 from ..models import checked_config, fetch_weights, generation_settings, tokenizer_for
@@ -125,14 +126,24 @@ def _complete(
 
 def _read(path: str) -> Iterator[tuple[str, dict[str, Any], Any]]:
     """Each row's place, its other fields, and its prompt."""
-    for place, row in read(str(Path(path).absolute()), None):
-        names = [name for name in ("prompt", "messages") if isinstance(row, dict) and row.get(name) is not None]
-        if len(names) != 1 or not isinstance(row, dict):
-            found = "both" if names else ", ".join(map(repr, list(row)[:8])) if isinstance(row, dict) else ""
-            raise ValueError(f'{place}: a row needs "prompt" or "messages"; this one has {found or "neither"}')
-        if not isinstance(prompt := row[names[0]], list if names == ["messages"] else str | list):
-            raise ValueError(f'{place}: "{names[0]}" must be {"a list" if names == ["messages"] else "a string"}')
+    for place, given in read(str(Path(path).absolute()), may_be_document=False):
+        try:
+            row = with_plain_names(given, OF_A_PROMPT) if isinstance(given, dict) else {}
+            prompt = _prompt_in(row)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
         yield place, {name: value for name, value in row.items() if name not in ("prompt", "messages")}, prompt
+
+
+def _prompt_in(row: dict[str, Any]) -> str | list:
+    names = [name for name in ("prompt", "messages") if row.get(name) is not None]
+    names = [name for name in names if row[name] != ""] or names[:1]  # a table's empty cell
+    if len(names) != 1:
+        found = "both" if names else ", ".join(map(repr, list(row)[:8]))
+        raise ValueError(f'a row needs "prompt" or "messages"; this one has {found or "neither"}')
+    if not isinstance(prompt := row[names[0]], list if names == ["messages"] else str | list):
+        raise ValueError(f'"{names[0]}" must be {"a list" if names == ["messages"] else "a string"}')
+    return prompt
 
 
 def _rows(args: Namespace, prompter: Prompter, limits: Limits, first: int = 0) -> Iterator[_Row]:

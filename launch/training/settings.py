@@ -10,7 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from ... import configs
-from ..data_sets.sources import locate
+from ..data_sets.places import locate
 from .config_file import MOST_BYTES, parse
 
 SHIPPED = Path(configs.__file__).parent

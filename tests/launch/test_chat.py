@@ -107,11 +107,25 @@ def test_a_calls_arguments_are_learned_as_json_however_the_template_takes_them(p
     assert label(tokenizer, turns("u Time?", CALL))[1] == ['[CALL]clock{"zone": "UTC"}<end>']
 
 
-def test_tools_stand_in_the_prompt_and_a_template_that_drops_them_is_noticed():
+def test_tools_stand_in_the_prompt_and_a_template_that_drops_them_is_refused():
     found, learned = label(tokenizer := tokenizer_with(CALLS), turns("u Time?", CALL), tools=TOOLS)
     assert "Tells the time." in tokenizer.decode(found.ids) and learned == ["[CALL]clock<end>"] and found.is_whole
-    assert not label(tokenizer_with(PLAIN), turns("u Time?", "a Noon."), tools=TOOLS)[0].is_whole
-    assert not label(tokenizer_with(PLAIN), turns("u Time?", CALL, "t 12", "a Noon."))[0].is_whole
+    with pytest.raises(ValueError, match='drops "tools"'):
+        label(tokenizer_with(PLAIN), turns("u Time?", "a Noon."), tools=TOOLS)
+    with pytest.raises(ValueError, match="drops a tool call"):
+        label(tokenizer_with(PLAIN), turns("u Time?", CALL, "t 12", "a Noon."))
+    with pytest.raises(ValueError, match="drops the message of the system"):
+        label(tokenizer_with(PLAIN.replace("in messages", "in messages[1:]")), turns("s Be brief.", "u Time?", "a No."))
+
+
+def test_of_several_templates_a_row_gets_the_one_that_transformers_picks():
+    with_tools = "{{ tools[0].function.name }}" + CALLS.replace("<end>", "</s>")  # it fails without tools
+    tokenizer = tokenizer_with({"default": PLAIN, "tool_use": with_tools})
+    found, learned = label(tokenizer, chat := turns("u Time?", CALL, "t 12", "a Noon."), tools=TOOLS)
+    messages, options = understand({"messages": chat, "tools": TOOLS})
+    assert found.ids.tolist() == tokenizer.apply_chat_template(messages, **options)["input_ids"]
+    assert learned == ["[CALL]clock</s>", "Noon.</s>"]
+    assert label(tokenizer, turns("u Time?", "a Noon."))[1] == ["Noon.<end>"]
 
 
 @pytest.mark.parametrize("spaces", [False, True])

@@ -5,13 +5,15 @@ import json
 import random
 import tracemalloc
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
 
 from tp_attention.launch.data_sets.corpus import Corpus, pack
 from tp_attention.launch.data_sets.packing import ID, LEARNED, Recipe, split
-from tp_attention.launch.data_sets.sources import locate
+from tp_attention.launch.data_sets.places import locate
+from tp_attention.launch.data_sets.sources import read
 
 ALPACA = [
     {"instruction": 'Say "007",\nthen stop', "input": "", "output": "007"},
@@ -142,6 +144,13 @@ FORMS = {
     "a.tsv.gz": table(ALPACA, "\t"),
     "titled.csv": "sep=,\nMy data,,\n\n" + table(ALPACA),
     "table": table(ALPACA),
+    "turns.csv": table(
+        [{"prompt": json.dumps(row["messages"][:1]), "completion": json.dumps(row["messages"][1:])} for row in CHATS]
+    ),
+    "capitals.jsonl": lines([ALPACA[0], {name.title(): value for name, value in ALPACA[1].items()}]),
+    "fields.jsonl": lines(
+        {"Messages": [{k.title(): v for k, v in m.items()} for m in row["messages"]]} for row in CHATS
+    ),
     "cells.csv": table([{"messages": json.dumps(row["messages"])} for row in CHATS]),
 }
 
@@ -168,8 +177,84 @@ def test_folders_globs_parquet_and_saved_data_sets_do_too(packed, tmp_path):
         (tmp_path / "set[1]" / name).write_text(content)
     datasets.Dataset.from_list(ALPACA).to_parquet(tmp_path / "a.parquet")
     datasets.Dataset.from_list(CHATS).save_to_disk(tmp_path / "saved")
-    for name in ("set[1]", "set*/**/[ab].*", "a.parquet", "saved"):
+    datasets.Dataset.from_list(CHATS).with_format("torch", columns=[]).save_to_disk(
+        tmp_path / "formatted", num_shards=2
+    )
+    for name in ("set[1]", "set*/**/[ab].*", "a.parquet", "saved", "formatted"):
         assert packed(name)[0].checksum == expected, name
+
+
+@pytest.mark.parametrize("name", ["set", "set/*"])
+@pytest.mark.parametrize(("data", "content"), [("a.jsonl", lines(CHATS)), ("a.txt", "Hi")], ids=["rows", "text"])
+def test_backups_and_the_systems_files_are_skipped_by_name(name, data, content, packed, tmp_path, capsys):
+    (tmp_path / "set").mkdir()
+    for file in (data, f"{data}.bak", f"{data}~", "desktop.ini"):
+        (tmp_path / "set" / file).write_text(content)
+    assert packed(name)[0].checksum == packed(f"set/{data}.bak")[0].checksum
+    assert f"skipped {data}.bak, {data}~, desktop.ini" in capsys.readouterr().err
+
+
+def test_features_are_decoded_and_a_none_inside_json_stays(packed, learned, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    message = {"role": datasets.Value("string"), "content": datasets.Json()}
+    features = datasets.Features({"messages": datasets.List(message), "extra": datasets.Json()})
+    chat = [{"role": "user", "content": [{"type": "text", "text": "Well?"}]}, {"role": "assistant", "content": "Yes"}]
+    rows = datasets.Dataset.from_list([{"messages": chat, "extra": {"zone": None}}], features)
+    rows.to_parquet(tmp_path / "a.parquet")
+    rows.save_to_disk(tmp_path / "saved")
+    for name in ("a.parquet", "saved"):
+        assert learned(packed(name)[1]) == "Yes<|im_end|>"
+        assert [row for _, row in read(str(tmp_path / name))] == list(rows)
+
+
+OUTPUTS = ["007", "NA", "2024-01-02", "1.50"]
+CODES = [{"instruction": "Code?", "output": output} for output in OUTPUTS]
+CARD = "---\nconfigs:\n- config_name: default\n  data_files: train.csv\n  column_names: [instruction, output]\n---\n"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.csv": table(CODES)},
+        {"train.tsv": table(CODES, "\t")},
+        {"train.jsonl": lines(CODES)},
+        {"train.csv": table(CODES).partition("\n")[2], "README.md": CARD},
+    ],
+    ids=["csv", "tsv", "json", "options"],
+)
+def test_text_in_a_set_on_the_hub_stays_text(files, packed, learned, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "team" / "codes").mkdir(parents=True)
+    for name, content in files.items():
+        (tmp_path / "team" / "codes" / name).write_text(content)
+    for part, rows in {
+        "train": OUTPUTS,
+        "all": OUTPUTS,
+        "train[:25%]": OUTPUTS[:1],
+        "train[-2:-1]": OUTPUTS[2:3],
+    }.items():
+        assert learned(packed(f"team/codes:{part}")[1]).split("<|im_end|>")[:-1] == rows
+
+
+def test_offline_its_files_are_read_from_the_hubs_cache(packed, learned, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    cached, revision = tmp_path / "hub" / "datasets--team--codes", "a" * 40
+    for name, content in {"refs/main": revision, f"snapshots/{revision}/train.csv": table(CODES[:1])}.items():
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_text(content)
+    assert learned(packed("team/codes:train")[1]) == "007<|im_end|>"
+
+
+def test_a_tsv_file_keeps_quotes_and_commas_that_can_only_be_text(packed, learned):
+    assert learned(packed("a.tsv", 'prompt\tcompletion\nA\t 5", or 6"\n')[1]) == ' 5", or 6"<|im_end|>'
+    assert learned(packed("b.tsv", "text\na, b\n")[1]) == ", b<|im_end|>"
+    assert learned(packed("c.tsv", '"prompt"\t"completion"\n"A"\t" B"\n')[1]) == " B<|im_end|>"
 
 
 def test_a_name_with_a_split_goes_to_datasets(packed, tmp_path, monkeypatch):
@@ -204,11 +289,9 @@ def test_a_completion_is_joined_raw_and_tokens_are_taken_as_they_are(packed, lea
     [
         ("a.jsonl", lines([{"text": "<|im_start|>user"}] * 3 + [{"text": "a"}]), "3 texts look chat-formatted"),
         ("a.jsonl", lines([ALPACA[0] | {"output": "word " * 99}] * 2), "2 conversations or prompts are longer"),
-        ("a.jsonl", lines([row | {"tools": [{"name": "clock"}]} for row in CHATS]), "2 conversations lose some"),
         ("a.jsonl", lines([*ALPACA, {"text": " "}, {"conversations": []}]), "2 rows have nothing to learn"),
-        ("a.jsonl", lines([ALPACA[0] | {"text": "a"}]), '1 rows have "text" beside'),
-        ("a.txt", lines([{"question": "a"}] * 2), "1 files look like JSON or a table"),
-        ("a.dat", "q\ta\n1\t2\n3\t4\n", "1 files look like JSON or a table"),
+        ("a.jsonl", lines([ALPACA[0] | {"text": "Say it: 007"}]), None),
+        ("a.txt", "Roses are red, they say\nViolets, blue\nAnd so, on\n", None),
         ("a.md", '[1] A note, with "quotes".\nMore\n{"text": "a"}\n', None),
     ],
 )
@@ -254,8 +337,19 @@ def test_a_split_learns_each_token_once_after_those_that_came_before_it():
         ("a.csv", 'text\n"a\n', "line 2: not a table"),
         ("a.csv", "text\né".encode("cp1252"), "not UTF-8"),
         ("a.txt", b"a" * 99999 + b"\xff", "not UTF-8"),
+        ("a.csv", "```csv\ntext\na\n```\n", "line 1: .*Markdown fence"),
+        ("a.txt", "Hi".encode("utf-16-le"), "line 1: .*zero byte"),
+        ("a.txt", lines([{"question": "a"}] * 2), "line 1: .*has 'question'"),
+        ("a.dat", "q\ta\n1\t2\n3\t4\n", "line 2: .*has 'q', 'a'"),
+        ("a.tsv", 'instruction\toutput\na\t"A\nb\tB\nc\t5"\n', "line 2: a quote here and one 2 lines on"),
+        ("a.tsv", 'text\nfirst\n"Hello"\n', 'line 3: the quotes in "Hello"'),
+        ("a.csv", table([{"prompt": str(CHATS[0]["messages"]), "completion": "a"}]), 'line 2: "prompt" looks like'),
+        ("a.jsonl", lines([ALPACA[1] | {"Input": "other"}]), 'line 1: "input" stands twice'),
+        ("a.jsonl", '{"text": "a", "text": "b"}', 'line 1: "text" stands twice'),
+        ("a.jsonl", lines([ALPACA[0] | {"text": "a"}]), 'line 1: "text" and "output" give different things'),
+        ("a.jsonl", lines([CHATS[0] | {"tools": [{"name": "clock"}]}]), 'line 1: the chat template drops "tools"'),
     ],
-    ids=range(7),
+    ids=range(18),
 )
 def test_a_bad_file_is_refused_with_its_place(name, content, message, packed):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
