@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from transformers import GenerationConfig
 
 from ..hf.hub import TEXT_FILES, fetch
+from ..hf.loading import read_generation_config
 from ..inference.identity import difference, settings_of
 from ..parallel.group import Group
 from ..parallel.inventory import Entry, entries
@@ -94,9 +94,8 @@ def _export(checkpoint: Path, progress: dict[str, Any], settings: Settings, outp
     model = outline(settings, config, 1)
     if isinstance(known, dict) and (reason := difference(known, settings_of(model))):
         raise ValueError(f"{settings.model} is not the model that this run began with: {reason}")
-    source = fetch(settings.model, TEXT_FILES)
-    if not settings.from_scratch and (source / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(source)
+    if not settings.from_scratch:
+        model.generation_config = read_generation_config(fetch(settings.model, TEXT_FILES), settings.model_config)
     stop_at_endings(model, progress)
 
     if tag:

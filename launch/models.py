@@ -1,6 +1,7 @@
 """From the command's arguments to a config, a tokenizer, dtypes and the model."""
 
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..hf.hub import TEXT_FILES, WEIGHT_FILES, fetch
+from ..hf.hub import TEXT_FILES, fetch, fetch_with_weights, weight_files
 from ..hf.layout import heads_of
-from ..hf.loading import from_pretrained, read_config
+from ..hf.loading import from_pretrained, read_config, read_generation_config, refuse_adapter_beside
 from ..hf.published import stored_tensors
 from ..inference.generation_config import choice_settings
 from ..parallel.heads import plan_heads
@@ -35,7 +36,25 @@ def fetch_weights(model: str, adapter: str | None = None) -> None:
         from ..hf.lora import read_adapter
 
         read_adapter(adapter)
-    stored_tensors(fetch(model, WEIGHT_FILES))
+    refuse_adapter_beside(fetch(model, TEXT_FILES))
+    stored_tensors(fetch_with_weights(model))
+
+
+def files_of(model: str, adapter: str | None) -> list[Path]:
+    """Those that decide which tokens follow a prompt's. Call `fetch_weights` first."""
+    folder = fetch_with_weights(model)
+    files = [
+        *weight_files(folder),
+        folder / "config.json",
+        folder / "generation_config.json",
+        folder / "tokenizer.json",
+    ]
+    if adapter:
+        from ..hf.lora import ADAPTER_FILES
+
+        names = [*ADAPTER_FILES, "generation_config.json", "tokenizer.json"]
+        files += [fetch(adapter, names) / name for name in names]
+    return [file for file in files if file.exists()]
 
 
 def load_model(
@@ -54,9 +73,7 @@ def load_model(
 
 def generation_settings(name: str) -> dict[str, Any]:
     """The `choice_settings` that the loaded model will have."""
-    folder = fetch(name, TEXT_FILES)
-    is_there = (folder / "generation_config.json").exists()
-    return choice_settings(GenerationConfig.from_pretrained(folder) if is_there else None)
+    return choice_settings(read_generation_config(fetch(name, TEXT_FILES)))
 
 
 def model_or_shape(args: Namespace, tp: int, default: str) -> PretrainedConfig:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, LlamaConfig, PretrainedConfig, PreTrainedModel
 
-from ..hf.hub import WEIGHT_FILES, fetch
+from ..hf.hub import fetch_with_weights
 from ..hf.loading import from_pretrained, read_weights
 from ..hf.parallelize import parallelize
 from ..hf.published import as_in_memory
@@ -90,7 +90,7 @@ def _model_and_weights(
 ) -> tuple[PreTrainedModel, Mapping[str, Sliceable]]:
     if name:
         model = from_pretrained(name, mesh, dtype, model_class=AutoModelForCausalLM)
-        stored, prefix = as_in_memory(read_weights(fetch(name, WEIGHT_FILES)), model), f"{model.base_model_prefix}."
+        stored, prefix = as_in_memory(read_weights(fetch_with_weights(name)), model), f"{model.base_model_prefix}."
         return model, {start + key: tensor for key, tensor in stored.items() for start in ("", prefix)}
     torch.manual_seed(0)
     whole = AutoModelForCausalLM.from_config(_small_config(mesh.tp_size), dtype=dtype).to(mesh.device).eval()

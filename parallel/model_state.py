@@ -65,6 +65,10 @@ class ModelState:
     has_trained: bool = False
     structure: StructureCheck | None = None  # of a transformers model
     sharded_adapters: set[str] = field(default_factory=set)
+    stored_with_adapter: set[str] = field(
+        default_factory=set
+    )  # the names in the adapter's file, which may be the base's
+    original_modules: list[str] = field(default_factory=list)  # of a transformers model: their paths, in their order
     warned: set[str] = field(default_factory=set)  # what is said once
 
 

@@ -1,7 +1,6 @@
 """The model and the tokenizer that a run's settings describe."""
 
 import math
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -76,16 +75,11 @@ def save_text_files(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, 
 def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:
     if settings.lora is None:
         return model
-    from ...hf.lora import get_peft_model, peft, usual_targets
+    from ...hf.lora import check_types, get_peft_model, peft, usual_targets
 
-    for each in fields(peft.LoraConfig):  # PEFT takes any text for true
-        value = settings.lora.get(each.name, each.default)
-        if each.type in (bool, "bool") and value not in (True, False, None):
-            raise ValueError(f"lora: {each.name} must be true or false, got {value!r}")
-        if type(each.default) in (int, float) and not (type(value) in (int, float) and 0 <= value <= 2**16):
-            raise ValueError(f"lora: {each.name} must be a number from 0 to {2**16}, got {value!r}")
     defaults = {"task_type": "CAUSAL_LM", "target_modules": usual_targets(model)}
     try:
+        check_types(settings.lora)
         wrapped = get_peft_model(model, peft.LoraConfig(**defaults | settings.lora))
     except (TypeError, ValueError) as error:
         raise ValueError(f"lora: {error}") from None

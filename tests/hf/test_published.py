@@ -81,6 +81,8 @@ def text_only(mesh, family, folder):
             with pytest.raises(ValueError, match=r"images \(pixel_values\)"):
                 call(ids, pixel_values=torch.zeros(1, 3, 8, 8))
     assert model.generate(ids, token_type_ids=0 * ids, max_new_tokens=1).shape == (1, 13)
+    with pytest.raises(ValueError, match="whose vision tower this would delete"):
+        model.save_pretrained(folder)
     with pytest.warns(UserWarning, match="vision tower and multimodal projector are left out"):
         model.save_pretrained(folder / "out")
     close(AutoModelForCausalLM.from_pretrained(folder / "out")(ids).logits, reference(ids).logits, 1e-4)

@@ -4,7 +4,6 @@ import copy
 import os
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,7 +11,8 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from torch import nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers.activations import ACT2FN
 
 from ..parallel.agreement import agree, together
 from ..parallel.group import Group
@@ -24,7 +24,7 @@ from ..parallel.shards import Sharded
 from .compat import initialize
 from .families import check_config, is_listed
 from .hosted.attention import HeadNorms
-from .hub import TEXT_FILES, WEIGHT_FILES, fetch
+from .hub import TEXT_FILES, fetch, fetch_with_weights
 from .lazy import Lazy
 from .model import shard_model
 from .multimodal import ORIGIN, WRAPPERS, text_config
@@ -65,15 +65,22 @@ def from_pretrained(
     `dtype` defaults to the checkpoint's. `model_class`, such as `AutoModelForSequenceClassification`, defaults to
     the class that was saved. `revision` to `local_files_only` are transformers'. Other keywords change the config.
     """
-    get = partial(
-        fetch, name_or_folder, subfolder=subfolder or "",
-        revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only,
-    )  # fmt: skip
+    where: dict[str, Any] = {
+        "subfolder": subfolder or "",
+        "revision": revision,
+        "token": token,
+        "cache_dir": cache_dir,
+        "local_files_only": local_files_only,
+    }
+    if "transformers_weights" in config_changes:
+        raise TypeError("transformers_weights is read from config.json alone")
     with together(mesh.cp_tp):
-        config, block = _read_config(get(TEXT_FILES), config_changes)
+        folder = fetch(name_or_folder, TEXT_FILES, **where)
+        config, block = _read_config(folder, config_changes)
+        refuse_adapter_beside(folder)
         if trust_remote_code and getattr(config, "auto_map", None):
             raise ValueError(f"{name_or_folder} has code of its own, which never runs here; drop trust_remote_code")
-        folder = get(WEIGHT_FILES)
+        folder = fetch_with_weights(name_or_folder, **where)
         files = stored_tensors(folder)
         stored = plain_tensors(files, config, block)
     config.name_or_path = str(name_or_folder)
@@ -91,8 +98,7 @@ def from_pretrained(
     model = _admitted(config, mesh, dtype, sequence_parallel, model_class)
 
     prefix, stored = f"{model.base_model_prefix}.", as_in_memory(stored, model)
-    found = entries(model)
-    source = {e.stored_name: stored[key] for e in found if (key := e.stored_name.removeprefix(prefix)) in stored}
+    found, source = entries(model), _by_stored_name(model, stored)
     new = [e.name for e in found if e.name.startswith(("score.", "qa_outputs.")) and e.name not in source]
     if new:
         warnings.warn(f"the checkpoint has no {some(new)}, which starts untrained", stacklevel=2)
@@ -105,12 +111,9 @@ def from_pretrained(
         used.add("lm_head.weight")
     if unused := [name for name in stored if name not in used and not name.endswith("rotary_emb.inv_freq")]:
         warnings.warn(f"{type(model).__name__} does not use the checkpoint's {some(unused)}", stacklevel=2)
-    if (folder / "adapter_config.json").exists():
-        warnings.warn(f"the adapter in {name_or_folder} is not applied; tpa.load_adapter does that", stacklevel=2)
-    shapes = {name: tuple(tensor.get_shape()) for name, tensor in source.items()}
-    load_shares(model, [entry for entry in found if entry.name not in new], source, shapes)
-    if model.can_generate() and (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    load_shares(model, [entry for entry in found if entry.name not in new], source, shapes_of(source))
+    if model.can_generate():
+        model.generation_config = read_generation_config(folder, config_changes)
     return cast("LoadedModel", model.eval())
 
 
@@ -141,6 +144,46 @@ def read_config(folder: Path, **changes: object) -> PretrainedConfig:
     return _read_config(folder, changes)[0]
 
 
+def read_generation_config(folder: Path, config_changes: Mapping[str, object] | None = None) -> GenerationConfig:
+    """As transformers does. It reads config.json anew, since a loaded config has dropped these settings."""
+    if (path := folder / "generation_config.json").exists():
+        config = GenerationConfig.from_pretrained(folder)
+    else:
+        config = GenerationConfig.from_model_config(
+            read_json(path := folder / "config.json") | dict(config_changes or {})
+        )
+    ends = config.eos_token_id
+    if not all(isinstance(token, int | float | None) for token in (ends if isinstance(ends, list | tuple) else [ends])):
+        raise ValueError(f"{path} has eos_token_id={ends!r}, which no token would equal; write numbers without quotes")
+    return config
+
+
+def refuse_adapter_beside(folder: Path) -> None:
+    if (folder / "adapter_config.json").exists():
+        raise ValueError(
+            f"{folder} holds an adapter beside the model, and transformers would apply it. Put the adapter's files in "
+            "a folder of their own, and give that to tpa.load_adapter or --adapter if you want it"
+        )
+
+
+def load_weights(model: PreTrainedModel, folder: Path) -> None:
+    """Fill a sharded model from a folder that transformers has saved for the same architecture."""
+    source = _by_stored_name(model, as_in_memory(read_weights(folder), model))
+    load_shares(model, entries(model), source, shapes_of(source))
+
+
+def shapes_of(tensors: Mapping[str, Lazy]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.get_shape()) for name, tensor in tensors.items()}
+
+
+def _by_stored_name(model: PreTrainedModel, in_memory: dict[str, Lazy]) -> dict[str, Lazy]:
+    """Those of the tensors that the model has a place for."""
+    keys = {
+        entry.stored_name: entry.stored_name.removeprefix(f"{model.base_model_prefix}.") for entry in entries(model)
+    }
+    return {name: in_memory[key] for name, key in keys.items() if key in in_memory}
+
+
 def read_weights(folder: Path) -> dict[str, Lazy]:
     return plain_tensors(stored_tensors(folder), *_read_config(folder, {}))
 
@@ -161,6 +204,8 @@ def _read_config(folder: Path, changes: dict[str, object]) -> tuple[PretrainedCo
         raise ValueError(f"the config of {folder} is not valid: {error}") from None
     if unused:
         raise TypeError(f"{', '.join(unused)}: neither an argument of from_pretrained nor a setting of this config")
+    if isinstance(activation := getattr(config, "hidden_act", None), str) and activation not in ACT2FN:
+        raise ValueError(f"the config of {folder} has hidden_act={activation!r}, which transformers does not know")
     block = take_quantisation(config)
     check_config(config)
     if not is_listed(config):

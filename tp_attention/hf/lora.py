@@ -4,9 +4,9 @@ import copy
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 from torch import nn
@@ -27,6 +27,7 @@ from ..parallel.shards import Sharded, convert
 from .compat import Arguments, Method, override
 from .hosted.experts import Experts
 from .hub import fetch
+from .loading import shapes_of
 from .multimodal import ORIGIN
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ def get_peft_model(model: nn.Module, lora_config: peft.LoraConfig) -> peft.PeftM
         if isinstance(layer, peft.tuners.lora.LoraLayer) and isinstance(layer.base_layer, Sharded):
             _shard_factors(layer, mesh)
     state_of(model).sharded_adapters = set(wrapped.peft_config)
+    state_of(model).stored_with_adapter = set()
     override(wrapped, "save_pretrained", _save_pretrained)
     return wrapped.train(model.training)
 
@@ -69,12 +71,18 @@ def load_adapter(model: nn.Module, name_or_folder: str | os.PathLike, is_trainab
         config, file = read_adapter(name_or_folder)
     config.inference_mode = not is_trainable
     wrapped = get_peft_model(model, config)
-    stored = {_stored_name(wrapped, key): file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-    found = _adapter_entries(wrapped)
-    if unexpected := sorted(stored.keys() - {entry.stored_name for entry in found}):
-        raise ValueError(f"{name_or_folder} is an adapter for another model: this one has no {some(unexpected)}")
-    load_shares(wrapped, found, stored, {name: tuple(tensor.get_shape()) for name, tensor in stored.items()})
+    fill_adapter(wrapped, file, name_or_folder)
     return wrapped
+
+
+def fill_adapter(wrapped: peft.PeftModel, file: safe_open, origin: str | os.PathLike) -> None:
+    """As in PEFT, weights of the base model that the file holds, such as its embeddings, replace the model's."""
+    stored = {_stored_name(wrapped, key): file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    places = {entry.stored_name for entry in _renamed(wrapped, entries(wrapped))}
+    if unexpected := sorted(stored.keys() - places):
+        raise ValueError(f"{origin} is an adapter for another model: this one has no {some(unexpected)}")
+    state_of(wrapped).stored_with_adapter = set(stored)
+    load_shares(wrapped, _adapter_entries(wrapped), stored, shapes_of(stored))
 
 
 def read_adapter(name_or_folder: str | os.PathLike) -> tuple[peft.LoraConfig, safe_open]:
@@ -82,10 +90,26 @@ def read_adapter(name_or_folder: str | os.PathLike) -> tuple[peft.LoraConfig, sa
     folder = fetch(name_or_folder, ADAPTER_FILES)
     if missing := [name for name in ADAPTER_FILES if not (folder / name).exists()]:
         raise FileNotFoundError(f"{name_or_folder} is no adapter in safetensors: it has no {missing[0]}")
-    read_json(folder / ADAPTER_FILES[0])  # PEFT's errors do not name the file
-    config = peft.PeftConfig.from_pretrained(str(folder))
-    check_options(config)
+    settings = read_json(path := folder / ADAPTER_FILES[0])  # PEFT's errors name neither the file nor the setting
+    try:
+        if (kind := settings.get("peft_type")) != "LORA":
+            raise ValueError(f"only LoraConfig can be sharded, and peft_type is {kind!r}")
+        check_types(settings)
+        check_options(config := peft.PeftConfig.from_pretrained(str(folder)))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     return config, open_safetensors(folder / ADAPTER_FILES[1])
+
+
+def check_types(settings: Mapping[str, Any]) -> None:
+    """For `LoraConfig`'s arguments as a file gives them. PEFT takes any text for true."""
+    for field in dataclasses.fields(peft.LoraConfig):
+        value = settings.get(field.name, field.default)
+        if field.type in (bool, "bool") and value not in (True, False, None):
+            raise ValueError(f"{field.name} must be true or false, got {value!r}")
+        kinds = (int,) if field.name == "r" else (int, float)
+        if type(field.default) in (int, float) and not (type(value) in kinds and 0 <= value <= 2**16):
+            raise ValueError(f"{field.name} must be a number from 0 to {2**16}, got {value!r}")
 
 
 def check_options(config: peft.LoraConfig) -> None:
@@ -203,19 +227,28 @@ def _shard_factors(layer: peft.tuners.lora.LoraLayer, mesh: Mesh) -> None:
         drop_by_rank(dropout, mesh.tp)
 
 
-def _adapter_entries(wrapped: peft.PeftModel) -> list[Entry]:
+def _adapter_entries(wrapped: Any, with_embeddings: bool = False) -> list[Entry]:
     """What an adapter's file holds, under the names that it has there."""
     biases = {"all": ("bias",), "lora_only": ("base_layer.bias",)}.get(wrapped.peft_config["default"].bias, ())
+    layers = [wrapped.get_input_embeddings(), wrapped.get_output_embeddings()] if with_embeddings else []
+    embeddings = {id(x) for layer in layers if layer is not None for x in layer.parameters()}
     return [
-        dataclasses.replace(entry, stored_name=_stored_name(wrapped, entry.stored_name))
-        for entry in entries(wrapped, ties=False)
-        if re.search(r"\.(lora_[AB]|modules_to_save)\.", entry.name) or entry.name.endswith(biases)
+        entry
+        for entry in _renamed(wrapped, entries(wrapped))
+        if re.search(r"\.(lora_[AB]|modules_to_save)\.", entry.name)
+        or entry.name.endswith(biases)
+        or entry.stored_name in state_of(wrapped).stored_with_adapter
+        or id(entry.tensor) in embeddings
     ]
+
+
+def _renamed(wrapped: peft.PeftModel, found: list[Entry]) -> list[Entry]:
+    return [dataclasses.replace(entry, stored_name=_stored_name(wrapped, entry.stored_name)) for entry in found]
 
 
 def _stored_name(wrapped: peft.PeftModel, name: str) -> str:
     """An adapter for the text model of a multimodal one is stored as for that one, whose name its config has."""
-    name = re.sub(r"(\.modules_to_save)?\.default\.", ".", name)
+    name = re.sub(r"(\.modules_to_save|\.default)+\.", ".", name)
     if hasattr(getattr(wrapped, "config", None), ORIGIN):
         name = re.sub(
             r"^(base_model\.model\.)(model\.language_model|language_model\.model|model)\.",
@@ -229,7 +262,8 @@ def _save_pretrained(wrapped: peft.PeftModel, _: Method, kwargs: Arguments) -> N
     """PEFT's own would write one rank's shards, and would drop the factors of fused projections."""
     mesh, config = mesh_of(wrapped), copy.deepcopy(wrapped.peft_config["default"])
     roll_call(mesh, mesh.world, "save_pretrained")
-    gathered = whole_tensors(_adapter_entries(wrapped), mesh, access_to(wrapped).read)
+    found = _adapter_entries(wrapped, with_embeddings=kwargs.get("save_embedding_layers") is True)
+    gathered = whole_tensors(found, mesh, access_to(wrapped).read)
     state = {name: tensor.to("cpu", copy=True) for name, tensor in gathered}
     config.inference_mode = True
     with together(mesh.world):

@@ -2,11 +2,13 @@
 
 import copy
 import warnings
+from pathlib import Path
 
 import torch
 import transformers
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ..parallel.saving.files import read_json
 from .compat import Arguments
 
 WRAPPERS = ("gemma3", "mistral3")  # on text alone, they add nothing to their text model
@@ -58,6 +60,12 @@ def refuse_media(config: PretrainedConfig, kwargs: Arguments) -> None:
         kwargs.pop("token_type_ids", None)
     if given := [key for key in _MEDIA if kwargs.pop(key, None) is not None]:
         raise ValueError(f"images ({given[0]}) are not supported: only the text model of a multimodal one is loaded")
+
+
+def refuse_to_replace_whole(config: PretrainedConfig, folder: Path) -> None:
+    saved = folder / "config.json"
+    if ORIGIN in vars(config) and saved.exists() and read_json(saved).get("model_type") in WRAPPERS:
+        raise ValueError(f"{folder} holds a multimodal model, whose vision tower this would delete; use another folder")
 
 
 def say_what_is_left_out(config: PretrainedConfig) -> None:

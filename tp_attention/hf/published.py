@@ -8,23 +8,16 @@ from typing import Any
 from transformers import PretrainedConfig, PreTrainedModel
 
 from ..parallel.inventory import entries
-from ..parallel.saving.files import open_safetensors, read_json
+from ..parallel.saving.files import open_safetensors
 from .compat import conversions
+from .hub import weight_files
 from .lazy import BlockFp8, Joined, Lazy, Mxfp4, Narrowed, Stacked, Transposed
 from .multimodal import ORIGIN, text_name
-
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def stored_tensors(folder: Path) -> dict[str, Any]:
     """Every tensor of a checkpoint as a lazy slice, by name."""
-    if (folder / WEIGHTS).exists():
-        names = [WEIGHTS]
-    elif (folder / WEIGHTS_INDEX).exists():
-        names = sorted(set(read_json(folder / WEIGHTS_INDEX)["weight_map"].values()))
-    else:
-        raise FileNotFoundError(f"{folder} has no {WEIGHTS} and no {WEIGHTS_INDEX}; only safetensors are read")
-    files = [open_safetensors(folder / name) for name in names]
+    files = [open_safetensors(path) for path in weight_files(folder)]
     return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
 
 

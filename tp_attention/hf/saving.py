@@ -19,7 +19,7 @@ from ..parallel.model_state import access_to, mesh_of
 from ..parallel.saving.files import drafting, move_aside, write_safetensors
 from ..parallel.saving.whole import whole_tensors
 from .compat import Arguments, Method, as_published
-from .multimodal import ORIGIN, say_what_is_left_out
+from .multimodal import ORIGIN, refuse_to_replace_whole, say_what_is_left_out
 
 
 def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> None:
@@ -48,6 +48,7 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
 
     writes = mesh.rank == 0
     with together(mesh.world):
+        refuse_to_replace_whole(model.config, folder)
         for name, like in outline.items() if writes and given is not None else ():
             if name not in given or given[name].shape != like.shape:
                 raise ValueError(f"the state_dict given to save_pretrained lacks a whole {name}; leave it out")
