@@ -19,13 +19,15 @@ from tqdm import tqdm
 from ...inference.generation_config import APPLIED
 from ...inference.requests import Completion, Limits, Sampling
 from ...parallel.agreement import agree, together
+from ...parallel.group import Group
 from ...parallel.mesh import Mesh
+from ...parallel.saving.checksums import checksum
 from ..data_sets.columns import OF_A_PROMPT, with_plain_names
 from ..data_sets.sources import read
 from ..job import fitting_dtypes, rope_changes
-from ..models import checked_config, fetch_weights, generation_settings, tokenizer_for
+from ..models import checked_config, fetch_weights, files_of, generation_settings, tokenizer_for
 from ..ranks import Layout, choose_layout, is_first_rank, is_launched, run_on_ranks, say
-from .output_file import line_of, opened
+from .output_file import Origin, line_of, opened
 from .replica import Call, Replica, Setup
 from .texts import Prompter, StopStrings
 from .workers import Workers
@@ -79,12 +81,14 @@ def _generate(mesh: Mesh | None, args: Namespace, layout: Layout) -> int:
         except ValueError as error:
             raise ValueError(f"{longest.place}: {error}") from None
         with together(world):
+            fetch_weights(args.model, args.adapter)
+        origin = _origin(args, settings, digests, world) if args.output else None
+        with together(world):
             expected = (fields for _, fields, _ in _read(args.prompts) for _ in range(args.n))
-            done = output.resume(settings, digests, expected) if output else 0
+            done = output.resume(origin, expected) if output and origin else 0
         done, total = world.gather_objects(done)[0], max(digests) * args.n
         start, tokens = time.monotonic(), 0
         if done < total:
-            fetch_weights(args.model, args.adapter)
             setup = Setup(args.model, args.adapter, dtype, kv_dtype, None, changes)
             ranks = stack.enter_context(closing(Workers(layout, setup) if mesh is None else Replica(mesh, setup)))
             ranks.limits.requests([longest.tokens], args.max_new_tokens, 1, 0, 0, longest.place)
@@ -102,7 +106,7 @@ def _generate(mesh: Mesh | None, args: Namespace, layout: Layout) -> int:
 
 def _complete(
     ranks: Replica | Workers, args: Namespace, rows: Iterator[_Row], skipped: int, stops: StopStrings,
-    write: Callable[[bytes], None], bar: tqdm, gather: Callable[[int], list[int]],
+    write: Callable[[list[bytes]], None], bar: tqdm, gather: Callable[[int], list[int]],
 ) -> int:  # fmt: skip
     """Returns the number of new tokens. The first row has `skipped` of its lines already."""
     sampling, tokens = _sampling(args, ranks.limits), 0
@@ -118,7 +122,7 @@ def _complete(
                 completion.text = stops.text(completion.token_ids)
                 lines.append(line_of(window[number // args.n].fields, completion))
                 number, tokens = number + 1, tokens + len(completion.token_ids)
-            write(b"".join(lines))
+            write(lines)
             bar.update(len(finished))
         skipped = 0
     return tokens
@@ -187,12 +191,22 @@ def _settings(args: Namespace, sampling: Sampling) -> dict[str, Any]:
     """What decides the lines, as JSON gives it back. The layout does not."""
     settings = {name: getattr(args, name) for name in _DECIDING.split()}
     settings |= {name: getattr(sampling, name) for name in APPLIED}
-    for name in ("model", "adapter"):
-        given = getattr(args, name)
-        settings[name] = str(Path(given).resolve()) if given and Path(given).exists() else given
     return json.loads(json.dumps({f"--{name.replace('_', '-')}": value for name, value in settings.items()}))
 
 
-def _to_stdout(lines: bytes) -> None:
-    sys.stdout.buffer.write(lines)
+def _origin(args: Namespace, settings: dict[str, Any], digests: dict[int, str], world: Group) -> Origin:
+    """The ranks share the reading of the model's files."""
+    with together(world):
+        files = files_of(args.model, args.adapter)
+        own = {index: checksum(file) for index, file in enumerate(files) if index % world.size == world.rank}
+    checksums = sorted(item for each in world.gather_objects(own) for item in each.items())
+    names = {
+        flag: str(Path(given).resolve()) if given and Path(given).exists() else given
+        for flag, given in (("--model", args.model), ("--adapter", args.adapter))
+    }
+    return Origin(settings, digests, hashlib.sha256(repr(checksums).encode()).hexdigest(), files, names)
+
+
+def _to_stdout(lines: list[bytes]) -> None:
+    sys.stdout.buffer.write(b"".join(lines))
     sys.stdout.buffer.flush()

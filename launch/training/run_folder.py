@@ -12,7 +12,7 @@ from ...parallel.saving.files import move_aside, replacing
 from ...parallel.saving.manifest import MANIFEST, SHARDS, manifests, read_manifest, release, sweep
 from ...zero.checkpoint import LAYOUT_FILE, is_unfinished, latest_tag, read_layout
 from ...zero.stored import StoredEngine
-from ..lock import lock
+from ..lock import locked
 from ..ranks import say
 
 _ORIGIN = ".tp-attention-run"  # in final/: which run wrote it
@@ -27,8 +27,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with (self.path / ".lock").open("a") as file:
-            lock(file, f"in {self.path}")
+        with (self.path / ".lock").open("a") as file, locked(file, f"in {self.path}"):
             yield
 
     def progress(self) -> dict[str, Any] | None:

@@ -98,6 +98,30 @@ def test_a_file_of_the_users_is_never_written_to(generate, tmp_path, content):
     assert "is no completion" in generate([{"prompt": "a"}]).err and (tmp_path / "out.jsonl").read_bytes() == content
 
 
+def test_a_table_of_one_column_or_with_messages_is_read(generate):
+    expected = generate([{"prompt": "007"}, {"messages": CHAT}], output=False).out
+    assert generate(b"Prompt\n007\n", name="a.csv", output=False).out == expected.splitlines(True)[0]
+    cell = json.dumps(CHAT).replace('"', '""')
+    assert generate(f'prompt,messages\n007,\n,"{cell}"\n'.encode(), name="b.csv", output=False).out == expected
+
+
+def test_no_line_is_kept_that_is_not_known_to_answer_its_prompt_from_this_model(generate, offline_folder, tmp_path):
+    rows, path = [{"prompt": word} for word in ("One", "Two, then", "3")], tmp_path / "out.jsonl"
+    model = ["--model", shutil.copytree(offline_folder, tmp_path / "model")]
+    assert generate(rows, "--temperature", 1).status == 0
+    model += ["--temperature", 1]
+    assert generate(rows, *model, "--json").json["kept_lines"] == 3  # a model may move
+    whole, weights = path.read_bytes(), tmp_path / "model" / "model.safetensors"
+
+    path.write_bytes(b"".join(whole.splitlines(True)[::2]))
+    assert "line 2 of" in generate(rows, *model).err
+    path.write_bytes(whole)
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\0\0\x80\x3f")
+    assert "written by another model" in generate(rows, *model).err
+    (tmp_path / ".out.jsonl.tp-attention").unlink()
+    assert "is missing" in generate(rows, *model).err and path.read_bytes() == whole
+
+
 def without_loading():
     prompt_file.fetch_weights = None
 
@@ -138,12 +162,11 @@ def test_the_models_generation_config_gives_one_text_on_every_route(generate, of
         )
         return line["token_ids"]
 
-    assert generate(ROWS, *model).status == 0
+    transformers.GenerationConfig(do_sample=True, repetition_penalty=3.0, top_k=20, min_p=0.1).save_pretrained(folder)
+    assert generate(ROWS, *model, "--repetition-penalty", 1).status == 0
     record = json.loads((path := tmp_path / ".out.jsonl.tp-attention").read_text())
     del record["settings"]["--repetition-penalty"]  # as in a record of a run that applied none
     path.write_text(json.dumps(record))
-
-    transformers.GenerationConfig(do_sample=True, repetition_penalty=3.0, top_k=20, min_p=0.1).save_pretrained(folder)
     assert "its --repetition-penalty was 1.0, not 3.0" in generate(ROWS, *model).err
     assert generate(ROWS, *model, "--repetition-penalty", 1, "--json").json["kept_lines"] == 3
     penalised = both()

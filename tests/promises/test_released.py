@@ -112,6 +112,22 @@ def test_a_cache_that_the_command_saved_answers_with_the_same_fields_and_tokens(
     assert ours["reused_tokens"] > 16
 
 
+def test_an_output_file_goes_on_unless_the_model_is_newer_than_its_record(release, offline_folder, tmp_path):
+    if release.name.startswith(RELEASES[0]):
+        pytest.skip("this release had no --prompts")
+    model, output = shutil.copytree(offline_folder, tmp_path / "model"), tmp_path / "out.jsonl"
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "id": 1}\n{"prompt": "b"}\n')
+    argv = ["generate", "--model", model, "--prompts", tmp_path / "in.jsonl", "--output", output, "--json"]
+    old(release, "-m", "tp_attention", *argv, "--max-new-tokens", 4)
+    whole, weights = output.read_bytes(), model / "model.safetensors"
+    output.write_bytes(whole[:-9])
+    weights.touch()
+    assert "before its files changed" in command(*argv, "--max-new-tokens", 4).err
+    shutil.copystat(offline_folder / weights.name, weights)
+    for kept in (1, 2):
+        assert command(*argv, "--max-new-tokens", 4).json["kept_lines"] == kept and output.read_bytes() == whole
+
+
 def test_its_manuals_programs_run(release, folder, tmp_path):
     pages = [release / "README.md", *release.glob("docs/*.md")]
     programs = ["\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)) for page in pages]
