@@ -48,9 +48,6 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
     Footprint(config, layout.tp, dtype, dtype).check_fits(layout)
     if settings.lora is not None:
         outline(settings, config, layout.tp)
-    if settings.deepspeed:
-        deepspeed_config(settings, layout.dp, config.hidden_size, say)
-        settings.learning_rate = learning_rate(settings)
     tokenizer = tokenizer_for(settings)
     if len(tokenizer) > config.vocab_size + 1:  # Gemma 3's has one token for images that its text models lack
         raise ValueError(
@@ -58,6 +55,9 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
         )
     packed = corpora(settings, tokenizer, config.vocab_size)
     settings.fit_to(len(packed[0]))
+    if settings.deepspeed:
+        deepspeed_config(settings, layout.dp, config.hidden_size)
+        settings.learning_rate = learning_rate(settings)
     if not settings.from_scratch:
         fetch_weights(settings.model)
     return [corpus.path for corpus in packed]

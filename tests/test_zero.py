@@ -203,6 +203,9 @@ def by_hand(mesh, path):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     model = tpa.parallelize(build((6, 1)), mesh)
     tpa.mark_for_deepspeed(model)
+    with pytest.raises(ValueError, match="Adafactor works on whole tensors"):
+        factored = torch.optim.Adafactor(model.parameters())
+        deepspeed.initialize(model=model, optimizer=factored, mpu=tpa.DeepSpeedMPU(mesh), config=str(path))
     engine = deepspeed.initialize(model=model, optimizer=adam(model), mpu=tpa.DeepSpeedMPU(mesh), config=str(path))[0]
     model, args = (
         tpa.parallelize(build((6, 1)), mesh),
@@ -229,7 +232,7 @@ def test_the_mpu_and_the_marks_work_by_hand_and_deepspeeds_own_arguments_pass_th
     [
         ({"tensor_parallel": {"autotp_size": 2}}, "autotp_size"),
         ({"sequence_parallel_size": 2}, "sequence_parallel_size"),
-        ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}, "zero_hpz_partition_size"),
+        ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": "2"}}, "zero_hpz_partition_size"),
         ({"optimizer": {"type": "Lamb"}}, "Lamb .*works on whole tensors"),
         ({"torch_autocast": {"enabled": True, "dtype": "float16"}}, "torch_autocast.dtype"),
         ({"gradient_clipping": "auto"}, '"auto" for gradient_clipping'),

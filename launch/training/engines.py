@@ -96,7 +96,8 @@ class DeepSpeedEngine:
         return None if self.model.fp16_enabled() else math.nan, learning_rate
 
     def save(self, folder: Path, progress: dict[str, Any]) -> None:
-        self.model.save_checkpoint(folder, f"step-{progress['step']}", {"progress": progress})
+        tag, is_adapter = f"step-{progress['step']}", hasattr(self.model.module, "peft_config")
+        self.model.save_checkpoint(folder, tag, {"progress": progress}, exclude_frozen_parameters=is_adapter)
 
     def load(self, folder: Path) -> None:
         with _own_settings(self.optimizer):

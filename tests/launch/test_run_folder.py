@@ -263,6 +263,6 @@ def test_the_deepspeed_files_learning_rate_counts_and_auto_needs_no_warm_up(sche
     (tmp_path / "ds.json").write_text(json.dumps(config))
     training += ["deepspeed=ds.json", "warmup_steps=0"]
     outcome = command(*training, f"output={tmp_path / 'both'}")
-    assert outcome.json["learning_rate"] == 0.01 and "sets optimizer.params.lr to 0.003; using 0.01" in outcome.err
+    assert outcome.status == 1 and "sets optimizer.params.lr to 0.003" in outcome.err
     training[1].write_text(training[1].read_text().replace("learning_rate", "# learning_rate"))
     assert command(*training).json and [row["learning_rate"] for row in metrics(tmp_path / "out")] == [3e-3] * 2

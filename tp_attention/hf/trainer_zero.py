@@ -5,6 +5,7 @@ Trainer's loop then runs as on one device, and the engine stands behind its back
 
 import copy
 import os
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,18 @@ from torch import Tensor
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from ..parallel.mesh import Mesh
-from ..zero.config import read_config, setting
+from ..zero.config import SCHEDULES, put, read_config, setting
 from ..zero.engine import initialize_deepspeed
 from .compat import without_zero_init
+
+_ARGUMENTS = {
+    "learning_rate": "optimizer.params.lr",
+    "weight_decay": "optimizer.params.weight_decay",
+    "adam_beta1": "optimizer.params.betas",
+    "adam_beta2": "optimizer.params.betas",
+    "adam_epsilon": "optimizer.params.eps",
+    "warmup_steps": "scheduler.params.warmup_num_steps",
+}
 
 
 def take_config(args: transformers.TrainingArguments) -> dict[str, Any] | None:
@@ -78,7 +88,10 @@ class Zero(torch.optim.Optimizer):
         pass
 
     def save(self, folder: str | Path, step: int, extra: object) -> None:
-        self.engine.save_checkpoint(folder, f"global_step{step}", {"extra": extra})
+        is_adapter = hasattr(self.engine.module, "peft_config")
+        self.engine.save_checkpoint(
+            folder, f"global_step{step}", {"extra": extra}, exclude_frozen_parameters=is_adapter
+        )
 
     def load(self, folder: str | Path, weights_only: bool = False) -> Any:
         if not Path(folder, "latest").exists():
@@ -109,7 +122,7 @@ def _filled(config: dict[str, Any], trainer: transformers.Trainer, mesh: Mesh, s
     """With each "auto" as transformers fills it in, if a TP group is one device."""
     args = trainer.args
     with without_zero_init():
-        filled = HfTrainerDeepSpeedConfig(copy.deepcopy(config))
+        filled = HfTrainerDeepSpeedConfig(_with_arguments(config, args))
     filled.trainer_config_process(_ByReplica(args, mesh.dp_size))
     filled.trainer_config_finalize(args, trainer.model, steps)
     defaults = {
@@ -122,6 +135,22 @@ def _filled(config: dict[str, Any], trainer: transformers.Trainer, mesh: Mesh, s
         if getattr(args, precision) and setting(config, f"{precision}.enabled") is None:
             filled.config[precision] = filled.config.get(precision, {}) | {"enabled": True}
     return defaults | filled.config | {"steps_per_print": float("inf")}
+
+
+def _with_arguments(config: dict[str, Any], args: transformers.TrainingArguments) -> dict[str, Any]:
+    """A copy in which no argument that the user has changed goes unheard. transformers refuses those that differ."""
+    config = copy.deepcopy(config)
+    kind, wanted = setting(config, "scheduler.type"), args.lr_scheduler_type.value
+    defaults = {field.name: field.default for field in fields(args)}
+    paths = [path for name, path in _ARGUMENTS.items() if getattr(args, name) != defaults[name]]
+    if kind in ("WarmupLR", "WarmupDecayLR") and args.learning_rate != defaults["learning_rate"]:
+        paths.append("scheduler.params.warmup_max_lr")
+    for path in paths:
+        if path.partition(".")[0] in config and setting(config, path) is None:
+            put(config, path, "auto")
+    if kind and wanted != defaults["lr_scheduler_type"] and SCHEDULES.get(kind) != wanted.removesuffix("_with_warmup"):
+        raise ValueError(f"lr_scheduler_type is {wanted}, and DeepSpeed's config has the scheduler {kind}; remove one")
+    return config
 
 
 class _ByReplica:

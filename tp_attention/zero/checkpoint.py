@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +13,11 @@ from ..parallel.agreement import roll_call, together
 from ..parallel.guards.unsavable import writing_shards
 from ..parallel.inventory import entries
 from ..parallel.mesh import Mesh
-from ..parallel.model_state import Access, access_to, mesh_of
+from ..parallel.model_state import access_to
 from ..parallel.randomness import generators
 from ..parallel.saving.checksums import check_files, checksum, read_versioned, write_manifest
 from ..parallel.saving.files import DRAFT, drafting, replacing, write_pickle
-from ..parallel.saving.whole import whole_tensors
+from ..parallel.saving.whole import some, whole_tensors
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -28,20 +28,6 @@ _POINTER = """raise SystemExit(
     "`tp-attention export RUN_FOLDER OUTPUT_FOLDER`. Otherwise load this checkpoint and call model.save_pretrained."
 )
 """
-
-
-@cache
-def adapt_saving(kind: Any) -> None:
-    """Teach the class of DeepSpeed's engines about shards, since users may build an engine without us."""
-    save_16bit_model = kind.save_16bit_model
-
-    def save_whole(engine: "DeepSpeedEngine", *args: Any, **kwargs: Any) -> bool:
-        if type(access_to(engine)) is Access:  # not a model of ours
-            return save_16bit_model(engine, *args, **kwargs)
-        return save_whole_weights(engine, mesh_of(engine), *args, **kwargs)
-
-    kind.save_16bit_model = save_whole
-    kind.save_checkpoint = writing_shards()(kind.save_checkpoint)  # each TP rank has files of its own
 
 
 def save(
@@ -59,14 +45,16 @@ def save(
     own = {kind: generator.get_state().numpy().tobytes().hex() for kind, generator in generators(mesh.device).items()}
     manifest: dict[str, object] = {"version": VERSION, "layout": _layout(engine, mesh)}
     manifest["random"] = mesh.world.gather_objects(own)[:: mesh.tp_size]
+    manifest["frozen"] = not exclude_frozen_parameters
     leads = engine.local_rank == 0 if engine.use_node_local_storage() else mesh.rank == 0
     in_background = engine.checkpoint_engine.is_decoupled()  # then only DeepSpeed knows when it has finished
 
-    with _diverted(engine, mesh) as drafts:
+    with _diverted(engine, mesh, _frozen_names(engine) if exclude_frozen_parameters else set()) as drafts:
         arguments = (client_state or {}, save_latest and in_background, exclude_frozen_parameters)
         with together(mesh.world):
             Path(save_dir, tag).mkdir(parents=True, exist_ok=True)
-        type(engine).save_checkpoint(engine, str(save_dir), tag, *arguments)
+        with writing_shards():  # each TP rank has files of its own
+            type(engine).save_checkpoint(engine, str(save_dir), tag, *arguments)
         with together(mesh.world):
             checksums = drafts.checksums()
         manifest["checksums"] = {k: v for each in mesh.world.gather_objects(checksums) for k, v in each.items()}
@@ -104,6 +92,8 @@ def load(
             check_files(folder, {k: v for k, v in files if engine.local_rank == 0 and (folder / k).exists()})
         else:
             check_files(folder, dict(files[mesh.rank :: mesh.size]))
+    if not saved.get("frozen", True) and not args:
+        kwargs.setdefault("custom_load_fn", partial(_load_trained, _frozen_names(engine)))
     result = type(engine).load_checkpoint(engine, str(load_dir), tag, *args, **kwargs)
     if saved and not kwargs.get("load_module_only"):
         for kind, generator in generators(mesh.device).items():
@@ -155,11 +145,14 @@ def is_unfinished(folder: Path) -> bool:
 class _Drafts:
     """Takes DeepSpeed's writes. It keeps a failure for later, since the other ranks are on their way to a barrier."""
 
-    def __init__(self) -> None:
+    def __init__(self, left_out: set[str]) -> None:
+        self.left_out = left_out  # DeepSpeed would keep a frozen weight under the second of two tied names
         self.paths: dict[Path, Path] = {}
         self.failure: OSError | None = None
 
-    def write(self, state_dict: object, path: str) -> None:
+    def write(self, state_dict: dict[str, Any], path: str) -> None:
+        for name in self.left_out & (state_dict.get("module") or {}).keys():
+            del state_dict["module"][name]
         draft = self.paths[Path(path)] = Path(path + DRAFT)
         try:
             write_pickle(state_dict, draft)
@@ -173,9 +166,9 @@ class _Drafts:
 
 
 @contextmanager
-def _diverted(engine: "DeepSpeedEngine", mesh: Mesh) -> Iterator[_Drafts]:
+def _diverted(engine: "DeepSpeedEngine", mesh: Mesh, left_out: set[str]) -> Iterator[_Drafts]:
     """The files take their names only if the body ends normally. DeepSpeed's optional writers are left alone."""
-    drafts, writer = _Drafts(), engine.checkpoint_engine
+    drafts, writer = _Drafts(left_out), engine.checkpoint_engine
     if type(writer).__name__ == "TorchCheckpointEngine":
         writer.save = drafts.write
     try:
@@ -187,6 +180,17 @@ def _diverted(engine: "DeepSpeedEngine", mesh: Mesh) -> Iterator[_Drafts]:
         vars(writer).pop("save", None)
         for draft in drafts.paths.values():
             draft.unlink(missing_ok=True)
+
+
+def _frozen_names(engine: "DeepSpeedEngine") -> set[str]:
+    return {name for name, x in engine.module.named_parameters(remove_duplicate=False) if not x.requires_grad}
+
+
+def _load_trained(frozen: set[str], src: dict[str, Any], dst: torch.nn.Module) -> None:
+    """A strict load of a checkpoint without the `frozen` parameters. DeepSpeed passes `src` and `dst` by name."""
+    missing, unexpected = dst.load_state_dict(src, strict=False)
+    if differing := [*unexpected, *(name for name in missing if name not in frozen)]:
+        raise ValueError(f"this is another model's checkpoint: only one of the two has {some(differing)}")
 
 
 def _leave_scripts(engine: "DeepSpeedEngine", mesh: Mesh, folder: Path) -> None:

@@ -25,6 +25,7 @@ _CONFLICTS = {
 }
 
 # For ZeRO's sizes, DeepSpeed reads "auto" as its default. For these it crashes, or trains otherwise than was meant.
+SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}  # after the warm-up
 _NEED_VALUES = ("train_", "gradient_", "optimizer.", "scheduler.", "bf16.", "bfloat16.", "fp16.", "amp.")
 
 
@@ -56,7 +57,8 @@ def setting(settings: dict[str, Any], path: str) -> Any:
 def check_config(settings: dict[str, Any]) -> None:
     """Refuse what DeepSpeed would compute wrongly on shards."""
     for path, most in _CONFLICTS.items():
-        if isinstance(value := setting(settings, path), int) and value > most:
+        value = setting(settings, path)
+        if (isinstance(value, int) or str(value).isdigit()) and int(value) > most:  # DeepSpeed takes "2" for 2
             raise ValueError(f"DeepSpeed's {path}={value} does not work on a sharded model; remove that setting")
     if setting(settings, "zero_optimization.zenflow") is not None:
         raise ValueError("ZenFlow picks columns within each shard; remove zero_optimization.zenflow")

@@ -2,21 +2,16 @@
 
 import os
 from argparse import Namespace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from ..optional import require
-from ..parallel.guards.weights import check_weights
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import mesh_of, state_of
-from .checkpoint import load, save
 from .config import check_config, read_config
-from .corrections import correct
-from .marks import DeepSpeedMPU, ZeroAccess, mark_for_deepspeed
-from .optimizers import checked_argument
+from .marks import DeepSpeedMPU, mark_for_deepspeed
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -52,9 +47,6 @@ def initialize_deepspeed(
             settings = settings | {"train_batch_size": rows * mesh.cp_size}
             if from_args and not config:  # it takes its config from one place only
                 args, from_args = Namespace(**vars(args) | {"deepspeed_config": None}), None
-    if kwargs.get("optimizer") is not None:
-        kwargs["optimizer"] = checked_argument(kwargs["optimizer"])
-    check_weights(model.modules())  # ZeRO-3 would hide them from the first pass
 
     if not dist.is_initialized():  # one plain process: DeepSpeed would go looking for MPI
         dist.init_process_group(
@@ -64,13 +56,6 @@ def initialize_deepspeed(
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to compile, and only inference uses it
     mark_for_deepspeed(model)
     state_of(model).mesh = mesh
-    results = deepspeed.initialize(
+    return deepspeed.initialize(
         args=args, model=model, mpu=DeepSpeedMPU(mesh), config=settings if config or not from_args else None, **kwargs
     )
-    engine = results[0]
-    correct(engine)
-    state_of(model).engine_access = ZeroAccess(engine.optimizer)
-    engine.save_checkpoint = partial(save, engine, mesh)
-    engine.load_checkpoint = partial(load, engine, mesh)
-    engine._copy_recovery_script = lambda _: None  # `save` does it, where all ranks hear of a failure
-    return results

@@ -13,7 +13,7 @@ from ..parallel.inventory import entries
 from ..parallel.mesh import Mesh
 from ..parallel.model_state import Access, state_of
 from ..parallel.replicas import sums_gradients
-from .checkpoint import adapt_saving
+from .adoption import adopt_engines
 
 
 @dataclass
@@ -62,7 +62,7 @@ def mark_for_deepspeed(model: nn.Module) -> None:
         if isinstance(module, Block) and module.runs_in_pieces:  # gather once, whatever a replica's length is
             deepspeed.utils.set_z3_leaf_module(module, True)
     state_of(model).engine_access = ZeroAccess()
-    adapt_saving(deepspeed.DeepSpeedEngine)
+    adopt_engines(deepspeed.DeepSpeedEngine)
 
 
 def _mark_gradient(parameter: Any) -> None:
