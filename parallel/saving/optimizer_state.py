@@ -1,5 +1,6 @@
 """An optimizer's state by parameter name, so that it moves between layouts with the weights."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,10 @@ def describe_optimizer(
 ) -> dict[str, Any]:
     """Add its tensors to `pieces`, and return the rest. Its "numbers" are only those that this rank has."""
     groups = [
-        {key: value.item() if isinstance(value, Tensor) else value for key, value in group.items()} | {"params": names}
+        {key: _as_json(key, value) for key, value in group.items() if key != "params"} | {"params": names}
         for group, names in zip(optimizer.param_groups, _group_names(optimizer, found), strict=True)
     ]
-    numbers, dealers = {}, _dealers(optimizer)
+    numbers, dealers = {}, dealers_in(optimizer)
     _check_state_shows(optimizer)
     for entry in found:
         is_whole = entry.tensor in dealers or _is_uncut(entry)
@@ -44,7 +45,7 @@ def pieces_to_read(
     optimizer: Optimizer, stored: dict[str, TensorStorageMetadata], found: dict[str, Entry], mesh: Mesh
 ) -> dict[str, Piece]:
     """Room for what this rank keeps of the optimizer's `stored` tensors."""
-    pieces, dealers = {}, _dealers(optimizer)
+    pieces, dealers = {}, dealers_in(optimizer)
     for key, tensor in stored.items():
         if not key.startswith("optimizer/"):
             continue
@@ -79,7 +80,7 @@ def restore_optimizer(
     optimizer: Optimizer, saved: dict[str, Any], found: dict[str, Entry], pieces: dict[str, Piece]
 ) -> None:
     by_name: dict[str | None, dict[str, object]] = {}
-    dealers = _dealers(optimizer)
+    dealers = dealers_in(optimizer)
     for key, value in (saved["numbers"] | {key: piece.tensor for key, piece in pieces.items()}).items():
         if not key.startswith("optimizer/"):
             continue
@@ -97,7 +98,7 @@ def restore_optimizer(
         state |= {i: by_name[name] for i, name in zip(group["params"], names, strict=True) if name in by_name}
         # How the step is computed belongs to this run's device, not to the saved one's.
         kept = stored.keys() - {"params", "param_names", "fused", "foreach", "capturable"}
-        group.update({key: tuple(stored[key]) if isinstance(stored[key], list) else stored[key] for key in kept})
+        group.update({key: _like(group.get(key), stored[key]) for key in kept})
     _load_in_place(optimizer, {"state": state, "param_groups": groups})
 
 
@@ -111,6 +112,30 @@ def _load_in_place(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     for group, new in zip(groups, optimizer.param_groups, strict=True):
         group.update(new)
     optimizer.state, optimizer.param_groups = state, groups
+
+
+def _as_json(key: str, value: object) -> Any:
+    """A setting of a parameter group. Tensors and numpy's numbers may stand anywhere in it."""
+
+    def plain(x: Any) -> object:
+        if not hasattr(x, "tolist"):
+            raise ValueError(
+                f"the optimizer's setting {key!r} has a {type(x).__name__}, which a checkpoint cannot hold"
+            )
+        return x.tolist()
+
+    return json.loads(json.dumps(value, default=plain))
+
+
+def _like(current: object, stored: Any) -> object:
+    """A stored setting, with tensors where the optimizer has them now."""
+    if isinstance(current, Tensor):
+        return torch.as_tensor(stored, dtype=current.dtype, device=current.device)
+    if not isinstance(stored, list | tuple):
+        return stored
+    if isinstance(current, list | tuple) and len(current) == len(stored):
+        return tuple(map(_like, current, stored))
+    return tuple(stored)
 
 
 def _group_names(optimizer: Optimizer, found: list[Entry]) -> list[list[str | None]]:
@@ -128,7 +153,7 @@ def _class_name(optimizer: Optimizer) -> str:
     return optimizer.wrapped_name if isinstance(optimizer, WholeTensorOptimizer) else type(optimizer).__name__
 
 
-def _dealers(optimizer: Optimizer) -> dict[Tensor, WholeTensorOptimizer]:
+def dealers_in(optimizer: Optimizer) -> dict[Tensor, WholeTensorOptimizer]:
     """For each parameter whose state is whole and on one rank, the optimizer that has dealt it out."""
     dealers = (each for each in optimizers_in(optimizer) if isinstance(each, WholeTensorOptimizer))
     return {parameter: dealer for dealer in dealers for parameter in parameters_of(dealer)}

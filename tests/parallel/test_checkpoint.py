@@ -191,6 +191,21 @@ def test_an_optimizer_that_does_not_fit_is_refused(tmp_path):
         tpa.load_checkpoint(tmp_path, model, adam(model.model.layers))
 
 
+def test_tensors_among_an_optimizers_settings_come_back_as_tensors(tmp_path):
+    def with_tensors(model, *values):
+        rate, *betas = map(torch.tensor, values)
+        return torch.optim.Adam(model.parameters(), rate, tuple(betas))
+
+    model = start(tpa.Mesh())[0]
+    optimizer = with_tensors(model, 1e-2, 0.8, 0.9)
+    fit(model, optimizer, range(1), tpa.Mesh())
+    tpa.save_checkpoint(tmp_path, model, optimizer)
+    expected = fit(model, optimizer, range(1, 3), tpa.Mesh())
+    tpa.load_checkpoint(tmp_path, model, optimizer := with_tensors(model, 1.0, 0.1, 0.1))
+    assert all(map(torch.is_tensor, optimizer.param_groups[0]["betas"]))
+    assert torch.equal(fit(model, optimizer, range(1, 3), tpa.Mesh()), expected)
+
+
 def only_on_rank_zero(mesh, folder):
     model, mesh.timeout = start(mesh)[0].module, 0.2
     if mesh.rank == 0:

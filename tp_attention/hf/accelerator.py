@@ -19,6 +19,7 @@ from ..parallel.optimizers.copies import parameters_of
 from ..parallel.randomness import share_rng
 from ..parallel.saving.checkpoint import load_checkpoint, save_checkpoint
 from ..parallel.saving.whole import full_state_dict
+from .streams import stream_of, with_counted_stream
 
 if TYPE_CHECKING:
     import accelerate
@@ -80,6 +81,9 @@ class Accelerator(accelerate.Accelerator):
     def _ddp_options(self) -> dict[str, Any]:
         return self.ddp_handler.to_kwargs() if self.ddp_handler else {}
 
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().prepare_data_loader(with_counted_stream(data_loader), *args, **kwargs)
+
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if not getattr(scheduler, "_is_accelerate_prepared", False):
             own = [each for each in self._optimizers if each.optimizer is getattr(scheduler, "optimizer", None)]
@@ -100,6 +104,9 @@ class Accelerator(accelerate.Accelerator):
         )
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        loader = self.gradient_state.active_dataloader
+        if (stream := stream_of(loader)) is not None and loader.end_of_dataloader and not loader._drop_last:
+            loader.remainder = stream.rows % (loader.batch_sampler.batch_size * self.mesh.dp_size)
         is_objects = use_gather_object or not all(isinstance(x, Tensor) for x in tree_leaves(input_data))
         if is_objects and self.mesh.cp_tp.rank > 0:
             input_data, use_gather_object = [], True  # the replica's first rank speaks for it

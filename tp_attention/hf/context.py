@@ -43,9 +43,12 @@ def run_own_tokens(
 ) -> BaseModelOutputWithPast:  # fmt: skip
     batch, key = kwargs[BATCH].part(state.mesh.cp), token_key(kwargs)
     cut, tokens = batch.cut, kwargs[key]
-    if key == "input_ids":
-        check_ids(key, tokens, decoder.get_input_embeddings().num_embeddings)
+    embedding = decoder.get_input_embeddings()
     have_averaged(decoder, state)
+    if key == "input_ids":
+        check_ids(key, tokens, embedding.num_embeddings)
+    if key == "input_ids" and _has_output_hook(embedding):
+        kwargs, key, tokens = kwargs | {key: None}, "inputs_embeds", embedding(tokens)
     with rank_rng(cut.group, tokens) if decoder.training else nullcontext():  # tokens must not drop alike
         out = run(kwargs | {BATCH: batch, key: cut.split(tokens)})
     if gathers:
@@ -56,3 +59,9 @@ def run_own_tokens(
         by_row = (x.view(len(tokens), -1, x.shape[-1]) for x in out.router_logits)
         out.router_logits = tuple(cut.gather(x).flatten(0, 1) for x in by_row)
     return out
+
+
+def _has_output_hook(embedding: nn.Module) -> bool:
+    """Such a hook needs whole rows: NEFTune's scales its noise by their length. FSDP2's and ZeRO's do not."""
+    hooks = (hook for part in embedding.modules() for hook in part._forward_hooks.values())
+    return any(not getattr(hook, "__module__", "").startswith(("deepspeed.", "torch.")) for hook in hooks)

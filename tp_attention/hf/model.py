@@ -37,6 +37,7 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
     settings = {f"config.{key}": value for key, value in config.to_dict().items() if key != "_name_or_path"}
     agree(mesh.cp_tp, "the model's set-up", settings | {"dtype": model.dtype, "sequence_parallel": sequence_parallel})
 
+    original_modules = [path for path, _ in model.named_modules()]
     family, embedding = FAMILIES.get(config.model_type), decoder.get_input_embeddings()
     replaced = {type(block) for layer in decoder.layers for _, block, _ in blocks_of(layer)} if family else set()
     _tune(decoder, family, mesh) if family else _host(decoder, mesh)
@@ -56,7 +57,7 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
 
     scaled = embedding._buffers.pop("embed_scale", None) is not None
     convert(embedding, ScaledEmbedding if scaled else VocabParallelEmbedding).shard(mesh)
-    state = ModelState(mesh, sequence_parallel=sequence_parallel)
+    state = ModelState(mesh, sequence_parallel=sequence_parallel, original_modules=original_modules)
     state.structure = Structure(decoder, mesh, replaced)
     attach_state(model, state)
     attach_state(decoder, state)

@@ -1,18 +1,21 @@
 """transformers' `Trainer` for a sharded model."""
 
+import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 from transformers.trainer_utils import seed_worker
 
 from ..parallel.agreement import together
 from ..parallel.guards.steps import admit
+from ..parallel.inventory import entries
 from ..parallel.model_state import mesh_of
 from ..parallel.optimizers.trial import why_not_elementwise
 from ..parallel.optimizers.whole import whole_tensor_optimizer
@@ -23,6 +26,8 @@ from ..parallel.saving.whole import full_state_dict
 from ..parallel.shards import convert
 from .accelerator import Accelerator
 from .call import loss_alone
+from .streams import stream_of
+from .trainer_resume import check_place, is_transformers_own, load_own_optimizer, load_own_weights, share_random_state
 from .trainer_zero import EngineSchedule, Zero, take_config
 
 
@@ -47,6 +52,8 @@ class _TrainersAccelerator(Accelerator):
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(data_loader.worker_init_fn, "func", None) is seed_worker:  # random collators must agree
             data_loader.worker_init_fn = partial(data_loader.worker_init_fn, rank=self.mesh.dp_rank)
+        elif isinstance(data_loader.dataset, IterableDataset):  # for evaluation, which must count the stream's rows
+            data_loader.num_workers = min(data_loader.num_workers, 1)
         return super().prepare_data_loader(data_loader, *args, **kwargs)
 
     def _ddp_options(self) -> dict[str, Any]:
@@ -109,6 +116,8 @@ class Trainer(transformers.Trainer):
         return arguments if self.zero_config is None else arguments | {"mixed_precision": "no"}  # the engine casts
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> tuple:
+        if resume_from_checkpoint is not None:
+            check_place(self, train_dataloader, Path(resume_from_checkpoint), self.mesh)
         if self.zero_config is None:
             return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         if self._created_lr_scheduler:
@@ -132,6 +141,24 @@ class Trainer(transformers.Trainer):
         reads_logits = type(self).compute_loss is not transformers.Trainer.compute_loss  # for all that we know
         with loss_alone() if prediction_loss_only and not reads_logits else nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        stream = stream_of(dataloader)
+        return output if stream is None else output._replace(num_samples=stream.rows)
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """Trainer adds up what all ranks report, so each reports its share of what the whole model does."""
+        tokens = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
+        if tokens is None or not hasattr(self.model, "num_parameters"):
+            return 0
+        return 6 * tokens.numel() * self._multiplied_weights // self.mesh.cp_tp.size
+
+    @cached_property
+    def _multiplied_weights(self) -> int:
+        tables = {id(layer.weight) for layer in self.model.modules() if isinstance(layer, nn.Embedding)}
+        found = entries(self.model, buffers=False, ties=False)
+        return sum(math.prod(entry.shape) for entry in found if id(entry.tensor) not in tables)
 
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
         return super().get_total_train_batch_size(args) // self.mesh.cp_tp.size
@@ -170,14 +197,28 @@ class Trainer(transformers.Trainer):
         self.mesh.world.gather_objects(None)  # the first rank may still be writing Trainer's own files
         if self.zero_config is None and Path(resume_from_checkpoint, "latest").exists():
             raise ValueError(f"{resume_from_checkpoint} was saved by DeepSpeed; resume with deepspeed= as before")
-        if self.zero_config is None:  # else the engine loads it, once there is one
+        if self.zero_config is not None:  # the engine loads it, once there is one
+            return
+        if is_transformers_own(Path(resume_from_checkpoint)):
+            load_own_weights(Path(resume_from_checkpoint), self.model)
+        else:
             load_checkpoint(resume_from_checkpoint, self.model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and ((zero := self.accelerator.zero) or Path(checkpoint, "scheduler.pt").exists()):
-            checksums = zero.load(checkpoint) if zero else load_checkpoint(checkpoint, self.model, self.optimizer)
-            check_files(Path(checkpoint), checksums or {})
-            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
+        zero = self.accelerator.zero
+        if checkpoint is None or not (zero or Path(checkpoint, "scheduler.pt").exists()):
+            return
+        folder = Path(checkpoint)
+        if not zero and is_transformers_own(folder):
+            load_own_optimizer(folder, self.model, self.optimizer)
+        else:
+            checksums = zero.load(folder) if zero else load_checkpoint(folder, self.model, self.optimizer)
+            check_files(folder, checksums or {})
+        self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        share_random_state(self.mesh)
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)
