@@ -24,9 +24,9 @@ from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 import tp_attention as tpa
 from benchmarks.common import check, on_cpu_ranks
 from tp_attention.hf.model import is_sharded
+from tp_attention.launch.measuring.timing import DECODE_STEPS, time_decode, timed
 from tp_attention.launch.shapes import SHAPES
 from tp_attention.launch.table import table
-from tp_attention.launch.timing import DECODE_STEPS, time_decode, timed
 
 OURS, ALONE, THEIR_TP, AUTO_TP = "tp-attention", "transformers, 1 thread", "transformers TP", "DeepSpeed AutoTP"
 

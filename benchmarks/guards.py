@@ -11,18 +11,18 @@ import transformers
 
 import tp_attention as tpa
 from benchmarks.common import on_cpu_ranks
-from tp_attention.hf.loading import from_config
+from tp_attention.hf.weights.loading import from_config
+from tp_attention.launch.measuring.timing import timed
 from tp_attention.launch.shapes import SHAPES
 from tp_attention.launch.table import table
-from tp_attention.launch.timing import timed
 
 # All that a steady step runs of the guards.
 _GUARDS = (
-    "tp_attention.hf.forward._check",
-    "tp_attention.hf.forward.compare_inputs",
-    "tp_attention.hf.structure.Structure.__call__",
+    "tp_attention.hf.running.forward._check",
+    "tp_attention.hf.running.forward.compare_inputs",
+    "tp_attention.hf.modules.structure.Structure.__call__",
     "tp_attention.inference.sharded_cache.ShardedCache.refresh",
-    "tp_attention.parallel.guards.steps._compare_ranks",
+    "tp_attention.parallel.training.guards.steps._compare_ranks",
 )
 CONTEXT, NEW_TOKENS, TRAINED_TOKENS = 128, 128, 512
 

@@ -19,10 +19,10 @@ import tp_attention as tpa
 from benchmarks.common import check, on_cpu_ranks, peak_memory
 from benchmarks.training_memory import saved_bytes
 from tp_attention.hf.compat import enable_recomputation
-from tp_attention.hf.loss import forward_with_split_logits
+from tp_attention.hf.running.loss import forward_with_split_logits
+from tp_attention.launch.planning.peak import Share, Step
 from tp_attention.launch.training.engines import DeepSpeedEngine, TorchEngine
 from tp_attention.launch.training.model import build_model, config_for
-from tp_attention.launch.training.peak import Share, Step
 from tp_attention.launch.training.settings import read_settings
 
 PARTS = ("loss", "saved", "speed", "growth", "plan")

@@ -20,8 +20,8 @@ import tp_attention as tpa
 from benchmarks.common import check, on_cpu_ranks, peak_memory
 from tp_attention.inference.engine import limits_of, serve
 from tp_attention.inference.requests import Sampling
+from tp_attention.launch.measuring.timing import time_decode, timed
 from tp_attention.launch.shapes import SHAPES
-from tp_attention.launch.timing import time_decode, timed
 
 QUESTIONS, QUESTION, ANSWER = 16, 16, 24
 PATIENCE = 6  # times our own time, after which a peer that can be stopped is

@@ -9,9 +9,9 @@ from torch import Tensor
 
 import tp_attention as tpa
 from benchmarks.common import check, peak_memory
-from tp_attention.launch.footprint import readable
+from tp_attention.launch.measuring.timing import timed
+from tp_attention.launch.planning.footprint import readable
 from tp_attention.launch.table import table
-from tp_attention.launch.timing import timed
 
 
 def written_out(attention: tpa.MultiHeadAttention, x: Tensor) -> Tensor:

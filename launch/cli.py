@@ -164,7 +164,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
 
         quieten_libraries()
         try:
-            sys.exit(import_module(f".{args.command}", __package__).run(args))
+            sys.exit(import_module(f".commands.{args.command}", __package__).run(args))
         except EXPLAINED as error:
             if os.environ.get("LOCAL_RANK", "0") != "0":
                 time.sleep(3)  # the launcher ends this rank once the first has said the same

@@ -16,9 +16,9 @@ from transformers import PretrainedConfig
 
 from ..inference.cache_file import check_target, read_header
 from ..positions.rope import rope_settings
-from .footprint import Footprint
 from .models import checked_config, default_dtype, dtypes, fetch_weights, tokenizer_for
 from .offline.texts import Prompter, StopStrings
+from .planning.footprint import Footprint
 from .ranks import Layout, say
 from .text import shared_length
 

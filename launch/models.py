@@ -14,13 +14,13 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..hf.hub import TEXT_FILES, fetch, fetch_with_weights, weight_files
-from ..hf.layout import heads_of
-from ..hf.loading import from_pretrained, read_config, read_generation_config, refuse_adapter_beside
-from ..hf.published import stored_tensors
+from ..hf.architectures.layout import heads_of
+from ..hf.weights.hub import TEXT_FILES, fetch, fetch_with_weights, weight_files
+from ..hf.weights.loading import from_pretrained, read_config, read_generation_config, refuse_adapter_beside
+from ..hf.weights.published import stored_tensors
 from ..inference.generation_config import choice_settings
-from ..parallel.heads import plan_heads
-from ..parallel.mesh import Mesh
+from ..parallel.communication.mesh import Mesh
+from ..parallel.sharding.heads import plan_heads
 from .shapes import SHAPES
 
 
@@ -33,7 +33,7 @@ def checked_config(model: str, tp: int, **changes: object) -> PretrainedConfig:
 def fetch_weights(model: str, adapter: str | None = None) -> None:
     """Download once for all ranks, and refuse a broken file now."""
     if adapter:
-        from ..hf.lora import read_adapter
+        from ..hf.training.lora import read_adapter
 
         read_adapter(adapter)
     refuse_adapter_beside(fetch(model, TEXT_FILES))
@@ -50,7 +50,7 @@ def files_of(model: str, adapter: str | None) -> list[Path]:
         folder / "tokenizer.json",
     ]
     if adapter:
-        from ..hf.lora import ADAPTER_FILES
+        from ..hf.training.lora import ADAPTER_FILES
 
         names = [*ADAPTER_FILES, "generation_config.json", "tokenizer.json"]
         files += [fetch(adapter, names) / name for name in names]
@@ -63,7 +63,7 @@ def load_model(
     """For generating: the adapter is merged, and its end tokens count."""
     model = from_pretrained(name, mesh, dtype, model_class=AutoModelForCausalLM, **config_changes)
     if adapter:
-        from ..hf.lora import load_adapter
+        from ..hf.training.lora import load_adapter
 
         model = load_adapter(model, adapter).merge_and_unload()
         if ((folder := fetch(adapter, TEXT_FILES)) / "generation_config.json").exists():

@@ -22,9 +22,9 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from ..parallel.group import CollectiveError
-from ..parallel.heads import split_evenly
-from ..parallel.mesh import Mesh
+from ..parallel.communication.group import CollectiveError
+from ..parallel.communication.mesh import Mesh
+from ..parallel.sharding.heads import split_evenly
 from ..parallel.startup import init
 
 _PR_SET_PDEATHSIG = 1

@@ -4,12 +4,12 @@ Shapes, here and in the whole project: B batch, Q new tokens, K keys, E hidden s
 heads, D head size. Inside a sharded block, H and KV count this rank's heads.
 """
 
-from .group import CollectiveError
-from .layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from .loss import vocab_parallel_cross_entropy
-from .mesh import Mesh
-from .replicas import sum_gradients
-from .sequence import gather_sequence, split_sequence
+from .communication.group import CollectiveError
+from .communication.mesh import Mesh
+from .layers.linear import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from .layers.replicas import sum_gradients
+from .layers.sequence import gather_sequence, split_sequence
+from .loss.cross_entropy import vocab_parallel_cross_entropy
 
 __all__ = [
     "CollectiveError",

@@ -12,9 +12,9 @@ from numbers import Integral
 import torch
 import torch.distributed as dist
 
-from .guards.install import install_guards
-from .mesh import Mesh
-from .randomness import share_rng
+from .communication.mesh import Mesh
+from .layers.randomness import share_rng
+from .training.guards.install import install_guards
 
 
 def init(

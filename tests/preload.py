@@ -20,7 +20,13 @@ from tp_attention.kernels import measure
 
 measure.speedup = lambda *_: 1.0  # as in conftest.py
 tqdm.set_lock(threading.RLock())  # its own is a file in /dev/shm, which a killed rank would leave
-for name in ("pytest", "torch._dynamo", "torch.testing", "tp_attention.launch.train", "tp_attention.launch.generate"):
+for name in (
+    "pytest",
+    "torch._dynamo",
+    "torch.testing",
+    "tp_attention.launch.commands.train",
+    "tp_attention.launch.commands.generate",
+):
     import_module(name)
 for family in FAMILIES:
     tiny_model(family)

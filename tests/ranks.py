@@ -13,7 +13,7 @@ import torch
 
 import tp_attention as tpa
 from tp_attention.launch.ranks import host_store
-from tp_attention.parallel.group import Group
+from tp_attention.parallel.communication.group import Group
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.preload"])

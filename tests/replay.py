@@ -9,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from tp_attention.attention.trials import SpansRoute
+from tp_attention.attention.core.trials import SpansRoute
 from tp_attention.kernels import chip, cpu, graph, trial
 from tp_attention.kernels.verdicts import Verdict
-from tp_attention.parallel.group import Group
+from tp_attention.parallel.communication.group import Group
 from tp_attention.positions.rotation import RotaryRoute
 
 LEFT_OUT = "this test leaves it out"

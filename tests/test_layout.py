@@ -92,7 +92,7 @@ def test_everything_else_works_without_the_extras_and_each_is_named_when_needed(
     code = """
 import sys
 sys.modules.update(dict.fromkeys(["deepspeed", "peft", "accelerate", "triton"]))
-import tp_attention as tpa, tp_attention.launch.train, tp_attention.launch.generate
+import tp_attention as tpa, tp_attention.launch.commands.train, tp_attention.launch.commands.generate
 from tp_attention import *
 model = MultiHeadAttention(4, 2)
 for call in (lambda: initialize_deepspeed(model=model), lambda: tpa.get_peft_model, lambda: tpa.Trainer):

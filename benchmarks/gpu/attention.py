@@ -16,8 +16,8 @@ from benchmarks.common import check
 from benchmarks.gpu.bench import TOLERANCE, Bench, K, Row
 from tp_attention.attention.batch import Batch
 from tp_attention.attention.cached import attend_cached
-from tp_attention.attention.parts import Scoring
-from tp_attention.launch.timing import filled_cache
+from tp_attention.attention.core.parts import Scoring
+from tp_attention.launch.measuring.timing import filled_cache
 
 FP8 = torch.float8_e4m3fn
 BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)

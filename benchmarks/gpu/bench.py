@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import tp_attention as tpa
+from tp_attention.launch.measuring.timing import copy_bandwidth, matmul_rate, repeat
 from tp_attention.launch.shapes import SHAPES
-from tp_attention.launch.timing import copy_bandwidth, matmul_rate, repeat
 
 K, TOLERANCE = 1024, 0.05
 Row = tuple[str, float, float | None, dict[str, float]]  # the work, our seconds, the floor's, and each peer's

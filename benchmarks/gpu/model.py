@@ -13,9 +13,9 @@ import tp_attention as tpa
 from benchmarks.common import check
 from benchmarks.gpu.bench import TOLERANCE, Bench, K, Row
 from benchmarks.many_prompts import step_seconds as engine_step_seconds
-from tp_attention.hf.loading import from_config
-from tp_attention.launch.bench import attention_flops
-from tp_attention.launch.timing import DECODE_STEPS, filled_cache, time_decode, timed
+from tp_attention.hf.weights.loading import from_config
+from tp_attention.launch.commands.bench import attention_flops
+from tp_attention.launch.measuring.timing import DECODE_STEPS, filled_cache, time_decode, timed
 
 
 def build(bench: Bench, ranks: int = 1) -> Any:

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from ...inference.requests import Completion, Request, Sampling, whole_number
-from ...parallel.agreement import agree
+from ...parallel.communication.agreement import agree
 from ...parallel.startup import init
-from ..footprint import Footprint
 from ..models import checked_config, default_dtype, fetch_weights, tokenizer_for
+from ..planning.footprint import Footprint
 from ..ranks import choose_layout, is_launched
 from .replica import Call, Replica, Setup
 from .texts import Prompter, StopStrings, is_chat

@@ -18,9 +18,9 @@ from tqdm import tqdm
 
 from ...inference.generation_config import APPLIED
 from ...inference.requests import Completion, Limits, Sampling
-from ...parallel.agreement import agree, together
-from ...parallel.group import Group
-from ...parallel.mesh import Mesh
+from ...parallel.communication.agreement import agree, together
+from ...parallel.communication.group import Group
+from ...parallel.communication.mesh import Mesh
 from ...parallel.saving.checksums import checksum
 from ..data_sets.columns import OF_A_PROMPT, with_plain_names
 from ..data_sets.sources import read

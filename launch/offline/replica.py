@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ...inference.engine import Engine, limits_of, serve
 from ...inference.requests import Completion, Request, Sampling, by_prefix
-from ...parallel.mesh import Mesh
+from ...parallel.communication.mesh import Mesh
 from ..models import load_model, tokenizer_for
 from .texts import StopStrings
 

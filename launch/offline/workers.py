@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
-from ...parallel.group import CollectiveError
+from ...parallel.communication.group import CollectiveError
 from ..ranks import EXPLAINED, Layout, describe, ending_of, quieten_libraries, started_ranks
 from .replica import Call, Finished, Replica, Setup
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...parallel.clipping import clip_grad_norm_
-from ...parallel.inventory import unwrap
-from ...parallel.mesh import Mesh
+from ...parallel.communication.mesh import Mesh
 from ...parallel.saving.checkpoint import load_checkpoint, save_checkpoint
-from ...parallel.training import data_parallel
+from ...parallel.sharding.inventory import unwrap
+from ...parallel.training.clipping import clip_grad_norm_
+from ...parallel.training.data_parallel import data_parallel
 from ...zero.engine import initialize_deepspeed
 from .deepspeed_config import deepspeed_config
 from .optimizers import decay_groups, make_optimizer

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...hf.call import loss_alone
-from ...parallel.agreement import together
-from ...parallel.mesh import Mesh
-from ...parallel.model_state import access_to
+from ...hf.running.call import loss_alone
+from ...parallel.communication.agreement import together
+from ...parallel.communication.mesh import Mesh
+from ...parallel.sharding.model_state import access_to
 from ..data_sets.corpus import Corpus
 from ..ranks import say
 from .engines import DeepSpeedEngine, TorchEngine

@@ -8,8 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...parallel.agreement import together
-from ...parallel.group import Group
+from ...parallel.communication.agreement import together
+from ...parallel.communication.group import Group
 from ...parallel.saving.files import replacing, writing
 from .settings import Settings
 from .trackers import open_trackers

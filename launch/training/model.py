@@ -9,11 +9,11 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ...hf.compat import enable_recomputation
-from ...hf.loading import from_config, from_pretrained
-from ...hf.skeleton import skeleton
+from ...hf.weights.loading import from_config, from_pretrained
+from ...hf.weights.skeleton import skeleton
 from ...inference.identity import settings_of, weights_of
-from ...parallel.inventory import entries
-from ...parallel.mesh import Mesh
+from ...parallel.communication.mesh import Mesh
+from ...parallel.sharding.inventory import entries
 from ..models import checked_config, load_tokenizer
 from .settings import Settings
 
@@ -75,7 +75,7 @@ def save_text_files(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, 
 def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:
     if settings.lora is None:
         return model
-    from ...hf.lora import check_types, get_peft_model, peft, usual_targets
+    from ...hf.training.lora import check_types, get_peft_model, peft, usual_targets
 
     defaults = {"task_type": "CAUSAL_LM", "target_modules": usual_targets(model)}
     try:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...parallel.optimizers.combined import Combined
-from ...parallel.optimizers.whole import whole_tensor_optimizer
+from ...parallel.training.optimizers.combined import Combined
+from ...parallel.training.optimizers.whole import whole_tensor_optimizer
 from .settings import Settings
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ...inference.identity import difference
-from ...parallel.agreement import together
-from ...parallel.mesh import Mesh
+from ...parallel.communication.agreement import together
+from ...parallel.communication.mesh import Mesh
 from ..data_sets.corpus import Corpus
 from .run_folder import RunFolder
 from .settings import Settings

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...hf.streamed import streamed
+from ...hf.weights.streamed import streamed
 from ...inference.sharded_cache import ShardedCache
-from ...parallel.inventory import by_stored_name, entries
-from ...parallel.mesh import Mesh
+from ...parallel.communication.mesh import Mesh
 from ...parallel.saving.whole import shares_of
-from ...parallel.shards import Sliceable
+from ...parallel.sharding.inventory import by_stored_name, entries
+from ...parallel.sharding.shards import Sliceable
 from .works import generate
 
 TOLERANCE = 1e-3  # of the largest value

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from ...hf.streamed import streamed
-from ...parallel.mesh import Mesh
-from ...parallel.shards import Sliceable
+from ...hf.weights.streamed import streamed
+from ...parallel.communication.mesh import Mesh
+from ...parallel.sharding.shards import Sliceable
 from .works import SCORED, SHORT, Outcome, logprobs_of
 
 TIMES_THEIRS = 3

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...kernels import trial
 from ...kernels.graph import GraphRoute
 from ...kernels.verdicts import Verdict
-from ...parallel.mesh import Mesh
+from ...parallel.communication.mesh import Mesh
 
 
 @dataclass

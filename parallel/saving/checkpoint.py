@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from ..agreement import roll_call, together
-from ..group import Group
-from ..guards.weights import note_origins
-from ..inventory import Entry, entries, local_part
-from ..model_state import access_to, mesh_of
-from ..randomness import generators
+from ..communication.agreement import roll_call, together
+from ..communication.group import Group
+from ..layers.randomness import generators
+from ..sharding.inventory import Entry, entries, local_part
+from ..sharding.model_state import access_to, mesh_of
+from ..training.guards.weights import note_origins
 from .checksums import check_files, checksum
 from .manifest import MANIFEST, begin, commit, read_manifest
 from .optimizer_state import check_optimizer, describe_optimizer, pieces_to_read, restore_optimizer

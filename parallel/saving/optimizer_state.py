@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.optim import Optimizer
 
-from ..inventory import Entry, local_part
-from ..mesh import Mesh
-from ..optimizers.copies import optimizers_in, parameters_of
-from ..optimizers.whole import WholeTensorOptimizer
+from ..communication.mesh import Mesh
+from ..sharding.inventory import Entry, local_part
+from ..training.optimizers.copies import optimizers_in, parameters_of
+from ..training.optimizers.whole import WholeTensorOptimizer
 from .pieces import Piece, is_cut, piece_of, share_shape
 
 

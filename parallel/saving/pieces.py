@@ -21,9 +21,9 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWrite
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor
 
-from ..group import Group
-from ..inventory import Entry, local_part
-from ..mesh import Mesh
+from ..communication.group import Group
+from ..communication.mesh import Mesh
+from ..sharding.inventory import Entry, local_part
 
 
 class Piece(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..inventory import Entry, by_stored_name, entries, stored_shape
-from ..model_state import own_state, state_of
-from ..optimizers.copies import parameters_of
+from ..sharding.inventory import Entry, by_stored_name, entries, stored_shape
+from ..sharding.model_state import own_state, state_of
+from ..training.optimizers.copies import parameters_of
 from .optimizer_state import dealers_in, restore_optimizer
 from .pieces import Piece
 from .whole import shares_of

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from ..agreement import roll_call
-from ..guards.weights import note_origins
-from ..inventory import Entry, by_stored_name, entries, stored_shape
-from ..mesh import Mesh
-from ..model_state import access_to, mesh_of
-from ..shards import Sliceable
+from ..communication.agreement import roll_call
+from ..communication.mesh import Mesh
+from ..sharding.inventory import Entry, by_stored_name, entries, stored_shape
+from ..sharding.model_state import access_to, mesh_of
+from ..sharding.shards import Sliceable
+from ..training.guards.weights import note_origins
 
 
 def whole_tensors(

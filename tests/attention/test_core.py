@@ -7,9 +7,9 @@ import torch
 from tests.attention import formulas
 from tests.models import close
 from tests.targets import HEAD_SIZES, cases
-from tp_attention.attention import core
-from tp_attention.attention.masks import Mask
-from tp_attention.attention.parts import Scoring
+from tp_attention.attention.core import attend as core
+from tp_attention.attention.core.masks import Mask
+from tp_attention.attention.core.parts import Scoring
 
 
 def draws(count, size=8):

@@ -16,7 +16,7 @@ from tests.attention import formulas
 from tests.models import cast, close
 from tests.ranks import run_ranks, traced
 from tests.targets import CPU, cases, slow_unless
-from tp_attention.attention import core
+from tp_attention.attention.core import attend as core
 
 D = 4
 SLOPES = [2.0**-power for power in (2, 4, 6, 8, 1, 3, 5)]  # for 5 to 7 heads, from the ALiBi paper's rule

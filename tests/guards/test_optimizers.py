@@ -12,7 +12,7 @@ from tests.guards.test_updates import backward
 from tests.models import close, tiny_model, tokens
 from tests.ranks import run_ranks
 from tests.targets import Slow, cases
-from tp_attention.parallel.optimizers.trial import why_not_elementwise
+from tp_attention.parallel.training.optimizers.trial import why_not_elementwise
 
 
 class Normalised(torch.optim.Optimizer):

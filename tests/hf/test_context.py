@@ -15,11 +15,12 @@ from tests.architectures import small_pair
 from tests.models import assert_generates, cast, close, gradients, left_padded, model_pair, tiny_config, tokens
 from tests.ranks import run_ranks, traced
 from tests.targets import Slow, cases
-from tp_attention.attention import context, core
+from tp_attention.attention import context
+from tp_attention.attention.core import attend as core
 from tp_attention.hf.compat import enable_recomputation
-from tp_attention.parallel import context as cuts
-from tp_attention.parallel import recompute
-from tp_attention.parallel.group import Group
+from tp_attention.parallel.communication import context as cuts
+from tp_attention.parallel.communication.group import Group
+from tp_attention.parallel.layers import recompute
 
 
 def batches():

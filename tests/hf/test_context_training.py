@@ -14,7 +14,7 @@ from tests.ranks import run_ranks
 from tests.targets import CPU, Slow, cases
 from tests.training import assert_trained_alike
 from tp_attention.hf.compat import enable_recomputation
-from tp_attention.parallel import recompute
+from tp_attention.parallel.layers import recompute
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")

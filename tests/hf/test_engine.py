@@ -18,7 +18,7 @@ from tp_attention.cache.layer import Layer
 from tp_attention.inference import scheduler
 from tp_attention.inference.requests import Sampling
 from tp_attention.inference.sampling import Vocabulary
-from tp_attention.parallel.group import Group
+from tp_attention.parallel.communication.group import Group
 
 
 def text(length, seed=1):

@@ -12,8 +12,8 @@ import tp_attention as tpa
 from tests.models import FAMILIES, assert_generates, cast, close, gradients, left_padded, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks
 from tests.targets import CPU, cases
-from tp_attention.attention import core
-from tp_attention.hf.loading import from_config
+from tp_attention.attention.core import attend as core
+from tp_attention.hf.weights.loading import from_config
 
 
 def trained(model, gradients_of, target=CPU):

@@ -16,8 +16,8 @@ from tests.targets import CPU, cases, slow_unless
 from tests.test_zero import configured, fit_engine, start
 from tests.training import adam, fit
 from tp_attention.hf.compat import enable_recomputation
-from tp_attention.hf.hosted.experts import split_width
-from tp_attention.hf.loading import from_config
+from tp_attention.hf.modules.hosted.experts import split_width
+from tp_attention.hf.weights.loading import from_config
 
 EXPERTS = ["mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "gpt_oss", "deepseek_v3"]
 DENSE = ["smollm3", "ministral3", "olmo3", "glm4", "cohere2", "exaone4"]

@@ -7,7 +7,7 @@ import tp_attention as tpa
 from tests.models import cast, close, gradients, left_padded, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks, traced
 from tests.targets import cases
-from tp_attention.parallel import scores
+from tp_attention.parallel.loss import scores
 
 
 def plain(model, batch, temperature=1.0):

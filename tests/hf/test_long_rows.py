@@ -15,9 +15,11 @@ import tp_attention as tpa
 from tests.models import cast, close, gradients, model_pair, tokens
 from tests.ranks import run_ranks
 from tests.targets import cases
-from tp_attention.hf.call import loss_alone
 from tp_attention.hf.compat import enable_recomputation
-from tp_attention.parallel import collectives, recompute, scores
+from tp_attention.hf.running.call import loss_alone
+from tp_attention.parallel.communication import collectives
+from tp_attention.parallel.layers import recompute
+from tp_attention.parallel.loss import scores
 
 
 class Largest(TorchDispatchMode):

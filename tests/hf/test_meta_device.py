@@ -6,7 +6,7 @@ import torch
 import tp_attention as tpa
 from tests.attention.test_multi_head import ENCODINGS, build
 from tests.models import FAMILIES, left_padded, tiny_model, tokens
-from tp_attention.attention import core
+from tp_attention.attention.core import attend as core
 
 
 @pytest.fixture(autouse=True)

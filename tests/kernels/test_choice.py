@@ -10,10 +10,10 @@ from tests.attention import formulas
 from tests.attention.test_core import draws
 from tests.models import close
 from tests.targets import cases
-from tp_attention.attention import core
-from tp_attention.attention.masks import Mask
-from tp_attention.attention.parts import Scoring
-from tp_attention.attention.routes import Call, choose_routes
+from tp_attention.attention.core import attend as core
+from tp_attention.attention.core.masks import Mask
+from tp_attention.attention.core.parts import Scoring
+from tp_attention.attention.core.routes import Call, choose_routes
 from tp_attention.kernels import chip, sdpa
 from tp_attention.kernels.backends import choose_backend
 from tp_attention.kernels.chip import Chip

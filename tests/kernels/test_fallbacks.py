@@ -17,9 +17,9 @@ from tests import replay
 from tests.launch.commands import command
 from tests.models import SMOL, assert_generates, close, gradients, model_pair, tokens
 from tests.targets import INTERPRETED, Slow, cases, has_interpreter
-from tp_attention.attention import core
-from tp_attention.inference import runner
-from tp_attention.inference.decode_trial import DecodeRoute
+from tp_attention.attention.core import attend as core
+from tp_attention.inference.graphs import runner
+from tp_attention.inference.graphs.decode_trial import DecodeRoute
 from tp_attention.kernels import graph, measure, trial, verdicts
 
 FP8 = torch.float8_e4m3fn

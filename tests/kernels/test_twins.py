@@ -12,11 +12,12 @@ from tests import replay
 from tests.attention import formulas
 from tests.models import close, left_padded, model_pair, tiny_config
 from tests.targets import Slow, cases
-from tp_attention.attention import core, routes
 from tp_attention.attention.batch import Batch
-from tp_attention.attention.masks import Mask
-from tp_attention.attention.parts import Scoring
-from tp_attention.attention.trials import SpansRoute
+from tp_attention.attention.core import attend as core
+from tp_attention.attention.core import routes
+from tp_attention.attention.core.masks import Mask
+from tp_attention.attention.core.parts import Scoring
+from tp_attention.attention.core.trials import SpansRoute
 from tp_attention.kernels import cpu
 from tp_attention.kernels.chip import chip_of
 from tp_attention.kernels.sdpa import sdpa

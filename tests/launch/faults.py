@@ -10,13 +10,14 @@ from pathlib import Path
 import torch
 
 from tests.ranks import shared_files
-from tp_attention.launch import cli, generate, ranks, train
+from tp_attention.launch import cli, ranks
+from tp_attention.launch.commands import generate, train
 
 PLACES = {  # a function, and the call of it that fails
-    "loading": ("tp_attention.hf.loading", "load_shares", 1),
+    "loading": ("tp_attention.hf.weights.loading", "load_shares", 1),
     "prefill": ("tp_attention.attention.cached", "prefill", 2),
     "decode": ("tp_attention.attention.cached", "decode", 4),
-    "backward": ("tp_attention.parallel.scores", "_Sum.backward", 7),
+    "backward": ("tp_attention.parallel.loss.scores", "_Sum.backward", 7),
     "save": ("tp_attention.parallel.saving.pieces", "_Saver.create_local_plan", 2),
 }
 

@@ -138,7 +138,7 @@ def test_a_changed_weight_decay_applies_under_deepspeed_as_without(training, tmp
 
 
 def other_schedule_on_rank_1():
-    from tp_attention.launch import train
+    from tp_attention.launch.commands import train
 
     read = train.read_settings
     train.read_settings = lambda name, more: read(name, more + ["schedule=linear"] * int(os.environ["RANK"]))

@@ -14,7 +14,7 @@ from tests.models import close, tiny_model
 from tests.ranks import run_ranks
 from tests.targets import CPU, cases
 from tests.training import adam, fit
-from tp_attention.parallel import agreement
+from tp_attention.parallel.communication import agreement
 from tp_attention.parallel.saving import manifest as manifests
 from tp_attention.parallel.saving import pieces
 

@@ -8,7 +8,7 @@ import torch
 
 from tests.ranks import left_behind, run_ranks, shared_files
 from tp_attention.parallel import CollectiveError
-from tp_attention.parallel.transports.shared_memory import SLOT_BYTES, SharedMemory
+from tp_attention.parallel.communication.transports.shared_memory import SLOT_BYTES, SharedMemory
 
 
 def exchange(mesh, shared):

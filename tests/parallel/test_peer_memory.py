@@ -9,11 +9,11 @@ import tp_attention as tpa
 from tests import replay
 from tests.models import assert_generates, model_pair, tokens
 from tests.targets import Slow, cases
-from tp_attention.inference.capture import capture
-from tp_attention.inference.peer_trial import PeerRoute
+from tp_attention.inference.graphs.capture import capture
+from tp_attention.inference.graphs.peer_trial import PeerRoute
 from tp_attention.kernels import trial, verdicts
-from tp_attention.parallel.transports import peer_memory
-from tp_attention.parallel.transports.peer_memory import MAX_BYTES, PeerMemory
+from tp_attention.parallel.communication.transports import peer_memory
+from tp_attention.parallel.communication.transports.peer_memory import MAX_BYTES, PeerMemory
 
 
 @pytest.mark.parametrize(

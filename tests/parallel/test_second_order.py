@@ -11,9 +11,9 @@ import tp_attention as tpa
 from tests.models import cast, close, gradients, model_pair, tokens
 from tests.ranks import run_ranks
 from tests.targets import Slow, cases
-from tp_attention.attention.core import attend
-from tp_attention.attention.masks import Mask
-from tp_attention.attention.parts import Scoring
+from tp_attention.attention.core.attend import attend
+from tp_attention.attention.core.masks import Mask
+from tp_attention.attention.core.parts import Scoring
 from tp_attention.parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -21,8 +21,8 @@ from tp_attention.parallel import (
     split_sequence,
     vocab_parallel_cross_entropy,
 )
-from tp_attention.parallel.collectives import sum_partials
-from tp_attention.parallel.inventory import entries
+from tp_attention.parallel.communication.collectives import sum_partials
+from tp_attention.parallel.sharding.inventory import entries
 
 
 def penalise(loss, model, x, mesh=None):

@@ -11,7 +11,7 @@ import tp_attention as tpa
 from tests.models import close, model_pair
 from tests.ranks import run_ranks
 from tp_attention.parallel import startup
-from tp_attention.parallel.transports.shared_memory import SharedMemory
+from tp_attention.parallel.communication.transports.shared_memory import SharedMemory
 
 
 def test_groups_follow_the_named_axes():

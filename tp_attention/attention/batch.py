@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..cache.reads import PoolPlacement
 from ..cache.store import Placement
-from ..parallel.context import Cut
-from ..parallel.group import Group
+from ..parallel.communication.context import Cut
+from ..parallel.communication.group import Group
 from ..positions.rope import RotaryEmbedding
 from ..positions.rotation import Rotation
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ..cache.layer import Layer
 from ..cache.store import Placement
-from ..parallel.collectives import concatenate, pad_to
+from ..parallel.communication.collectives import concatenate, pad_to
 from ..positions.rotation import Rotation
 from .batch import Batch
-from .core import attend
-from .masks import Mask, for_heads, whole_mask
-from .parts import Part, Scoring, finish, merge
+from .core.attend import attend
+from .core.masks import Mask, for_heads, whole_mask
+from .core.parts import Part, Scoring, finish, merge
 
 SPAN = 4096  # stored tokens at a time, where they have to be converted or their scores built
 

@@ -6,17 +6,17 @@ from transformers import Cache
 from ..cache.foreign import update_foreign
 from ..cache.layer import LayerShape
 from ..cache.reads import PoolPlacement
-from ..parallel.block import Block
-from ..parallel.collectives import sum_gradient
-from ..parallel.context import use_in_parts
-from ..parallel.heads import HeadShare
+from ..parallel.communication.collectives import sum_gradient
+from ..parallel.communication.context import use_in_parts
+from ..parallel.layers.block import Block
+from ..parallel.sharding.heads import HeadShare
 from ..positions.rotation import Rotation
 from .batch import Batch
 from .cached import attend_cached
 from .context import attend_across
-from .core import attend
-from .masks import Mask, for_heads, whole_mask
-from .parts import Scoring
+from .core.attend import attend
+from .core.masks import Mask, for_heads, whole_mask
+from .core.parts import Scoring
 from .pooled import attend_pooled
 
 

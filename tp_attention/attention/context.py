@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parallel.collectives import pad_to
-from ..parallel.context import Cut
-from ..parallel.recompute import Remade
-from ..parallel.sequence import computed_in
-from .core import attend
-from .masks import Mask, for_heads
-from .parts import Scoring, finish
+from ..parallel.communication.collectives import pad_to
+from ..parallel.communication.context import Cut
+from ..parallel.layers.recompute import Remade
+from ..parallel.layers.sequence import computed_in
+from .core.attend import attend
+from .core.masks import Mask, for_heads
+from .core.parts import Scoring, finish
 
 GATHERED = 1 << 27  # elements of K and V at a time, unless one head has more
 

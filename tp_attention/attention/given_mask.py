@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..parallel.guards.inputs import must_not_wait
+from ..parallel.training.guards.inputs import must_not_wait
 
 _MIXED = (
     "mask has both positive and negative entries, so it is neither 1s and 0s nor additive. For an additive one, "

@@ -6,16 +6,16 @@ from torch import Tensor, nn
 from transformers import Cache, PretrainedConfig
 
 from ..cache.interface import StoreCache
-from ..parallel.layers import RowParallelLinear
-from ..parallel.mesh import Mesh
-from ..parallel.randomness import rank_rng
-from ..parallel.replicas import average_over_cp
+from ..parallel.communication.mesh import Mesh
+from ..parallel.layers.linear import RowParallelLinear
+from ..parallel.layers.randomness import rank_rng
+from ..parallel.layers.replicas import average_over_cp
 from ..positions.rope import RotaryEmbedding, check_positions, head_size
 from .batch import Batch, find_documents
 from .causal import CausalBlock
 from .config import read_settings
+from .core.parts import Scoring
 from .head_block import HeadBlock
-from .parts import Scoring
 
 
 class GroupedQueryAttention(HeadBlock, CausalBlock):

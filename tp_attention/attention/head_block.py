@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from ..kernels.cpu import linear
-from ..parallel.block import Block
-from ..parallel.guards.entry import check_call
-from ..parallel.guards.inputs import InputWatch
-from ..parallel.heads import HeadShare, plan_heads, widened
-from ..parallel.layers import ColumnParallelLinear, RowParallelLinear
-from ..parallel.mesh import Mesh
-from ..parallel.randomness import rank_local
+from ..parallel.communication.mesh import Mesh
+from ..parallel.layers.block import Block
+from ..parallel.layers.linear import ColumnParallelLinear, RowParallelLinear
+from ..parallel.layers.randomness import rank_local
+from ..parallel.sharding.heads import HeadShare, plan_heads, widened
+from ..parallel.training.guards.entry import check_call
+from ..parallel.training.guards.inputs import InputWatch
 
 
 class HeadBlock(Block):

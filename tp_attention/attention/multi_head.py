@@ -5,14 +5,14 @@ import math
 from torch import Tensor, nn
 
 from ..cache.growing import SpareRoom
-from ..parallel.collectives import sum_gradient
-from ..parallel.mesh import Mesh
+from ..parallel.communication.collectives import sum_gradient
+from ..parallel.communication.mesh import Mesh
 from ..positions.hooks import Encoding, distance_bias, encode_qk, encode_scores, injection_point
-from .core import attend
+from .core.attend import attend
+from .core.masks import Mask, for_heads, hide, with_four_dims
+from .core.parts import Scoring, weigh
 from .given_mask import read_mask
 from .head_block import HeadBlock
-from .masks import Mask, for_heads, hide, with_four_dims
-from .parts import Scoring, weigh
 
 
 class MultiHeadAttention(HeadBlock):

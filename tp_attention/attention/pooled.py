@@ -15,9 +15,9 @@ from ..kernels.transfer import to_device
 from ..positions.rotation import Rotation
 from .batch import Batch
 from .cached import SPAN, across_ranks
-from .core import attend
-from .masks import Mask
-from .parts import Part, Scoring, finish, merge
+from .core.attend import attend
+from .core.masks import Mask
+from .core.parts import Part, Scoring, finish, merge
 
 
 class _Tile(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..parallel.heads import HeadShare
+from ..parallel.sharding.heads import HeadShare
 
 FP8 = torch.float8_e4m3fn
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..parallel.sequence import autocast_dtype
+from ..parallel.layers.sequence import autocast_dtype
 from .layer import Layer, LayerShape
 
 # Among the ids:

@@ -4,30 +4,31 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..kernels.cpu import linear
-from ..parallel.agreement import agree
-from ..parallel.heads import plan_heads
-from ..parallel.layers import VocabParallelEmbedding
-from ..parallel.mesh import Mesh
-from ..parallel.model_state import ModelState, attach_state
-from ..parallel.randomness import drop_by_rank
-from ..parallel.replicas import sum_gradients
-from ..parallel.shards import convert
+from ..parallel.communication.agreement import agree
+from ..parallel.communication.mesh import Mesh
+from ..parallel.layers.linear import VocabParallelEmbedding
+from ..parallel.layers.randomness import drop_by_rank
+from ..parallel.layers.replicas import sum_gradients
+from ..parallel.sharding.heads import plan_heads
+from ..parallel.sharding.model_state import ModelState, attach_state
+from ..parallel.sharding.shards import convert
 from ..positions.rope import RotaryEmbedding, head_size
-from . import forward, generation, saving
+from .architectures.families import FAMILIES, Family, check_config, is_listed, unsupported
+from .architectures.layout import blocks_of, check_layout, has_parameters, heads_of
 from .compat import override, remove_output_hooks
-from .families import FAMILIES, Family, check_config, is_listed, unsupported
-from .fused_layer import fuse
-from .hosted.attention import HostedAttention
-from .hosted.experts import ExpertBlock
-from .hosted.latent import LatentAttention
-from .hosted.mlp import HostedMLP
-from .hosted.rotary import keep_frequencies, length_rope
-from .layers import DecoderAttention, DecoderBlock, GatedMLP, NoRotary, ScaledEmbedding, TokenBlock, quicken
-from .layout import blocks_of, check_layout, has_parameters, heads_of
-from .logprobs import Head
-from .loss import VocabParallelLoss
-from .pieces import Pieces
-from .structure import Structure
+from .modules.fused_layer import fuse
+from .modules.hosted.attention import HostedAttention
+from .modules.hosted.experts import ExpertBlock
+from .modules.hosted.latent import LatentAttention
+from .modules.hosted.mlp import HostedMLP
+from .modules.hosted.rotary import keep_frequencies, length_rope
+from .modules.pieces import Pieces
+from .modules.structure import Structure
+from .modules.tuned import DecoderAttention, DecoderBlock, GatedMLP, NoRotary, ScaledEmbedding, TokenBlock, quicken
+from .running import forward, generation
+from .running.logprobs import Head
+from .running.loss import VocabParallelLoss
+from .weights import saving
 
 
 def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:

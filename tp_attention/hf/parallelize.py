@@ -6,17 +6,17 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..kernels.cpu import linear
-from ..parallel.agreement import agree, together
-from ..parallel.block import Block
-from ..parallel.inventory import entries
-from ..parallel.layers import ParallelLinear
-from ..parallel.mesh import Mesh
-from ..parallel.model_state import mesh_of
-from ..parallel.shards import Sharded
-from .edits import check_edits
+from ..parallel.communication.agreement import agree, together
+from ..parallel.communication.mesh import Mesh
+from ..parallel.layers.block import Block
+from ..parallel.layers.linear import ParallelLinear
+from ..parallel.sharding.inventory import entries
+from ..parallel.sharding.model_state import mesh_of
+from ..parallel.sharding.shards import Sharded
+from .architectures.edits import check_edits
+from .architectures.multimodal import WRAPPERS, keep_text_model
+from .architectures.probe import admit
 from .model import check_model, is_sharded, shard_model
-from .multimodal import WRAPPERS, keep_text_model
-from .probe import admit
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from ..cache.layer import Layer, from_stored
 from ..cache.store import UNKNOWN, UNRECORDED, Store
-from ..parallel.agreement import roll_call, together
-from ..parallel.collectives import pad_to
-from ..parallel.group import Group
-from ..parallel.model_state import mesh_of
+from ..parallel.communication.agreement import roll_call, together
+from ..parallel.communication.collectives import pad_to
+from ..parallel.communication.group import Group
 from ..parallel.saving.checksums import BLANK, SEAL, check_version, seal
 from ..parallel.saving.files import open_safetensors, replacing, write_safetensors
+from ..parallel.sharding.model_state import mesh_of
 from .identity import difference, first_identity, settings_of, weights_of
 
 FORMAT, VERSION = "tp-attention cache", 2

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ..cache.pool import Pool
-from ..parallel.agreement import agree, together
-from ..parallel.inventory import unwrap
-from ..parallel.model_state import access_to, state_of
+from ..parallel.communication.agreement import agree, together
+from ..parallel.sharding.inventory import unwrap
+from ..parallel.sharding.model_state import access_to, state_of
 from ..positions.rope import RotaryEmbedding
 from .generation_config import choice_settings
 from .model_watch import Stamp

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.causal import CausalBlock
-from ..parallel.inventory import Entry, entries
-from ..parallel.model_state import access_to, mesh_of
+from ..parallel.sharding.inventory import Entry, entries
+from ..parallel.sharding.model_state import access_to, mesh_of
 from ..positions.rope import RotaryEmbedding
 
 # Settings that leave the hidden states alone, or that the attention modules report in a form that releases keep.

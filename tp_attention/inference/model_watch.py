@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from ..attention.causal import CausalBlock
-from ..parallel.guards.snapshot import Snapshot
-from ..parallel.hooks import has_global_hooks, has_hook_or_patch
-from ..parallel.inventory import local_part
-from ..parallel.mesh import Mesh
-from ..parallel.model_state import Access, access_to
+from ..parallel.communication.mesh import Mesh
+from ..parallel.layers.hooks import has_global_hooks, has_hook_or_patch
+from ..parallel.sharding.inventory import local_part
+from ..parallel.sharding.model_state import Access, access_to
+from ..parallel.training.guards.snapshot import Snapshot
 
 _PLAIN = (bool, int, float, str, type(None))
 _TABLES = {dict, OrderedDict, set}

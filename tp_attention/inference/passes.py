@@ -15,8 +15,8 @@ from ..cache.reads import PoolPlacement, Read, find_reads
 from ..cache.store import Store
 from ..kernels.read_tables import ReadTables
 from ..kernels.transfer import to_device
-from ..parallel.model_state import mesh_of, state_of
-from .runner import DecodeRunner, say_why_no_graph
+from ..parallel.sharding.model_state import mesh_of, state_of
+from .graphs.runner import DecodeRunner, say_why_no_graph
 from .sharded_cache import attentions_of
 
 HORIZON = 64  # steps that the kernel's tables serve

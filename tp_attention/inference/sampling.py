@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.transfer import to_device
-from ..parallel.collectives import gather_slices
-from ..parallel.group import Group
-from ..parallel.layers import local_ids
+from ..parallel.communication.collectives import gather_slices
+from ..parallel.communication.group import Group
+from ..parallel.layers.linear import local_ids
 from .requests import Sampling
 
 

@@ -14,7 +14,7 @@ from ..cache.pool import Node, Pool
 from ..kernels import graph
 from ..kernels.transfer import HostCopy, to_device
 from ..positions.rope import RotaryEmbedding
-from .capture import wait_for
+from .graphs.capture import wait_for
 from .passes import HORIZON, Passes, Piece, Steps
 from .requests import Completion, Request, Sampling, by_prefix
 from .sampling import Penalties, Vocabulary

@@ -12,13 +12,13 @@ from ..attention.causal import CausalBlock
 from ..cache.interface import StoreCache
 from ..cache.layer import FP8
 from ..cache.store import UNKNOWN, UNRECORDED, Store
-from ..parallel.inventory import unwrap
-from ..parallel.model_state import mesh_of
+from ..parallel.sharding.inventory import unwrap
+from ..parallel.sharding.model_state import mesh_of
 from ..positions.rope import RotaryEmbedding
 from . import cache_file
-from .decode_trial import why_no_kernels
+from .graphs.decode_trial import why_no_kernels
+from .graphs.runner import DecodeRunner
 from .model_watch import Stamp
-from .runner import DecodeRunner
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, FP8)
 _STALE = (

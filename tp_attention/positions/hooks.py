@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..parallel.collectives import gather_slices, keep_slice
-from ..parallel.heads import HeadShare
-from ..parallel.replicas import call_with_summed_gradients
+from ..parallel.communication.collectives import gather_slices, keep_slice
+from ..parallel.layers.replicas import call_with_summed_gradients
+from ..parallel.sharding.heads import HeadShare
 from .encodings import DistanceBias
 
 Encoding = Any  # a `PositionalEncoding`, or anything with an `injection_point` and that one hook

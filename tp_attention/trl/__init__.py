@@ -17,21 +17,21 @@ from torch import Tensor, nn
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from ..hf.compat import Arguments, Method, override
-from ..hf.forward import run_language_model
-from ..hf.logprobs import SCORING
 from ..hf.model import is_sharded
+from ..hf.running.forward import run_language_model
+from ..hf.running.logprobs import SCORING
 from ..inference.identity import settings_of
 from ..optional import require
-from ..parallel.guards.unsavable import writing_shards
-from ..parallel.model_state import mesh_of
+from ..parallel.sharding.model_state import mesh_of
+from ..parallel.training.guards.unsavable import writing_shards
 
 if TYPE_CHECKING:
     import trl
 else:
     trl = require("trl")
 
-from ..hf.lora import get_peft_model
-from ..hf.trainer import Trainer
+from ..hf.training.lora import get_peft_model
+from ..hf.training.trainer import Trainer
 
 __all__ = ["DPOTrainer", "SFTTrainer"]
 

@@ -3,8 +3,8 @@
 from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any
 
-from ..parallel.guards.weights import check_weights
-from ..parallel.model_state import access_to, mesh_of
+from ..parallel.sharding.model_state import access_to, mesh_of
+from ..parallel.training.guards.weights import check_weights
 from .checkpoint import load, save, save_whole_weights
 from .config import check_config
 from .corrections import correct

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..parallel.agreement import roll_call, together
-from ..parallel.guards.unsavable import writing_shards
-from ..parallel.inventory import entries
-from ..parallel.mesh import Mesh
-from ..parallel.model_state import access_to
-from ..parallel.randomness import generators
+from ..parallel.communication.agreement import roll_call, together
+from ..parallel.communication.mesh import Mesh
+from ..parallel.layers.randomness import generators
 from ..parallel.saving.checksums import check_files, checksum, read_versioned, write_manifest
 from ..parallel.saving.files import DRAFT, drafting, replacing, write_pickle
 from ..parallel.saving.whole import some, whole_tensors
+from ..parallel.sharding.inventory import entries
+from ..parallel.sharding.model_state import access_to
+from ..parallel.training.guards.unsavable import writing_shards
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from ..optional import require
-from ..parallel.mesh import Mesh
-from ..parallel.model_state import mesh_of, state_of
+from ..parallel.communication.mesh import Mesh
+from ..parallel.sharding.model_state import mesh_of, state_of
 from .config import check_config, read_config
 from .marks import DeepSpeedMPU, mark_for_deepspeed
 

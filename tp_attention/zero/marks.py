@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from ..attention.multi_head import MultiHeadAttention
 from ..optional import require
-from ..parallel.block import Block
-from ..parallel.inventory import entries
-from ..parallel.mesh import Mesh
-from ..parallel.model_state import Access, state_of
-from ..parallel.replicas import sums_gradients
+from ..parallel.communication.mesh import Mesh
+from ..parallel.layers.block import Block
+from ..parallel.layers.replicas import sums_gradients
+from ..parallel.sharding.inventory import entries
+from ..parallel.sharding.model_state import Access, state_of
 from .adoption import adopt_engines
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..parallel.optimizers.trial import why_not_elementwise
-from ..parallel.optimizers.whole import has_whole_tensors
+from ..parallel.training.optimizers.trial import why_not_elementwise
+from ..parallel.training.optimizers.whole import has_whole_tensors
 
 # DeepSpeed's own optimizers take minutes to compile, and some live in the engine, so they cannot be tried. By their
 # source, only these are element-wise.

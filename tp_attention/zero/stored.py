@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..optional import require
-from ..parallel.inventory import Entry
 from ..parallel.saving.checksums import check_files
+from ..parallel.sharding.inventory import Entry
 from .checkpoint import read_layout
 
 

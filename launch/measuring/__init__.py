@@ -1,0 +1,1 @@
+"""The clocks and the measurements behind `bench`."""

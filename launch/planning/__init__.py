@@ -1,0 +1,1 @@
+"""The estimates of memory behind `plan`."""

@@ -1,0 +1,1 @@
+"""Column- and row-parallel layers, and the block that owns their collectives."""

@@ -1,0 +1,1 @@
+"""Who holds what: the head plan, and each parameter's shard as data."""

@@ -1,0 +1,1 @@
+"""Data parallelism, clipping and optimizers for a sharded model, and their guards."""

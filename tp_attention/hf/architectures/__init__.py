@@ -1,0 +1,1 @@
+"""The plans of transformers' architectures, and the probe that proves them."""

@@ -1,0 +1,1 @@
+"""What runs around a sharded model's own `forward` and `generate`."""

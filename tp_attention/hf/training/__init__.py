@@ -1,0 +1,1 @@
+"""LoRA, Accelerate and transformers' Trainer for a sharded model."""

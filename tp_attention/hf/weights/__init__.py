@@ -1,0 +1,1 @@
+"""Weights on their way into and out of a sharded transformers model."""
