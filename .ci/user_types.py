@@ -23,7 +23,9 @@ model.generate(torch.ones(1, 1), max_new_tokens=4, past_key_values=cache)
 model.train().save_pretrained("folder")
 tpa.Trainer(model, TrainingArguments("run"), train_dataset=[], eval_dataset=None)
 assert_type(tpa.clip_grad_norm_(model.parameters(), 1.0), torch.Tensor)
-assert_type(tpa.whole_tensor_optimizer(model, torch.optim.Muon(model.parameters())), torch.optim.Optimizer)
+assert_type(
+    tpa.whole_tensor_optimizer(model, torch.optim.Muon(model.parameters())), torch.optim.Optimizer
+)
 assert_type(tpa.Accelerator(mesh, mixed_precision="bf16").num_processes, int)
 
 tpa.form_pretrained("name", mesh)  # type: ignore[attr-defined]

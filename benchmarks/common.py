@@ -26,7 +26,9 @@ def peak_memory(work: Callable[[], Any]) -> int:
     """By how many bytes `work` raises this process's resident memory. Slows allocation for good: time things first."""
 
     def status(field: str) -> int:
-        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+        return 1024 * int(
+            re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]
+        )
 
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 1 << 16)  # so that a freed tensor goes back to the system

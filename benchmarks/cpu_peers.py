@@ -28,7 +28,12 @@ from tp_attention.launch.measuring.timing import DECODE_STEPS, time_decode, time
 from tp_attention.launch.shapes import SHAPES
 from tp_attention.launch.table import table
 
-OURS, ALONE, THEIR_TP, AUTO_TP = "tp-attention", "transformers, 1 thread", "transformers TP", "DeepSpeed AutoTP"
+OURS, ALONE, THEIR_TP, AUTO_TP = (
+    "tp-attention",
+    "transformers, 1 thread",
+    "transformers TP",
+    "DeepSpeed AutoTP",
+)
 
 
 def main(argv: list[str]) -> int:
@@ -48,7 +53,10 @@ def main(argv: list[str]) -> int:
         results = json.loads(Path(folder, "results.json").read_text())
     rows = [["work", f"{OURS} ms", *(f"{peer} ms" for peer in (ALONE, THEIR_TP, AUTO_TP))]]
     for work, times in results.items():
-        peers = (f"{times[peer] * 1e3:.1f} ({times[peer] / times[OURS]:.2f}x)" for peer in (ALONE, THEIR_TP, AUTO_TP))
+        peers = (
+            f"{times[peer] * 1e3:.1f} ({times[peer] / times[OURS]:.2f}x)"
+            for peer in (ALONE, THEIR_TP, AUTO_TP)
+        )
         rows.append([work, f"{times[OURS] * 1e3:.1f}", *peers])
     print(table(rows))
     if args.chart:
@@ -64,12 +72,21 @@ def compare(mesh: tpa.Mesh, folder: str, args: argparse.Namespace) -> None:
         models = {
             ALONE: load(),
             OURS: tpa.from_pretrained(folder, mesh, torch.float32),
-            THEIR_TP: load(distributed_config=transformers.distributed.DistributedConfig(tp_size=2)),
-            AUTO_TP: deepspeed.init_inference(load(), tensor_parallel={"tp_size": 2}, dtype=torch.float32).module,
+            THEIR_TP: load(
+                distributed_config=transformers.distributed.DistributedConfig(tp_size=2)
+            ),
+            AUTO_TP: deepspeed.init_inference(
+                load(), tensor_parallel={"tp_size": 2}, dtype=torch.float32
+            ).module,
         }
-        results = {f"decode at {context}": decode(mesh, models, context, args.rounds) for context in args.contexts}
+        results = {
+            f"decode at {context}": decode(mesh, models, context, args.rounds)
+            for context in args.contexts
+        }
         ids = torch.randint(49152, (1, args.tokens))
-        results[f"prefill of {args.tokens}"] = race(mesh, models, partial(prefill, ids), args.rounds)
+        results[f"prefill of {args.tokens}"] = race(
+            mesh, models, partial(prefill, ids), args.rounds
+        )
         config = {"train_micro_batch_size_per_gpu": 1, "tensor_parallel": {"autotp_size": 2}}
         models[AUTO_TP] = deepspeed.initialize(model=load(), config=config)[0].module
         results[f"training on {args.tokens}"] = race(mesh, models, partial(train, ids), args.rounds)
@@ -91,7 +108,9 @@ def train(ids: torch.Tensor, model: Any) -> torch.Tensor:
     return gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
 
 
-def race(mesh: tpa.Mesh, models: dict[str, Any], work: Callable[[Any], torch.Tensor], rounds: int) -> dict[str, float]:
+def race(
+    mesh: tpa.Mesh, models: dict[str, Any], work: Callable[[Any], torch.Tensor], rounds: int
+) -> dict[str, float]:
     def once(name: str) -> list[float]:
         return [timed(partial(work, models[name]), tpa.Mesh() if name == ALONE else mesh)]
 
@@ -120,18 +139,29 @@ def decode(mesh: tpa.Mesh, models: dict[str, Any], context: int, rounds: int) ->
         return cache
 
     def once(name: str, kind: str) -> list[float]:
-        with torch.inference_mode(name in (OURS, ALONE, AUTO_TP)):  # DTensors do not run in that mode
+        with torch.inference_mode(
+            name in (OURS, ALONE, AUTO_TP)
+        ):  # DTensors do not run in that mode
             return time_decode(models[name], ids, filled(name, kind))
 
-    entries = [(name, kind) for name in models for kind in (["sharded"] if name == OURS else ["dynamic", "static"])]
+    entries = [
+        (name, kind)
+        for name in models
+        for kind in (["sharded"] if name == OURS else ["dynamic", "static"])
+    ]
     with torch.no_grad():
-        logits = [models[name](ids[:, -1:], past_key_values=filled(name, kind)).logits for name, kind in entries]
+        logits = [
+            models[name](ids[:, -1:], past_key_values=filled(name, kind)).logits
+            for name, kind in entries
+        ]
     for entry, found in zip(entries, logits, strict=True):
         check(str(entry), found, logits[0])
     return in_turns(mesh, {entry: partial(once, *entry) for entry in entries}, rounds)
 
 
-def in_turns(mesh: tpa.Mesh, timers: dict[tuple[str, str], Callable[[], list[float]]], rounds: int) -> dict[str, float]:
+def in_turns(
+    mesh: tpa.Mesh, timers: dict[tuple[str, str], Callable[[], list[float]]], rounds: int
+) -> dict[str, float]:
     """Each contender's median, at the best of its settings. A setting that trails by half is dropped after a round."""
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     best: dict[str, float] = {}
@@ -140,8 +170,13 @@ def in_turns(mesh: tpa.Mesh, timers: dict[tuple[str, str], Callable[[], list[flo
             if name != ALONE or mesh.rank == 0:
                 times[name, setting] += timer()
             dist.barrier()  # sleeps, so that one thread has the machine to itself
-        medians = mesh.world.gather_objects({key: statistics.median(each) for key, each in times.items()})[0]
-        best = {name: min(value for key, value in medians.items() if key[0] == name) for name, _ in medians}
+        medians = mesh.world.gather_objects(
+            {key: statistics.median(each) for key, each in times.items()}
+        )[0]
+        best = {
+            name: min(value for key, value in medians.items() if key[0] == name)
+            for name, _ in medians
+        }
         timers = {key: timer for key, timer in timers.items() if medians[key] < 1.5 * best[key[0]]}
     return best
 
@@ -152,8 +187,15 @@ def draw(results: dict[str, dict[str, float]], contexts: list[int], path: str) -
     figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
     for name in (ALONE, THEIR_TP, AUTO_TP, OURS):
-        axes.plot(contexts, [1e3 * results[f"decode at {context}"][name] for context in contexts], "o-", label=name)
-    axes.set(xlabel="tokens of context", ylabel="ms per token", ylim=0, title="Decode on two CPU ranks")
+        axes.plot(
+            contexts,
+            [1e3 * results[f"decode at {context}"][name] for context in contexts],
+            "o-",
+            label=name,
+        )
+    axes.set(
+        xlabel="tokens of context", ylabel="ms per token", ylim=0, title="Decode on two CPU ranks"
+    )
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=120)

@@ -31,17 +31,33 @@ def measure(mesh: tpa.Mesh, lengths: list[int]) -> None:
     model = from_config(config, mesh, torch.float32)
     rows = [["tokens", "cache a rank", "peak beyond it", "decode ms", "ms per 1,000 tokens"]]
     for length in [min(lengths), *lengths]:  # the first run is a warm-up
-        ids, cache = torch.randint(8000, (1, length)), tpa.ShardedCache(model, length + DECODE_STEPS + 3)
+        ids, cache = (
+            torch.randint(8000, (1, length)),
+            tpa.ShardedCache(model, length + DECODE_STEPS + 3),
+        )
         for tensor in (cache.store.ids, *(layer.states for layer in cache.store.layers)):
             tensor.zero_()  # makes its pages resident
         whole_call = partial(
-            model.generate, ids, past_key_values=cache, max_new_tokens=4, eos_token_id=[], pad_token_id=-1
+            model.generate,
+            ids,
+            past_key_values=cache,
+            max_new_tokens=4,
+            eos_token_id=[],
+            pad_token_id=-1,
         )
         peak, times = max(mesh.world.gather_objects(peak_memory(whole_call))), []
         for _ in range(5):
             cache.crop(length - 1)
             times += time_decode(model, ids, cache)
         step = 1e3 * statistics.median(times)
-        rows.append([length, readable(cache.nbytes), readable(peak), f"{step:.2f}", f"{1e3 * step / length:.3f}"])
+        rows.append(
+            [
+                length,
+                readable(cache.nbytes),
+                readable(peak),
+                f"{step:.2f}",
+                f"{1e3 * step / length:.3f}",
+            ]
+        )
     if mesh.rank == 0:
         print(table([rows[0], *rows[2:]]))

@@ -47,7 +47,9 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--plans", nargs="+", default=PLANS, help="each is key=value pairs of `train`")
+    parser.add_argument(
+        "--plans", nargs="+", default=PLANS, help="each is key=value pairs of `train`"
+    )
     args = parser.parse_args(argv)
     jobs = {
         "loss": [(2, 1, 1, loss, args.rounds)],
@@ -56,11 +58,18 @@ def main(argv: list[str]) -> int:
         "growth": [(1, 2, 1, growth)],
         "plan": [(*_layout(pairs.split()), planned, pairs.split()) for pairs in args.plans],
     }
-    return max(on_cpu_ranks(tp, dp, *work, cp=cp) for part in args.only for tp, cp, dp, *work in jobs[part])
+    return max(
+        on_cpu_ranks(tp, dp, *work, cp=cp) for part in args.only for tp, cp, dp, *work in jobs[part]
+    )
 
 
 def llama(**changes: int) -> LlamaConfig:
-    sizes = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 4, "vocab_size": 8000}
+    sizes = {
+        "hidden_size": 512,
+        "intermediate_size": 1792,
+        "num_hidden_layers": 4,
+        "vocab_size": 8000,
+    }
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 2**17}
     return LlamaConfig(**sizes | changes, use_cache=False)
 
@@ -91,7 +100,9 @@ def medians(mesh: tpa.Mesh, steps: dict[str, Callable[[], Any]], rounds: int) ->
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def train_step(model: Any, ids: torch.Tensor, call: Callable[..., Any] | None = None) -> torch.Tensor:
+def train_step(
+    model: Any, ids: torch.Tensor, call: Callable[..., Any] | None = None
+) -> torch.Tensor:
     model.zero_grad()
     found = (call or model)(input_ids=ids, labels=ids).loss
     found.backward()
@@ -100,31 +111,54 @@ def train_step(model: Any, ids: torch.Tensor, call: Callable[..., Any] | None = 
 
 def loss(mesh: tpa.Mesh, rounds: int) -> None:
     """One thin layer, so that the loss is nearly all of the step."""
-    sizes = {"vocab_size": 128256, "num_hidden_layers": 1, "intermediate_size": 64, "tie_word_embeddings": True}
+    sizes = {
+        "vocab_size": 128256,
+        "num_hidden_layers": 1,
+        "intermediate_size": 64,
+        "tie_word_embeddings": True,
+    }
     model, ids = tpa.parallelize(whole_model(**sizes), mesh), torch.randint(128256, (1, 4096))
     steps = {
         "in chunks": partial(train_step, model, ids),
-        "from all of a rank's logits": partial(train_step, model, ids, partial(forward_with_split_logits, model)),
+        "from all of a rank's logits": partial(
+            train_step, model, ids, partial(forward_with_split_logits, model)
+        ),
     }
     check("the loss", *(step() for step in steps.values()), 1e-5)
     times, gradients = medians(mesh, steps, rounds), sum(each.nbytes for each in model.parameters())
     for name, step in steps.items():
         model.zero_grad()
         extra = (fullest(mesh, step) - gradients) / 1e6
-        say(mesh, f"loss {name}: {extra:.0f} MB beyond weights and gradients, {times[name]:.2f} s a step")
+        say(
+            mesh,
+            f"loss {name}: {extra:.0f} MB beyond weights and gradients, {times[name]:.2f} s a step",
+        )
 
 
 def saved(mesh: tpa.Mesh) -> None:
     whole, ids = whole_model(), torch.randint(8000, (1, 2048))
-    own = max(mesh.world.gather_objects(saved_bytes(tpa.parallelize(copy.deepcopy(whole), mesh, True), ids)))
-    ours, theirs = saved_bytes(tpa.parallelize(copy.deepcopy(whole), tpa.Mesh()), ids), saved_bytes(whole, ids)
+    own = max(
+        mesh.world.gather_objects(
+            saved_bytes(tpa.parallelize(copy.deepcopy(whole), mesh, True), ids)
+        )
+    )
+    ours, theirs = (
+        saved_bytes(tpa.parallelize(copy.deepcopy(whole), tpa.Mesh()), ids),
+        saved_bytes(whole, ids),
+    )
     layout = f"tp {mesh.tp_size} x cp {mesh.cp_size}"
-    say(mesh, f"saved at {layout}: {own / ours:.1%} of one rank's, {own / theirs:.1%} of transformers' on one device")
+    say(
+        mesh,
+        f"saved at {layout}: {own / ours:.1%} of one rank's, {own / theirs:.1%} of transformers' on one device",
+    )
 
 
 def speed(mesh: tpa.Mesh, rounds: int) -> None:
     whole, ids = whole_model(num_hidden_layers=2), torch.randint(8000, (1, 8192))
-    one, ours = tpa.parallelize(copy.deepcopy(whole), tpa.Mesh()), tpa.parallelize(copy.deepcopy(whole), mesh)
+    one, ours = (
+        tpa.parallelize(copy.deepcopy(whole), tpa.Mesh()),
+        tpa.parallelize(copy.deepcopy(whole), mesh),
+    )
     steps = {
         "cp 2": partial(train_step, tpa.data_parallel(ours, mesh), ids),
         "one rank": lambda: train_step(one, ids) if mesh.rank == 0 else None,
@@ -147,17 +181,29 @@ def _ulysses(mesh: tpa.Mesh, model: Any, ids: torch.Tensor) -> Callable[[], torc
 
     def local(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         heads = (x.transpose(1, 2) for x in (q, k, v))
-        return torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(
+            *heads, is_causal=True, enable_gqa=True
+        ).transpose(1, 2)
 
     deepspeed.init_distributed("gloo")
-    attention = DistributedAttention(local, torch.distributed.group.WORLD, scatter_idx=2, gather_idx=1)
+    attention = DistributedAttention(
+        local, torch.distributed.group.WORLD, scatter_idx=2, gather_idx=1
+    )
     AttentionInterface.register(
-        "ulysses", lambda _, q, k, v, *__, **___: (attention(*(x.transpose(1, 2) for x in (q, k, v)), 0), None)
+        "ulysses",
+        lambda _, q, k, v, *__, **___: (
+            attention(*(x.transpose(1, 2) for x in (q, k, v)), 0),
+            None,
+        ),
     )
     model.config._attn_implementation = "ulysses"
     wrapped, labels = torch.nn.parallel.DistributedDataParallel(model), ids.roll(-1, 1)
     labels[:, -1] = -100
-    whole = {"input_ids": ids, "position_ids": torch.arange(ids.shape[1])[None], "shift_labels": labels}
+    whole = {
+        "input_ids": ids,
+        "position_ids": torch.arange(ids.shape[1])[None],
+        "shift_labels": labels,
+    }
     own = {name: x.chunk(mesh.size, 1)[mesh.rank] for name, x in whole.items()}
 
     def step() -> torch.Tensor:
@@ -170,9 +216,14 @@ def _ulysses(mesh: tpa.Mesh, model: Any, ids: torch.Tensor) -> Callable[[], torc
 
 
 def growth(mesh: tpa.Mesh) -> None:
-    model = tpa.parallelize(whole_model(hidden_size=256, intermediate_size=896, num_hidden_layers=2), mesh)
+    model = tpa.parallelize(
+        whole_model(hidden_size=256, intermediate_size=896, num_hidden_layers=2), mesh
+    )
     enable_recomputation(model)
-    peaks = [fullest(mesh, partial(train_step, model, torch.randint(8000, (1, n)))) for n in (2048, 2048, 20480)]
+    peaks = [
+        fullest(mesh, partial(train_step, model, torch.randint(8000, (1, n))))
+        for n in (2048, 2048, 20480)
+    ]
     say(mesh, f"a step's peak at 20K over that at 2K, cp 2: {peaks[2] / peaks[1]:.1f}x")
 
 
@@ -206,11 +257,17 @@ def planned(mesh: tpa.Mesh, pairs: list[str]) -> None:
             engine = (DeepSpeedEngine if settings.deepspeed else TorchEngine)(model, mesh, settings)
             ids = torch.randint(model.config.vocab_size, (2, settings.sequence_length))
             for _ in range(3):  # DDP's final buckets are first written in the second
-                engine.accumulate({"input_ids": ids, "labels": ids, "num_items_in_batch": ids.numel()}, is_last=True)
+                engine.accumulate(
+                    {"input_ids": ids, "labels": ids, "num_items_in_batch": ids.numel()},
+                    is_last=True,
+                )
                 engine.step(1e-4)
 
         run(warm_up)
         measured = fullest(mesh, partial(run, settings))
         share = Share(settings, config_for(settings, mesh.tp_size), mesh.tp_size)
     peak = Step(share, settings, mesh.cp_size, mesh.dp_size, "cpu").peak(settings.sequence_length)
-    say(mesh, f"plan {peak.total / measured - 1:+.0%} against {measured / 1e6:.0f} MB: {' '.join(pairs)}")
+    say(
+        mesh,
+        f"plan {peak.total / measured - 1:+.0%} against {measured / 1e6:.0f} MB: {' '.join(pairs)}",
+    )

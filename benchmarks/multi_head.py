@@ -17,7 +17,9 @@ from tp_attention.launch.table import table
 def written_out(attention: tpa.MultiHeadAttention, x: Tensor) -> Tensor:
     q, k, v = (attention.split_heads(getattr(attention, f"{name}_proj")(x)) for name in "qkv")
     q, k = attention.pe.apply_to_qk(q, k)
-    return attention.out_proj(((q @ k.mT / attention.scale).softmax(-1) @ v).transpose(1, 2).flatten(2))
+    return attention.out_proj(
+        ((q @ k.mT / attention.scale).softmax(-1) @ v).transpose(1, 2).flatten(2)
+    )
 
 
 def main(argv: list[str]) -> None:
@@ -31,7 +33,10 @@ def main(argv: list[str]) -> None:
         "forward": [torch.no_grad()(form) for form in forms],
         "forward and backward": [lambda form=form: form().sum().backward() for form in forms],
     }
-    rounds = {name: [[timed(work, tpa.Mesh()) for work in pair] for _ in range(7)] for name, pair in works.items()}
+    rounds = {
+        name: [[timed(work, tpa.Mesh()) for work in pair] for _ in range(7)]
+        for name, pair in works.items()
+    }
     rows = [["work", "ours ms", "written out ms", "speed-up", "our peak", "its peak", "share"]]
     for name, pair in works.items():
         ours, theirs = (1e3 * statistics.median(times) for times in zip(*rounds[name], strict=True))

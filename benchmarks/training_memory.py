@@ -30,10 +30,18 @@ def measure(mesh: tpa.Mesh, tokens: int) -> None:
     one = saved_bytes(whole, ids)
     report(mesh, "activations, transformers on one device", one, one)
     for name, split in (("TP 4", False), ("TP 4 with sequence parallelism", True)):
-        report(mesh, f"activations, {name}", saved_bytes(tpa.parallelize(copy.deepcopy(whole), mesh, split), ids), one)
+        report(
+            mesh,
+            f"activations, {name}",
+            saved_bytes(tpa.parallelize(copy.deepcopy(whole), mesh, split), ids),
+            one,
+        )
 
     model = tpa.parallelize(copy.deepcopy(whole), tpa.init(tp=2, device="cpu"))
-    settings = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1, "reduce_bucket_size": 10**6}}
+    settings = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_optimization": {"stage": 1, "reduce_bucket_size": 10**6},
+    }
     with redirect_stdout(sys.stderr):
         engine = tpa.initialize_deepspeed(
             model=model, config=settings, optimizer=torch.optim.AdamW(model.parameters())
@@ -43,7 +51,12 @@ def measure(mesh: tpa.Mesh, tokens: int) -> None:
     plain = torch.optim.AdamW(whole.parameters())
     whole(ids, labels=ids).loss.backward()
     plain.step()
-    report(mesh, "Adam's state, ZeRO-1 at TP 2 x DP 2", state_bytes(engine.basic_optimizer), state_bytes(plain))
+    report(
+        mesh,
+        "Adam's state, ZeRO-1 at TP 2 x DP 2",
+        state_bytes(engine.basic_optimizer),
+        state_bytes(plain),
+    )
 
 
 def saved_bytes(model: Any, ids: torch.Tensor) -> int:

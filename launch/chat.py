@@ -25,7 +25,11 @@ _TEXTS = ("reasoning_content", "reasoning", "thinking", "content")
 _ADVICE = "so the model would not see it; name a tokenizer with another template with the key tokenizer, or remove it"
 _SAMPLE_TOOL = {
     "type": "function",
-    "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
+    "function": {
+        "name": "f",
+        "description": "f",
+        "parameters": {"type": "object", "properties": {}},
+    },
 }
 _TAG, _WORD = re.compile(r"<[^<>\s]*>"), re.compile(r"[^\W_]")
 
@@ -40,7 +44,9 @@ class Labelled(NamedTuple):
 class Chat:
     """`day` is what a template takes for today. With `control_tokens`, those in the messages act."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, day: date, control_tokens: bool = False) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, day: date, control_tokens: bool = False
+    ) -> None:
         self._tokenizer = tokenizer
         self._template = cache(partial(_Template, tokenizer, day, control_tokens))
 
@@ -55,28 +61,40 @@ class Chat:
     def _template_for(self, options: dict[str, Any]) -> "_Template":
         """A tokenizer may have several, and transformers picks one by the tools."""
         tools = options.get("tools")
-        return self._template(self._tokenizer.get_chat_template(options.get("chat_template"), tools), bool(tools))
+        return self._template(
+            self._tokenizer.get_chat_template(options.get("chat_template"), tools), bool(tools)
+        )
 
 
 class _Template:
     """Every rendering for one conversation, also of a part or of a sample, takes the same template."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, day: date, control_tokens: bool, source: str, has_tools: bool
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        day: date,
+        control_tokens: bool,
+        source: str,
+        has_tools: bool,
     ) -> None:
         self.tokenizer, self.encoder = tokenizer, encoder_for(tokenizer)
         self._source = _TODAY.sub(lambda call: repr(day.strftime(call[2])), source)
         self._as_text: Callable[[str], str] = str if control_tokens else self.encoder.swap
-        self._sample_options = {"tools": [_SAMPLE_TOOL]} if has_tools else {}  # some templates fail without any
+        self._sample_options = (
+            {"tools": [_SAMPLE_TOOL]} if has_tools else {}
+        )  # some templates fail without any
 
     def prompt(self, messages: list[Message], options: dict[str, Any] | None = None) -> list[int]:
-        text = self._render(_each_text(self._as_text, messages), True, _each_text(self._as_text, options))
+        text = self._render(
+            _each_text(self._as_text, messages), True, _each_text(self._as_text, options)
+        )
         return self.encoder.encode(self.encoder.swap(text))[0].tolist()
 
     def label(self, messages: list[Message], options: dict[str, Any]) -> Labelled:
         if any(message.get("tool_calls") for message in messages) and self._needs_arguments_as_text:
             messages = [
-                _with_functions(message, "arguments", partial(json.dumps, ensure_ascii=False)) for message in messages
+                _with_functions(message, "arguments", partial(json.dumps, ensure_ascii=False))
+                for message in messages
             ]
         messages, options = _each_text(self._as_text, [messages, options])
         owners: list[int] = []  # for each mark, its message
@@ -88,16 +106,26 @@ class _Template:
 
         spans, endings, asked, reply, floor = [], set(), [0], 0, 0
         # A template may count on a system message, and may move it: so it is there, but short and unmarked.
-        system = [m | {"content": m["content"][:64]} for m in messages[:1] if m["role"] in ("system", "developer")]
+        system = [
+            m | {"content": m["content"][:64]}
+            for m in messages[:1]
+            if m["role"] in ("system", "developer")
+        ]
         for index, message in enumerate(messages):
-            if message["role"] == "user":  # an empty question has no mark, and is found from the exchange before it
-                asked = [index] if marked[index] != message or not reply else [asked[0], reply, index]
+            if (
+                message["role"] == "user"
+            ):  # an empty question has no mark, and is found from the exchange before it
+                asked = (
+                    [index] if marked[index] != message or not reply else [asked[0], reply, index]
+                )
             if message["role"] != "assistant" or not index:
                 continue
             exchange, reply = sorted({*asked, *range(max(asked[-1], reply), index)}), index
             if message.get("weight", 1) and index not in dropped:
                 before = system + [marked[each] for each in exchange if each >= len(system)]
-                start, stop, ending = self._reply(text, places, before, marked[index], options, floor)
+                start, stop, ending = self._reply(
+                    text, places, before, marked[index], options, floor
+                )
                 if ending is None and index == len(messages) - 1 and self.tokenizer.eos_token:
                     ending = self.tokenizer.eos_token  # or the model would never stop
                     text = text[:stop] + self.tokenizer.eos_token
@@ -117,7 +145,13 @@ class _Template:
                 raise ValueError(f'the chat template drops "tools", {_ADVICE}')
 
     def _reply(
-        self, text: str, places: dict[int, int], before: list[Message], reply: Message, options: dict, floor: int
+        self,
+        text: str,
+        places: dict[int, int],
+        before: list[Message],
+        reply: Message,
+        options: dict,
+        floor: int,
     ) -> tuple[int, int, str | None]:
         """Where it starts and stops in `text`, and the token that ends it."""
         start, is_whole = _follow(text, places, self._render(before, True, options))
@@ -126,7 +160,9 @@ class _Template:
         start = max(start, floor)
         rendered = self._render([*before, reply], False, options)
         stop = max(start, _follow(text, places, rendered)[0])
-        last = max([start, *(places[int(mark)] for mark in _MARK.findall(rendered) if int(mark) in places)])
+        last = max(
+            [start, *(places[int(mark)] for mark in _MARK.findall(rendered) if int(mark) in places)]
+        )
         found = list(self.encoder.controls.finditer(text, last, stop + len(self._end_of_turn)))
         ending = next((each for each in found if each[0] == self._end_of_turn), None)
         ending = ending or next((each for each in reversed(found) if each.start() < stop), None)
@@ -137,7 +173,9 @@ class _Template:
         """The first control token after a plain reply, if any comes before the next question."""
         roles = ("user", "assistant", "user")
         text = self._render(
-            [{"role": role, "content": _mark(n)} for n, role in enumerate(roles)], True, self._sample_options
+            [{"role": role, "content": _mark(n)} for n, role in enumerate(roles)],
+            True,
+            self._sample_options,
         )
         found = self.encoder.controls.search(text.partition(_mark(1))[2].partition(_mark(2))[0])
         return found[0] if found else ""
@@ -145,7 +183,11 @@ class _Template:
     @cached_property
     def _needs_arguments_as_text(self) -> bool:
         """Most templates turn a call's arguments into JSON. The others fail, or print them as Python does."""
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
+        call = {
+            "id": "a" * 9,
+            "type": "function",
+            "function": {"name": "f", "arguments": {"a": "b"}},
+        }
         sample: list[Message] = [
             {"role": "user", "content": "a"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -155,19 +197,27 @@ class _Template:
         except ValueError as error:
             return isinstance(error.__context__, TypeError)
 
-    def _render(self, messages: list[Message], opens_reply: bool, options: dict[str, Any] | None = None) -> str:
+    def _render(
+        self, messages: list[Message], opens_reply: bool, options: dict[str, Any] | None = None
+    ) -> str:
         options = (options or {}) | {"add_generation_prompt": opens_reply, "tokenize": False}
         try:
-            return self.tokenizer.apply_chat_template(messages, **options | {"chat_template": self._source})
+            return self.tokenizer.apply_chat_template(
+                messages, **options | {"chat_template": self._source}
+            )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses these messages: {error}") from None
 
 
-def _check_nothing_needed_is_lost(marked: list[Message], dropped: set[int], places: dict[int, int]) -> None:
+def _check_nothing_needed_is_lost(
+    marked: list[Message], dropped: set[int], places: dict[int, int]
+) -> None:
     """A template may drop the assistant's earlier reasoning. Any other loss makes it another conversation."""
     for index, message in enumerate(marked):
         if index in dropped and message["role"] != "assistant":
-            raise ValueError(f"the chat template drops the message of the {message['role']}, {_ADVICE}")
+            raise ValueError(
+                f"the chat template drops the message of the {message['role']}, {_ADVICE}"
+            )
         for call in message.get("tool_calls", ()):
             if not any(int(mark) in places for mark in _MARK.findall(call["function"]["name"])):
                 raise ValueError(f"the chat template drops a tool call, {_ADVICE}")
@@ -191,7 +241,11 @@ def _with_marks(message: Message, index: int, owners: list[int]) -> Message:
     def marked(text: str) -> str:
         bare = _TAG.sub(lambda tag: " " * len(tag[0]), text)
         first, last = _WORD.search(bare), _WORD.search(bare[::-1])
-        cuts = {first.end(), len(text) - last.start()} if first and last else {len(text.rstrip())} - {0}
+        cuts = (
+            {first.end(), len(text) - last.start()}
+            if first and last
+            else {len(text.rstrip())} - {0}
+        )
         for cut in sorted(cuts, reverse=True):
             text = text[:cut] + _mark(len(owners)) + text[cut:]
             owners.append(index)
@@ -203,7 +257,10 @@ def _with_marks(message: Message, index: int, owners: list[int]) -> Message:
 
 def _with_functions(message: Message, key: str, change: Callable[[Any], str]) -> Message:
     """With that field of each tool call changed."""
-    calls = [c | {"function": c["function"] | {key: change(c["function"][key])}} for c in message.get("tool_calls", ())]
+    calls = [
+        c | {"function": c["function"] | {key: change(c["function"][key])}}
+        for c in message.get("tool_calls", ())
+    ]
     return message | {"tool_calls": calls} if calls else message
 
 

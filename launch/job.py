@@ -42,25 +42,42 @@ class Job:
 def read_prompt(args: Namespace) -> str:
     text = args.prompt
     if text is None:
-        data = sys.stdin.buffer.read() if args.prompt_file == "-" else Path(args.prompt_file).read_bytes()
+        data = (
+            sys.stdin.buffer.read()
+            if args.prompt_file == "-"
+            else Path(args.prompt_file).read_bytes()
+        )
         try:
             text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().strip("\n")
         except UnicodeDecodeError as error:
-            raise ValueError(f"{args.prompt_file} is not UTF-8 text ({error.reason} at byte {error.start})") from None
+            raise ValueError(
+                f"{args.prompt_file} is not UTF-8 text ({error.reason} at byte {error.start})"
+            ) from None
     if not text.strip():
         raise ValueError("the prompt is empty")
-    if args.prompt is None and re.match(r'\s*\{.*"(prompt|messages)"\s*:.*\}\s*$', text.partition("\n")[0]):
-        say(f"warning: {args.prompt_file} looks like JSON Lines, and is one prompt; --prompts takes one from each line")
+    if args.prompt is None and re.match(
+        r'\s*\{.*"(prompt|messages)"\s*:.*\}\s*$', text.partition("\n")[0]
+    ):
+        say(
+            f"warning: {args.prompt_file} looks like JSON Lines, and is one prompt; --prompts takes one from each line"
+        )
     return text
 
 
 def prepare(args: Namespace, layout: Layout, text: str) -> Job:
-    config, tokenizer = checked_config(args.model, layout.tp), tokenizer_for(args.model, args.adapter)
+    config, tokenizer = (
+        checked_config(args.model, layout.tp),
+        tokenizer_for(args.model, args.adapter),
+    )
     saved = _saved_cache(args.load_cache)
     if not text.startswith(earlier := saved["text"]):
         text = earlier + SEPARATOR + text
-    if args.save_cache and (Path(args.save_cache).is_dir() or not Path(args.save_cache).parent.is_dir()):
-        raise ValueError(f"--save-cache needs a file in a folder that exists, got {args.save_cache}")
+    if args.save_cache and (
+        Path(args.save_cache).is_dir() or not Path(args.save_cache).parent.is_dir()
+    ):
+        raise ValueError(
+            f"--save-cache needs a file in a folder that exists, got {args.save_cache}"
+        )
     if args.save_cache:
         check_target(args.save_cache)
 
@@ -94,15 +111,23 @@ def rope_changes(
     if kind and (factor or not changes):
         changes = _scaled_rope(config, kind, factor, capacity)
     if length > (trained := changes.get("max_position_embeddings", config.max_position_embeddings)):
-        say(f"warning: the prompt's {length} tokens exceed the model's {trained}; --rope-scaling yarn extends that")
+        say(
+            f"warning: the prompt's {length} tokens exceed the model's {trained}; --rope-scaling yarn extends that"
+        )
     return changes
 
 
-def _scaled_rope(config: PretrainedConfig, kind: str, factor: float | None, tokens: int) -> dict[str, Any]:
-    per_layer_type = "full_attention" in config.rope_parameters  # windows see no long distances, and stay
+def _scaled_rope(
+    config: PretrainedConfig, kind: str, factor: float | None, tokens: int
+) -> dict[str, Any]:
+    per_layer_type = (
+        "full_attention" in config.rope_parameters
+    )  # windows see no long distances, and stay
     current = rope_settings(config, "full_attention")
     if current["rope_type"] != "default":
-        raise ValueError(f"--rope-scaling cannot be added to this model's own {current['rope_type']} scaling")
+        raise ValueError(
+            f"--rope-scaling cannot be added to this model's own {current['rope_type']} scaling"
+        )
     trained = config.max_position_embeddings
     factor = float(factor or math.ceil(tokens / trained))
     scaled = current | {"rope_type": kind, "factor": factor}
@@ -119,8 +144,12 @@ def _saved_cache(path: str | None) -> dict[str, Any]:
     if not {"text", "token_ids"} <= header["notes"].keys():
         raise ValueError(f"{path} was not written by --save-cache, so its text is unknown")
     try:  # format 1 has no checksum
-        ids, changes = (json.loads(header["notes"].get(key, "{}")) for key in ("token_ids", "config_changes"))
-        day = date.fromisoformat(header["notes"].get("day") or str(date.fromtimestamp(Path(path).stat().st_mtime)))
+        ids, changes = (
+            json.loads(header["notes"].get(key, "{}")) for key in ("token_ids", "config_changes")
+        )
+        day = date.fromisoformat(
+            header["notes"].get("day") or str(date.fromtimestamp(Path(path).stat().st_mtime))
+        )
         found = {"text": "" + header["notes"]["text"], "length": max(len(ids), header["length"])}
         return found | {"changes": {**changes}, "day": day, "system": header["notes"].get("system")}
     except (ValueError, TypeError) as error:

@@ -21,7 +21,11 @@ def locked(file: IO, place: str) -> Iterator[None]:
     """`file` must stay open meanwhile."""
     busy = OSError(f"another job is running {place}; wait for it to end, or use another output")
     path = Path(file.name)
-    with nullcontext() if _lock(file, busy) else _beating(path.with_name(f".{path.name}.running"), busy):
+    with (
+        nullcontext()
+        if _lock(file, busy)
+        else _beating(path.with_name(f".{path.name}.running"), busy)
+    ):
         yield
 
 

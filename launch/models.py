@@ -16,7 +16,12 @@ from transformers import (
 
 from ..hf.architectures.layout import heads_of
 from ..hf.weights.hub import TEXT_FILES, fetch, fetch_with_weights, weight_files
-from ..hf.weights.loading import from_pretrained, read_config, read_generation_config, refuse_adapter_beside
+from ..hf.weights.loading import (
+    from_pretrained,
+    read_config,
+    read_generation_config,
+    refuse_adapter_beside,
+)
 from ..hf.weights.published import stored_tensors
 from ..inference.generation_config import choice_settings
 from ..parallel.communication.mesh import Mesh
@@ -67,7 +72,9 @@ def load_model(
 
         model = load_adapter(model, adapter).merge_and_unload()
         if ((folder := fetch(adapter, TEXT_FILES)) / "generation_config.json").exists():
-            model.generation_config.eos_token_id = GenerationConfig.from_pretrained(folder).eos_token_id
+            model.generation_config.eos_token_id = GenerationConfig.from_pretrained(
+                folder
+            ).eos_token_id
     return model
 
 
@@ -88,14 +95,18 @@ def model_or_shape(args: Namespace, tp: int, default: str) -> PretrainedConfig:
 
 def load_tokenizer(name_or_folder: str) -> PreTrainedTokenizerBase:
     folder = fetch(name_or_folder, TEXT_FILES)
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
         raise FileNotFoundError(f"{name_or_folder} has no tokenizer")
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def tokenizer_for(model: str, adapter: str | None) -> PreTrainedTokenizerBase:
     """An adapter's own, if it has one: its chat template is the one that it was trained with."""
-    return load_tokenizer(adapter if adapter and (fetch(adapter, TEXT_FILES) / "tokenizer.json").exists() else model)
+    return load_tokenizer(
+        adapter if adapter and (fetch(adapter, TEXT_FILES) / "tokenizer.json").exists() else model
+    )
 
 
 def default_dtype(config: PretrainedConfig, device: str) -> torch.dtype:
@@ -105,4 +116,6 @@ def default_dtype(config: PretrainedConfig, device: str) -> torch.dtype:
 def dtypes(args: Namespace, default: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
     """Of the weights and of the cache."""
     dtype = getattr(torch, args.dtype) if args.dtype else default
-    return dtype, getattr(torch, args.kv_dtype.replace("fp8", "float8_e4m3fn")) if args.kv_dtype else dtype
+    return dtype, getattr(
+        torch, args.kv_dtype.replace("fp8", "float8_e4m3fn")
+    ) if args.kv_dtype else dtype

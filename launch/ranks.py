@@ -28,7 +28,10 @@ from ..parallel.sharding.heads import split_evenly
 from ..parallel.startup import init
 
 _PR_SET_PDEATHSIG = 1
-MOST_RANKS, _RANK_BYTES = 128, 200 << 20  # that the command starts itself, and the least memory that one needs
+MOST_RANKS, _RANK_BYTES = (
+    128,
+    200 << 20,
+)  # that the command starts itself, and the least memory that one needs
 # Errors whose message says it all. Any other is our fault, and gets its traceback.
 EXPLAINED = (ValueError, OSError, ImportError, CollectiveError, MemoryError, torch.OutOfMemoryError)
 
@@ -61,7 +64,9 @@ def host_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def choose_layout(tp: int | None, dp: int | None, device: str | None, timeout: float, cp: int | None = None) -> Layout:
+def choose_layout(
+    tp: int | None, dp: int | None, device: str | None, timeout: float, cp: int | None = None
+) -> Layout:
     """Fill in and check the layout, before any rank starts."""
     cp = cp or 1
     times_cp = f" × cp={cp}" * (cp > 1)
@@ -92,7 +97,9 @@ def run_on_ranks(layout: Layout, work: Callable[..., int | None], *args: object)
     """Call `work(mesh, *args)` on every rank; returns the exit status."""
     if is_launched() or layout.size == 1:
         return _be_a_rank(layout, work, args)
-    with started_ranks(f"from {__name__} import child; child()", [subprocess.PIPE] * layout.size) as children:
+    with started_ranks(
+        f"from {__name__} import child; child()", [subprocess.PIPE] * layout.size
+    ) as children:
 
         def pass_on(*_: object) -> None:
             for process in children:
@@ -107,18 +114,28 @@ def run_on_ranks(layout: Layout, work: Callable[..., int | None], *args: object)
 
 
 @contextmanager
-def started_ranks(code: str, inputs: Sequence[int | socket.socket]) -> Iterator[list[subprocess.Popen]]:
+def started_ranks(
+    code: str, inputs: Sequence[int | socket.socket]
+) -> Iterator[list[subprocess.Popen]]:
     """A rank on this host for each standard input, running `code` until the block ends."""
     store, environment = host_store(len(inputs))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     children: list[subprocess.Popen] = []
     try:
-        for rank, share in enumerate(split_evenly(min(cores, torch.get_num_threads()), len(inputs))):
+        for rank, share in enumerate(
+            split_evenly(min(cores, torch.get_num_threads()), len(inputs))
+        ):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             threads = {"OMP_NUM_THREADS": str(max(1, len(share)))}
             children.append(
                 subprocess.Popen(
-                    [sys.executable, "-c", f"import sys; sys.path[:] = {list(map(str, sys.path))}; {code}"],
+                    [
+                        sys.executable,
+                        "-c",
+                        f"import sys; sys.path[:] = {list(map(str, sys.path))}; {code}",
+                    ],
                     stdin=given if isinstance(given := inputs[rank], int) else given.fileno(),
                     env=threads | dict(os.environ) | environment | own,
                     process_group=0,  # Ctrl-C reaches only this process, which then ends the ranks
@@ -137,7 +154,13 @@ def host_store(size: int) -> tuple[dist.Store, dict[str, str]]:
     """A store on a free loopback port, and the environment with which `size` ranks of this host join it."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    store = dist.TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     return store, {
         "MASTER_ADDR": "127.0.0.1",
@@ -152,7 +175,9 @@ def host_store(size: int) -> tuple[dist.Store, dict[str, str]]:
 
 def child() -> NoReturn:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # no orphans, even if the command is killed
+        ctypes.CDLL(None).prctl(
+            _PR_SET_PDEATHSIG, signal.SIGKILL
+        )  # no orphans, even if the command is killed
     sys.exit(_be_a_rank(*pickle.load(sys.stdin.buffer)))
 
 
@@ -173,7 +198,9 @@ def _watch(children: list[subprocess.Popen]) -> int:
 def ending_of(status: int | None) -> str:
     if status is None or status >= 0:
         return f"ended with status {status}"
-    return f"killed by {signal.Signals(-status).name}" + " (out of memory?)" * (status == -signal.SIGKILL)
+    return f"killed by {signal.Signals(-status).name}" + " (out of memory?)" * (
+        status == -signal.SIGKILL
+    )
 
 
 def _be_a_rank(layout: Layout, work: Callable[..., int | None], args: tuple) -> int:
@@ -192,12 +219,16 @@ def _fail(error: Exception, mesh: Mesh | None, layout: Layout) -> NoReturn:
     """Say why and leave at once: an orderly exit would wait for ranks that may be waiting for us."""
     rank = int(os.environ.get("RANK", 0))
     gone = mesh.world.dead_ranks() if mesh else []
-    expected = isinstance(error, EXPLAINED) or "can't allocate memory" in str(error)  # the CPU's has no class
+    expected = isinstance(error, EXPLAINED) or "can't allocate memory" in str(
+        error
+    )  # the CPU's has no class
     cause = describe(error) if expected else f"{type(error).__name__}: {describe(error)}"
     if gone:
         cause = f"rank {gone[0]} was killed or has failed, so this rank stops too ({cause})"
     if gone:
-        time.sleep(0 if dist.is_torchelastic_launched() else 1)  # our own launcher knows how it ended
+        time.sleep(
+            0 if dist.is_torchelastic_launched() else 1
+        )  # our own launcher knows how it ended
     elif isinstance(error, CollectiveError):
         time.sleep(1)  # the rank at fault speaks first
     elif expected and rank:

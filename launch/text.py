@@ -8,7 +8,10 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-PIECE, MARGIN = 1 << 16, 1 << 10  # characters tokenized at once, and those at its ends whose tokens are not trusted
+PIECE, MARGIN = (
+    1 << 16,
+    1 << 10,
+)  # characters tokenized at once, and those at its ends whose tokens are not trusted
 _FILLER = "\ufdd0"  # one of Unicode's non-characters, which are kept for uses like this
 
 
@@ -22,19 +25,33 @@ class Encoder:
         self._backend = backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.no_truncation()
         backend.no_padding()
-        controls = {number: token for number, token in backend.get_added_tokens_decoder().items() if token.special}
+        controls = {
+            number: token
+            for number, token in backend.get_added_tokens_decoder().items()
+            if token.special
+        }
         self.ids: dict[str, int] = {token.content: number for number, token in controls.items()}
-        aliases = {name: chr(0xF0000 + index).ljust(len(name), _FILLER) for index, name in enumerate(self.ids)}
+        aliases = {
+            name: chr(0xF0000 + index).ljust(len(name), _FILLER)
+            for index, name in enumerate(self.ids)
+        }
         self._swaps = aliases | {alias: name for name, alias in aliases.items()}
-        self.controls = re.compile("|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)")
+        self.controls = re.compile(
+            "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)"
+        )
         self._either = re.compile(f"{self.controls.pattern}|[\U000f0000-\U000ffffd]{_FILLER}*")
 
         sample = backend.encode("a")
-        self.opening: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]  # such as BOS
+        self.opening: list[int] = sample.ids[
+            : [*sample.special_tokens_mask, 0].index(0)
+        ]  # such as BOS
         backend.encode_special_tokens = True
         flags = ("single_word", "lstrip", "rstrip", "normalized")
         backend.add_tokens(
-            [AddedToken(aliases[t.content], **{flag: getattr(t, flag) for flag in flags}) for t in controls.values()]
+            [
+                AddedToken(aliases[t.content], **{flag: getattr(t, flag) for flag in flags})
+                for t in controls.values()
+            ]
         )
         vocabulary = backend.get_vocab()
         self._real_ids = np.arange(max(vocabulary.values()) + 1, dtype=np.int32)
@@ -51,17 +68,29 @@ class Encoder:
 
     def stream(self, pieces: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """`encode` for a text of any length. Windows overlap, and meet where both begin a token."""
-        window, origin, seam = "", 0, 0  # the window's place in the text, and where in it the new tokens begin
-        for piece in (text[at : at + PIECE] for text in pieces for at in range(0, len(text), PIECE)):
+        window, origin, seam = (
+            "",
+            0,
+            0,
+        )  # the window's place in the text, and where in it the new tokens begin
+        for piece in (
+            text[at : at + PIECE] for text in pieces for at in range(0, len(text), PIECE)
+        ):
             window += piece
             if len(window) < PIECE + 2 * MARGIN:
                 continue
             ids, starts, ends = self._from_seam(window, seam)
-            count = int(np.searchsorted(starts, starts[starts < len(window) - MARGIN].max(initial=0)))
+            count = int(
+                np.searchsorted(starts, starts[starts < len(window) - MARGIN].max(initial=0))
+            )
             if count:
                 yield ids[:count], ends[:count] + origin
                 dropped = max(0, int(starts[count]) - MARGIN)
-                window, origin, seam = window[dropped:], origin + dropped, int(starts[count]) - dropped
+                window, origin, seam = (
+                    window[dropped:],
+                    origin + dropped,
+                    int(starts[count]) - dropped,
+                )
         ids, _, ends = self._from_seam(window, seam)
         yield ids, ends + origin
 
@@ -72,7 +101,10 @@ class Encoder:
         if seam and seam not in starts:  # a long run of one character can be cut in two ways
             ids, starts, ends = self._from_seam(window[seam:], 0)
             return ids, starts + seam, ends + seam
-        ends = np.array([start + (len(window[start:end].rstrip()) or end - start) for start, end in offsets], np.int64)
+        ends = np.array(
+            [start + (len(window[start:end].rstrip()) or end - start) for start, end in offsets],
+            np.int64,
+        )
         new = starts >= seam
         return self._real_ids[encoded.ids][new], starts[new], ends[new]
 

@@ -40,9 +40,13 @@ def init(
     tp = max(1, size // cp) if tp is None else tp
     if tp < 1 or size % (tp * cp):
         asked = f"tp={tp}" + f" × cp={cp}" * (cp > 1)
-        raise ValueError(f"{asked} does not divide the {size} ranks that were started; start a multiple of it")
+        raise ValueError(
+            f"{asked} does not divide the {size} ranks that were started; start a multiple of it"
+        )
     if not (joined or "WORLD_SIZE" in os.environ):
-        return Mesh(device=choose_device(device, dist.HashStore(), 0, 1), timeout=timeout, check=check)
+        return Mesh(
+            device=choose_device(device, dist.HashStore(), 0, 1), timeout=timeout, check=check
+        )
 
     if joined:
         store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
@@ -76,7 +80,9 @@ def meet(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
     attempt = name if rank == 0 else store.get(f"answer {name}").decode()
     store.set(f"{attempt} has {rank}", "")
     deadline, absent = time.monotonic() + timeout, list(range(size))
-    while rank == 0 and (absent := [other for other in absent if not store.check([f"{attempt} has {other}"])]):
+    while rank == 0 and (
+        absent := [other for other in absent if not store.check([f"{attempt} has {other}"])]
+    ):
         if time.monotonic() > deadline:
             raise TimeoutError(f"ranks {absent} did not start within {timeout:g} s")
         for key in (f"asking {other}" for other in absent):
@@ -87,7 +93,9 @@ def meet(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
     return dist.PrefixStore(attempt, store)
 
 
-def choose_device(device: torch.device | str | None, store: dist.Store, rank: int, size: int) -> torch.device:
+def choose_device(
+    device: torch.device | str | None, store: dist.Store, rank: int, size: int
+) -> torch.device:
     if device is None:
         on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
         device = "cuda" if torch.cuda.is_available() and not on_gloo else "cpu"
@@ -101,7 +109,9 @@ def choose_device(device: torch.device | str | None, store: dist.Store, rank: in
     else:
         index = _own_gpu(store, rank, size) if torch.cuda.device_count() > 1 else 0
     if index >= torch.cuda.device_count():
-        raise ValueError(f"this rank needs GPU {index}, but its host has {torch.cuda.device_count()} GPUs")
+        raise ValueError(
+            f"this rank needs GPU {index}, but its host has {torch.cuda.device_count()} GPUs"
+        )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -109,11 +119,18 @@ def choose_device(device: torch.device | str | None, store: dist.Store, rank: in
 def _own_gpu(store: dist.Store, rank: int, size: int) -> int:
     """Ranks that see the same GPUs keep their current ones if those all differ, and else take them in rank order."""
     call = store.add(f"gpu choices of {rank}", 1)
-    view, current = f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')}", torch.cuda.current_device()
+    view, current = (
+        f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')}",
+        torch.cuda.current_device(),
+    )
     store.set(f"gpu {call} {rank}", f"{view}\n{current}")
     told = [store.get(f"gpu {call} {other}").decode() for other in range(size)]
     neighbours = [other for other in range(size) if told[other].startswith(f"{view}\n")]
-    return current if len({told[other] for other in neighbours}) == len(neighbours) else neighbours.index(rank)
+    return (
+        current
+        if len({told[other] for other in neighbours}) == len(neighbours)
+        else neighbours.index(rank)
+    )
 
 
 def _close_at_exit(mesh: Mesh) -> None:

@@ -14,7 +14,9 @@ measure.speedup = lambda *_: 1.0
 _verdicts = tempfile.TemporaryDirectory()
 os.environ["TP_ATTENTION_CACHE"] = _verdicts.name
 torch.set_num_threads(1)
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")  # TRL and MLflow report their use
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true"
+)  # TRL and MLflow report their use
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant: {% endif %}"
@@ -22,11 +24,15 @@ TEMPLATE = (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--rehearse", action="store_true", help="run the gpu cases on the CPU, to check the cases")
+    parser.addoption(
+        "--rehearse", action="store_true", help="run the gpu cases on the CPU, to check the cases"
+    )
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not (item.config.getoption("rehearse") or torch.cuda.is_available()):
+    if item.get_closest_marker("gpu") and not (
+        item.config.getoption("rehearse") or torch.cuda.is_available()
+    ):
         pytest.skip("needs a GPU")
 
 
@@ -60,8 +66,13 @@ def offline_folder(tmp_path_factory):
     """The same with a token for each byte, which needs no network."""
     path, level = tmp_path_factory.mktemp("offline"), tokenizers.pre_tokenizers.ByteLevel
     names = ["</s>", "<s>", *sorted(level.alphabet())]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: index for index, name in enumerate(names)}, []))
-    backend.pre_tokenizer, backend.decoder = level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({name: index for index, name in enumerate(names)}, [])
+    )
+    backend.pre_tokenizer, backend.decoder = (
+        level(add_prefix_space=False),
+        tokenizers.decoders.ByteLevel(),
+    )
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     ).save_pretrained(path)

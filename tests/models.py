@@ -15,7 +15,12 @@ FAMILIES = {
     "mistral": {"sliding_window": 5},
     "qwen2": {"use_sliding_window": True, **MIXED},
     "qwen3": {"use_sliding_window": True, "attention_bias": True, **MIXED},
-    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 5, **MIXED},
+    "gemma2": {
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 5,
+        **MIXED,
+    },
     "gemma3_text": {"final_logit_softcapping": 3.0, "query_pre_attn_scalar": 5, **MIXED},
     "phi3": {"sliding_window": 5, "partial_rotary_factor": 0.5},
     "olmo2": {},
@@ -42,7 +47,9 @@ def tiny_config(family="llama", heads=(6, 2), **changes):
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    return transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | FAMILIES.get(family, {}) | changes))
+    return transformers.AutoConfig.for_model(
+        family, **copy.deepcopy(settings | FAMILIES.get(family, {}) | changes)
+    )
 
 
 def tiny_model(family="llama", heads=(6, 2), kind=transformers.AutoModelForCausalLM, **changes):
@@ -69,7 +76,9 @@ def cast(model, dtype):
 
 
 def tokens(batch, length, seed=1):
-    return torch.randint(1, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(seed))
+    return torch.randint(
+        1, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(seed)
+    )
 
 
 def left_padded(length=9, pads=(0, 4)):
@@ -94,7 +103,11 @@ def close(actual, expected, tolerance=None):
 
 
 def gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    return {
+        name: parameter.grad
+        for name, parameter in model.named_parameters()
+        if parameter.grad is not None
+    }
 
 
 @torch.no_grad()
@@ -103,7 +116,10 @@ def assert_generates(target, model, reference, batch, count, cache=None, **optio
     options |= {"max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
     out = model.generate(**target.put(batch), past_key_values=cache, **options)
     text, prompt = out.sequences.cpu(), batch["input_ids"]
-    mask = torch.cat([batch.get("attention_mask", torch.ones_like(prompt)), torch.ones_like(text[:, -count:-1])], 1)
+    mask = torch.cat(
+        [batch.get("attention_mask", torch.ones_like(prompt)), torch.ones_like(text[:, -count:-1])],
+        1,
+    )
 
     def one_pass(dtype):
         inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}

@@ -8,8 +8,12 @@ from importlib import import_module
 from importlib.util import find_spec
 
 os.environ["OMP_NUM_THREADS"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check starts CUDA, which no fork survives
-sys.modules["triton"] = None  # it picks its interpreter or its compiler on import, and that is each test's choice
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = (
+    "1"  # the usual check starts CUDA, which no fork survives
+)
+sys.modules["triton"] = (
+    None  # it picks its interpreter or its compiler on import, and that is each test's choice
+)
 
 import torch
 from tqdm import tqdm
@@ -30,7 +34,11 @@ for name in (
     import_module(name)
 for family in FAMILIES:
     tiny_model(family)
-for name, needs in (("parallelize", "torch"), ("get_peft_model", "peft"), ("Trainer", "accelerate")):
+for name, needs in (
+    ("parallelize", "torch"),
+    ("get_peft_model", "peft"),
+    ("Trainer", "accelerate"),
+):
     if find_spec(needs):
         getattr(tpa, name)
 if find_spec("deepspeed") and not torch.cuda.device_count():

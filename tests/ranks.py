@@ -43,7 +43,11 @@ def run_ranks(size, work, *args, may_die=False, closes=False, limit=240, env=Non
     try:
         for rank in range(size):
             ours, theirs = CONTEXT.Pipe(duplex=False)
-            own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (env(rank) if env else {})
+            own = (
+                environment
+                | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                | (env(rank) if env else {})
+            )
             process = CONTEXT.Process(target=_rank, args=(theirs, own, options, closes, work, args))
             process.start()
             processes.append(process)
@@ -72,7 +76,10 @@ def run_ranks(size, work, *args, may_die=False, closes=False, limit=240, env=Non
 def traced():
     """Record (name, ranks, bytes) for each collective on tensors that this rank takes part in."""
     calls, depth = [], [0]
-    originals = {name: getattr(Group, name) for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")}
+    originals = {
+        name: getattr(Group, name)
+        for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+    }
 
     def recording(name):
         def method(group, x, *args, **kwargs):
@@ -97,10 +104,18 @@ def traced():
 
 def shared_files():
     """The inodes in /dev/shm that this process has open or mapped."""
-    inodes = {int(line.split()[4]) for line in Path("/proc/self/maps").read_text().splitlines() if " /dev/shm/" in line}
+    inodes = {
+        int(line.split()[4])
+        for line in Path("/proc/self/maps").read_text().splitlines()
+        if " /dev/shm/" in line
+    }
     for descriptor in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
-            inodes |= {descriptor.stat().st_ino} if os.readlink(descriptor).startswith("/dev/shm/") else set()
+            inodes |= (
+                {descriptor.stat().st_ino}
+                if os.readlink(descriptor).startswith("/dev/shm/")
+                else set()
+            )
     return inodes
 
 

@@ -48,13 +48,19 @@ class Recording:
 
         self.expected = work()
         self.tape = _Tape()
-        with self.tape.as_one_call(InterpretedFunction, "run"), self.tape.as_one_call(Group, "_call"), self.tape:
+        with (
+            self.tape.as_one_call(InterpretedFunction, "run"),
+            self.tape.as_one_call(Group, "_call"),
+            self.tape,
+        ):
             self.out = work()
 
     def replay(self):
         with torch.inference_mode():
             for function, args, kwargs, out in self.tape.calls:
-                for old, new in zip(tree_leaves(out), tree_leaves(function(*args, **kwargs)), strict=False):
+                for old, new in zip(
+                    tree_leaves(out), tree_leaves(function(*args, **kwargs)), strict=False
+                ):
                     if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
         return self.out.clone()

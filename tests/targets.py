@@ -23,14 +23,18 @@ FLOAT32_ERROR, TIMES_THEIRS = 1e-4, 3
 class Target(NamedTuple):
     device: str = "cpu"
     dtype: torch.dtype | None = None  # None: as the test builds it
-    interpreted: bool = False  # kernels run in Triton's interpreter, and steps replay from a recording
+    interpreted: bool = (
+        False  # kernels run in Triton's interpreter, and steps replay from a recording
+    )
 
     def __str__(self):
         words = ["interpreted" if self.interpreted else self.device, *filter(None, [self.dtype])]
         return "-".join(map(str, words)).replace("torch.", "")
 
     def rehearsal(self):
-        return Target("cpu", self.dtype, self.dtype == torch.float32)  # the interpreter has no bfloat16
+        return Target(
+            "cpu", self.dtype, self.dtype == torch.float32
+        )  # the interpreter has no bfloat16
 
     @property
     def replays(self):
@@ -49,11 +53,17 @@ class Target(NamedTuple):
 
     def kernels(self):
         """On a GPU, SDPA must never fall to its quadratic math backend."""
-        fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+        fused = [
+            SDPBackend.FLASH_ATTENTION,
+            SDPBackend.EFFICIENT_ATTENTION,
+            SDPBackend.CUDNN_ATTENTION,
+        ]
         return sdpa_kernel(fused) if self.device == "cuda" else nullcontext()
 
     def environment(self, size, rank):
-        if self.device == "cuda" and size > torch.cuda.device_count():  # NCCL must take them for separate hosts
+        if (
+            self.device == "cuda" and size > torch.cuda.device_count()
+        ):  # NCCL must take them for separate hosts
             return {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"host{rank}"}
         return {"TRITON_INTERPRET": "1"} if self.interpreted else {}
 
@@ -64,10 +74,17 @@ class Target(NamedTuple):
         """
         if self.interpreted and not has_interpreter():
             pytest.skip("needs Triton, whose interpreter in 3.6 needs numpy below 2.4")
-        if self.device == "cuda" and size == 1 and not apart:  # starting CUDA takes longer than a case
+        if (
+            self.device == "cuda" and size == 1 and not apart
+        ):  # starting CUDA takes longer than a case
             return [_prepared(tpa.init(device="cuda"), self, may_drop, work, *args)]
-        options = {"closes": self.dtype is not None, "env": lambda rank: self.environment(size, rank)} | options
-        return run_ranks(size, _prepared, self, may_drop, work, *args, device=self.device, **options)
+        options = {
+            "closes": self.dtype is not None,
+            "env": lambda rank: self.environment(size, rank),
+        } | options
+        return run_ranks(
+            size, _prepared, self, may_drop, work, *args, device=self.device, **options
+        )
 
     def check(self, actual, reference):
         """`reference(None)` is the exact tensor or dict, and `reference(dtype)` what the same gives in that dtype.
@@ -83,13 +100,19 @@ class Target(NamedTuple):
         whole = sum(x.square().sum() for x in exact.values()).sqrt().clamp(min=1e-30)
         theirs, share = dict.fromkeys(exact, 0), FLOAT32_ERROR
         if self.is_narrow:
-            theirs = {name: (x - exact[name]).norm() for name, x in _named(reference(self.dtype)).items()}
+            theirs = {
+                name: (x - exact[name]).norm() for name, x in _named(reference(self.dtype)).items()
+            }
             share = sum(error**2 for error in theirs.values()).sqrt() / whole
         for name, x in exact.items():
-            size = max(x.norm(), 0.1 * whole / len(exact) ** 0.5)  # a gradient that is zero in theory is all rounding
+            size = max(
+                x.norm(), 0.1 * whole / len(exact) ** 0.5
+            )  # a gradient that is zero in theory is all rounding
             error, allowed = (actual[name] - x).norm(), max(theirs[name], share * size)
             allowed *= TIMES_THEIRS if self.is_narrow else 1
-            assert actual[name].shape == x.shape and error <= allowed, f"{name} is off by {error}, over {allowed}"
+            assert actual[name].shape == x.shape and error <= allowed, (
+                f"{name} is off by {error}, over {allowed}"
+            )
 
 
 CPU, INTERPRETED = Target(), Target(interpreted=True)
@@ -107,18 +130,31 @@ def slow_unless(quick, all_cases):
 def cases(names, cpu=(), *, interpreted=(), gpu=(), gpu_float32=(), gpu_bfloat16=()):
     """Parametrize `target` and `names`, with their values for each kind of target. `gpu` is in both dtypes."""
     names, rows = names.split(), []
-    by_target = {CPU: cpu, INTERPRETED: interpreted, GPUS[0]: [*gpu, *gpu_float32], GPUS[1]: [*gpu, *gpu_bfloat16]}
+    by_target = {
+        CPU: cpu,
+        INTERPRETED: interpreted,
+        GPUS[0]: [*gpu, *gpu_float32],
+        GPUS[1]: [*gpu, *gpu_bfloat16],
+    }
     for target, chosen in by_target.items():
         for values in chosen:
-            marks = [pytest.mark.gpu] * (target in GPUS) + [pytest.mark.slow] * isinstance(values, Slow)
+            marks = [pytest.mark.gpu] * (target in GPUS) + [pytest.mark.slow] * isinstance(
+                values, Slow
+            )
             is_bare = len(names) == 1 and not isinstance(values, Slow)
             values = (target, *([values] if is_bare else values))
-            rows.append(pytest.param(*values, marks=marks, id="-".join(map(str, values)).replace("torch.", "")))
+            rows.append(
+                pytest.param(
+                    *values, marks=marks, id="-".join(map(str, values)).replace("torch.", "")
+                )
+            )
     return pytest.mark.parametrize(["target", *names], rows, indirect=["target"])
 
 
 def has_interpreter():
-    return find_spec("triton") and not (version("triton")[:4] == "3.6." and NumpyVersion(version("numpy")) >= "2.4.0")
+    return find_spec("triton") and not (
+        version("triton")[:4] == "3.6." and NumpyVersion(version("numpy")) >= "2.4.0"
+    )
 
 
 def _prepared(mesh, target, may_drop, work, *args):

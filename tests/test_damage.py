@@ -34,7 +34,9 @@ def damaged(paths, rounds):
         versions = [b"", good[:-1], bytes(len(good))]
         for index in range(rounds):
             bad = bytearray(good)
-            bad[draw.randrange(min(len(good), 1500) if index % 2 else len(good))] ^= 1 << draw.randrange(8)
+            bad[draw.randrange(min(len(good), 1500) if index % 2 else len(good))] ^= (
+                1 << draw.randrange(8)
+            )
             versions.append(bad)
         for bad in versions:
             path.write_bytes(bad)
@@ -100,13 +102,23 @@ def test_a_seal_that_lies_across_two_chunks(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "change", [{"length": 10**12}, {"length": -1}, {"length": 11}, {"batch_size": 1}, {"notes": 3}, {"version": "1"}]
+    "change",
+    [
+        {"length": 10**12},
+        {"length": -1},
+        {"length": 11},
+        {"batch_size": 1},
+        {"notes": 3},
+        {"version": "1"},
+    ],
 )
 def test_a_cache_header_that_does_not_fit_is_refused_even_with_a_right_checksum(change, tmp_path):
     (cache := filled(sharded())).save(path := tmp_path / "kv")
     header = json.loads(safe_open(path, "pt").metadata()["tp-attention cache"]) | change
     tensors = {name: x.clone() for name, x in load_file(path).items()}
-    save_file(tensors, path, {"tp-attention cache": json.dumps(header), checksums.SEAL: checksums.BLANK})
+    save_file(
+        tensors, path, {"tp-attention cache": json.dumps(header), checksums.SEAL: checksums.BLANK}
+    )
     checksums.seal(path)
     with pytest.raises(ValueError, match=r"is damaged|more than max_tokens"):
         cache.load(path)
@@ -120,7 +132,10 @@ def test_the_token_file_is_named_and_made_anew(offline_folder, tmp_path, capsys)
     )
     good = (path := pack(*arguments, tmp_path)).read_bytes()
     for _ in damaged([path], 30):
-        assert pack(*arguments, tmp_path).read_bytes() == good and f"{path} is damaged" in capsys.readouterr().err
+        assert (
+            pack(*arguments, tmp_path).read_bytes() == good
+            and f"{path} is damaged" in capsys.readouterr().err
+        )
 
 
 def deepspeeds(mesh, folder):
@@ -162,7 +177,10 @@ def saves_on_a_full_disk(mesh, folder):
         save()
         before = {path: path.read_bytes() for path in files_in(folder)}
         fit_engine(engine, range(1), mesh)
-        with full_disk(mesh.rank == rank), pytest.raises(OSError, match=f"cannot write {folder}.*too large"):
+        with (
+            full_disk(mesh.rank == rank),
+            pytest.raises(OSError, match=f"cannot write {folder}.*too large"),
+        ):
             save()
         mesh.world.gather_objects(None)
         assert before == {path: path.read_bytes() for path in files_in(folder)}

@@ -16,7 +16,11 @@ from tp_attention.launch import cli
 from tp_attention.launch.training.settings import Settings
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-NEEDS = {"deepspeed.md": ["deepspeed"], "training.md": ["peft", "accelerate", "trl"], "your-code.md": ["accelerate"]}
+NEEDS = {
+    "deepspeed.md": ["deepspeed"],
+    "training.md": ["peft", "accelerate", "trl"],
+    "your-code.md": ["accelerate"],
+}
 
 
 def blocks(name, language):
@@ -33,28 +37,42 @@ def test_a_pages_python_examples_run_in_order_on_two_ranks(name, folder, tmp_pat
     if not all(map(find_spec, NEEDS.get(name, []))):
         pytest.skip(f"needs {NEEDS[name]}")
     code = "\n".join(blocks(name, "python"))
-    run_ranks(2, as_a_script, code if name == "README.md" else code.replace(SMOL, str(folder)), tmp_path)
+    run_ranks(
+        2, as_a_script, code if name == "README.md" else code.replace(SMOL, str(folder)), tmp_path
+    )
 
 
 def test_the_documented_commands_parse():
     text = "".join(block for name in PAGES for block in blocks(name, "sh")).replace("\\\n", "")
-    commands = re.findall(r"tp[-_]attention ((?:generate|data|train|export|plan|verify|bench)\b.*)", text)
-    assert len({cli.parse(shlex.split(command, comments=True)).command for command in commands}) == 7
+    commands = re.findall(
+        r"tp[-_]attention ((?:generate|data|train|export|plan|verify|bench)\b.*)", text
+    )
+    assert (
+        len({cli.parse(shlex.split(command, comments=True)).command for command in commands}) == 7
+    )
 
 
 def test_every_training_key_is_documented_and_every_link_leads_somewhere():
     text = PAGES["training.md"].read_text()
-    assert not [field.name for field in dataclasses.fields(Settings) if f"`{field.name}`" not in text]
+    assert not [
+        field.name for field in dataclasses.fields(Settings) if f"`{field.name}`" not in text
+    ]
     for path in PAGES.values():
         assert all(
-            (path.parent / link).exists() for link in re.findall(r"\]\(([\w./-]+\.(?:md|py|png))[)#]", path.read_text())
+            (path.parent / link).exists()
+            for link in re.findall(r"\]\(([\w./-]+\.(?:md|py|png))[)#]", path.read_text())
         )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
-    ["gpu --rehearse", "multi_head --tokens 256", "long_context --lengths 600", "training_memory --tokens 32"],
+    [
+        "gpu --rehearse",
+        "multi_head --tokens 256",
+        "long_context --lengths 600",
+        "training_memory --tokens 32",
+    ],
 )
 def test_a_benchmark_runs_at_a_small_size(arguments):
     outcome = finish(start(sys.executable, "-m", "benchmarks", *arguments.split()))

@@ -13,7 +13,9 @@ ROOT = Path(__file__).parent.parent
 
 
 def module_of(path):
-    return "tp_attention." + ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("tp_attention.")
+    return "tp_attention." + ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix(
+        "tp_attention."
+    )
 
 
 def imports(folder):
@@ -44,7 +46,13 @@ ORDER = [
     "__main__",
 ]
 ONLY = {"parallel": [], "kernels": [], "positions": ["parallel", "kernels"]}
-LIBRARIES = {"triton": ["kernels"], "peft": ["hf"], "accelerate": ["hf"], "deepspeed": ["zero"], "trl": ["trl"]}
+LIBRARIES = {
+    "triton": ["kernels"],
+    "peft": ["hf"],
+    "accelerate": ["hf"],
+    "deepspeed": ["zero"],
+    "trl": ["trl"],
+}
 
 
 def folder_of(path):
@@ -53,14 +61,22 @@ def folder_of(path):
 
 def all_imports():
     found = [each for folder in ("parallel", "tp_attention", "launch") for each in imports(folder)]
-    return [(path, folder_of(path), name.split(".")) for path, name in found if folder_of(path) != "__init__"]
+    return [
+        (path, folder_of(path), name.split("."))
+        for path, name in found
+        if folder_of(path) != "__init__"
+    ]
 
 
 def test_no_import_runs_upward():
-    ours = [(path, folder, name[1]) for path, folder, name in all_imports() if name[0] == "tp_attention"]
+    ours = [
+        (path, folder, name[1]) for path, folder, name in all_imports() if name[0] == "tp_attention"
+    ]
     assert {imported for _, _, imported in ours} == set(ORDER) - {"trl", "__main__"}
     for path, folder, imported in ours:
-        assert imported in [folder, *ONLY.get(folder, ORDER[: ORDER.index(folder)])], f"{path} imports {imported}"
+        assert imported in [folder, *ONLY.get(folder, ORDER[: ORDER.index(folder)])], (
+            f"{path} imports {imported}"
+        )
 
 
 def test_no_files_import_each_other_in_a_circle():
@@ -82,10 +98,20 @@ def test_importing_the_package_and_parsing_the_command_load_no_torch():
 
 
 def test_type_checkers_are_shown_the_very_objects_that_a_program_gets():
-    shown = [name for path, name in imports("tp_attention") if path == ROOT / "tp_attention" / "__init__.py"]
-    shown = {name.rpartition(".")[2]: name.rpartition(".")[0] for name in shown if name.startswith("tp_attention.")}
+    shown = [
+        name
+        for path, name in imports("tp_attention")
+        if path == ROOT / "tp_attention" / "__init__.py"
+    ]
+    shown = {
+        name.rpartition(".")[2]: name.rpartition(".")[0]
+        for name in shown
+        if name.startswith("tp_attention.")
+    }
     assert sorted(shown) == dir(tpa)
-    assert all(getattr(tpa, name) is getattr(import_module(shown[name]), name) for name in tpa.__all__)
+    assert all(
+        getattr(tpa, name) is getattr(import_module(shown[name]), name) for name in tpa.__all__
+    )
 
 
 def test_everything_else_works_without_the_extras_and_each_is_named_when_needed():
@@ -101,5 +127,7 @@ for call in (lambda: initialize_deepspeed(model=model), lambda: tpa.get_peft_mod
     except ImportError as error:
         print(error)
 """
-    out = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    out = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
+    ).stdout
     assert all(f"{extra} extra" in out for extra in ("deepspeed", "peft", "trainer"))

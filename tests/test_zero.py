@@ -15,7 +15,10 @@ from tests.training import CLIP, MICRO_BATCHES, OwnModel, adam, fit, micro_batch
 pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}}
-SLOW_0, STAGES = pytest.param(0, marks=pytest.mark.slow), [pytest.param(1, marks=pytest.mark.slow), 2, 3]
+SLOW_0, STAGES = (
+    pytest.param(0, marks=pytest.mark.slow),
+    [pytest.param(1, marks=pytest.mark.slow), 2, 3],
+)
 
 
 def build(kind):
@@ -32,14 +35,22 @@ def configured(stage, extra=None, **zero):
         "gradient_accumulation_steps": MICRO_BATCHES,
         "gradient_clipping": CLIP,
         "zero_force_ds_cpu_optimizer": False,
-        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 3000}
+        "zero_optimization": {
+            "stage": stage,
+            "stage3_param_persistence_threshold": 0,
+            "reduce_bucket_size": 3000,
+        }
         | zero,
     } | (extra or {})
 
 
 def start(mesh, model, config, optimizer=adam):
-    config = config | {"zero_optimization": config["zero_optimization"] | {"allgather_bucket_size": 3000}}
-    return tpa.initialize_deepspeed(model=model.train(), mesh=mesh, config=config, optimizer=optimizer(model))[0]
+    config = config | {
+        "zero_optimization": config["zero_optimization"] | {"allgather_bucket_size": 3000}
+    }
+    return tpa.initialize_deepspeed(
+        model=model.train(), mesh=mesh, config=config, optimizer=optimizer(model)
+    )[0]
 
 
 def fit_engine(engine, steps, mesh, after_backward=lambda: None):
@@ -68,7 +79,9 @@ def five_steps(mesh, kind, config, split=False):
     return fit_engine(engine, range(5), mesh), tpa.full_state_dict(engine)
 
 
-@pytest.mark.parametrize(("kind", "split"), [((6, 1), False), ((9, 3), True), ("own", False)], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "split"), [((6, 1), False), ((9, 3), True), ("own", False)], ids=str
+)
 @pytest.mark.parametrize("stage", [SLOW_0, *STAGES])
 def test_five_clipped_steps_match_one_process(stage, kind, split):
     for history, state in run_ranks(4, five_steps, kind, configured(stage), split, tp=2):
@@ -78,7 +91,9 @@ def test_five_clipped_steps_match_one_process(stage, kind, split):
 
 @pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_an_offloaded_optimizer_matches_one_process(stage):
-    history, state = run_ranks(4, five_steps, (6, 1), configured(stage, offload_optimizer={"device": "cpu"}), tp=2)[0]
+    history, state = run_ranks(
+        4, five_steps, (6, 1), configured(stage, offload_optimizer={"device": "cpu"}), tp=2
+    )[0]
     close(history, one_process((6, 1))[0])
     close(state, one_process((6, 1))[1])
 
@@ -89,7 +104,9 @@ def test_bf16_is_within_one_percent(stage, heads):
     history, state = run_ranks(4, five_steps, heads, configured(stage, BF16), tp=2)[0]
     expected_history, expected = one_process(heads)
     assert (history / expected_history - 1).abs().max() < 0.01
-    assert all((state[name] - value).norm() < 0.01 * value.norm() for name, value in expected.items())
+    assert all(
+        (state[name] - value).norm() < 0.01 * value.norm() for name, value in expected.items()
+    )
 
 
 def allow_fp16():
@@ -103,16 +120,22 @@ def overflow(mesh, stage):
     allow_fp16()
     model = tpa.parallelize(build((6, 1)), mesh)
     faults = [torch.inf] * (mesh.rank == 3)
-    model.model.layers[0].mlp.down_proj.weight.register_hook(lambda g: g * faults.pop() if faults else g)
+    model.model.layers[0].mlp.down_proj.weight.register_hook(
+        lambda g: g * faults.pop() if faults else g
+    )
     engine = start(mesh, model, configured(stage, FP16))
     before = tpa.full_state_dict(engine)
     for batch in micro_batches(0, mesh):
         engine.backward(engine(**batch).loss)
         engine.step()
-    assert engine.skipped_steps == 1 and all(map(torch.equal, before.values(), tpa.full_state_dict(engine).values()))
+    assert engine.skipped_steps == 1 and all(
+        map(torch.equal, before.values(), tpa.full_state_dict(engine).values())
+    )
     scale = engine.optimizer.loss_scale
     history = fit_engine(engine, range(3), mesh)
-    assert engine.optimizer.loss_scale > scale  # so these steps include one at which the scale rises
+    assert (
+        engine.optimizer.loss_scale > scale
+    )  # so these steps include one at which the scale rises
     return history
 
 
@@ -124,7 +147,9 @@ def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(stage):
 
 def unclipped_fp16(mesh, stage):
     allow_fp16()
-    config = configured(stage, FP16 | {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True})
+    config = configured(
+        stage, FP16 | {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
+    )
     engine = start(mesh, tpa.parallelize(build((6, 1)), mesh), config, sgd)
     fit_engine(engine, range(3), mesh)
     assert engine.optimizer.loss_scale > 2**4
@@ -165,8 +190,12 @@ def resume(mesh, folder, stage, saves):
 
 
 @pytest.mark.parametrize("stage", [SLOW_0, *STAGES])
-def test_a_checkpoint_resumes_exactly_at_its_layout_only_and_whole_weights_can_be_exported(stage, tmp_path):
-    unbroken, resumed = (run_ranks(4, resume, tmp_path, stage, saves, tp=2)[0] for saves in (True, False))
+def test_a_checkpoint_resumes_exactly_at_its_layout_only_and_whole_weights_can_be_exported(
+    stage, tmp_path
+):
+    unbroken, resumed = (
+        run_ranks(4, resume, tmp_path, stage, saves, tp=2)[0] for saves in (True, False)
+    )
     assert all(torch.equal(unbroken[name], resumed[name]) for name in unbroken)
     close(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "whole").state_dict()), unbroken)
     close(torch.load(tmp_path / "pytorch_model.bin"), unbroken)
@@ -180,7 +209,9 @@ def helpers(mesh, folder, stage):
     engine = start(mesh, model, configured(stage))
     tpa.load_full_state_dict(engine, reference.state_dict())
     tpa.save_checkpoint(folder, engine)
-    tpa.load_full_state_dict(engine, {name: 2 * value for name, value in reference.state_dict().items()})
+    tpa.load_full_state_dict(
+        engine, {name: 2 * value for name, value in reference.state_dict().items()}
+    )
     tpa.load_checkpoint(folder, engine)
     sum(reference(**batch).loss for batch in micro_batches(0)).backward()
     fit_engine(engine, [0], mesh, lambda: close(tpa.full_gradients(engine), gradients(reference)))
@@ -205,17 +236,28 @@ def by_hand(mesh, path):
     tpa.mark_for_deepspeed(model)
     with pytest.raises(ValueError, match="Adafactor works on whole tensors"):
         factored = torch.optim.Adafactor(model.parameters())
-        deepspeed.initialize(model=model, optimizer=factored, mpu=tpa.DeepSpeedMPU(mesh), config=str(path))
-    engine = deepspeed.initialize(model=model, optimizer=adam(model), mpu=tpa.DeepSpeedMPU(mesh), config=str(path))[0]
+        deepspeed.initialize(
+            model=model, optimizer=factored, mpu=tpa.DeepSpeedMPU(mesh), config=str(path)
+        )
+    engine = deepspeed.initialize(
+        model=model, optimizer=adam(model), mpu=tpa.DeepSpeedMPU(mesh), config=str(path)
+    )[0]
     model, args = (
         tpa.parallelize(build((6, 1)), mesh),
         argparse.Namespace(deepspeed_config=str(path), local_rank=mesh.rank),
     )
     other, _, loader, _ = tpa.initialize_deepspeed(
-        args=args, model=model, optimizer=adam(model), training_data=torch.utils.data.TensorDataset(torch.arange(8))
+        args=args,
+        model=model,
+        optimizer=adam(model),
+        training_data=torch.utils.data.TensorDataset(torch.arange(8)),
     )
     loader.num_local_io_workers = 0  # workers take seconds to start
-    return fit_engine(engine, range(5), mesh), fit_engine(other, range(5), mesh), [int(row[0]) for row in loader]
+    return (
+        fit_engine(engine, range(5), mesh),
+        fit_engine(other, range(5), mesh),
+        [int(row[0]) for row in loader],
+    )
 
 
 def test_the_mpu_and_the_marks_work_by_hand_and_deepspeeds_own_arguments_pass_through(tmp_path):
@@ -232,7 +274,10 @@ def test_the_mpu_and_the_marks_work_by_hand_and_deepspeeds_own_arguments_pass_th
     [
         ({"tensor_parallel": {"autotp_size": 2}}, "autotp_size"),
         ({"sequence_parallel_size": 2}, "sequence_parallel_size"),
-        ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": "2"}}, "zero_hpz_partition_size"),
+        (
+            {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": "2"}},
+            "zero_hpz_partition_size",
+        ),
         ({"optimizer": {"type": "Lamb"}}, "Lamb .*works on whole tensors"),
         ({"torch_autocast": {"enabled": True, "dtype": "float16"}}, "torch_autocast.dtype"),
         ({"gradient_clipping": "auto"}, '"auto" for gradient_clipping'),

@@ -18,12 +18,17 @@ def micro_batches(step, mesh=None):
         batches.append((ids, ids.masked_fill(ids % (3 + index) == 0, -100)))
     count = sum(int((labels[:, 1:] != -100).sum()) for _, labels in batches)
     rows = slice(mesh.dp_rank, None, mesh.dp_size) if mesh else slice(None)
-    return [{"input_ids": ids[rows], "labels": labels[rows], "num_items_in_batch": count} for ids, labels in batches]
+    return [
+        {"input_ids": ids[rows], "labels": labels[rows], "num_items_in_batch": count}
+        for ids, labels in batches
+    ]
 
 
 def adam(model, fused=None):
     # With the usual epsilon, Adam would blow the rounding noise of a zero gradient up to a full step.
-    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2, eps=1e-3, fused=fused)
+    return torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], lr=1e-2, eps=1e-3, fused=fused
+    )
 
 
 def fit(model, optimizer, steps, mesh=None, clip=CLIP, dtype=None):
@@ -37,7 +42,11 @@ def fit(model, optimizer, steps, mesh=None, clip=CLIP, dtype=None):
                 loss = model.train()(**batch)["loss"]
             (loss * (mesh.dp_size if mesh else 1)).backward()
             total += loss.detach()
-        norm = tpa.clip_grad_norm_(model, clip) if mesh else nn.utils.clip_grad_norm_(model.parameters(), clip)
+        norm = (
+            tpa.clip_grad_norm_(model, clip)
+            if mesh
+            else nn.utils.clip_grad_norm_(model.parameters(), clip)
+        )
         optimizer.step()
         optimizer.zero_grad()
         history.append([mesh.dp.all_reduce(total) if mesh else total, norm])
@@ -54,7 +63,9 @@ def assert_trained_alike(target, found, reference, initial):
         updates = torch.cat([(state[name] - x).flatten() for name, x in initial.items()])
         return {"history": history / reference(None)[0], "updates": updates / scale}
 
-    scale = torch.cat([(reference(None)[1][name] - x).flatten() for name, x in initial.items()]).norm()
+    scale = torch.cat(
+        [(reference(None)[1][name] - x).flatten() for name, x in initial.items()]
+    ).norm()
     target.check(effect(*found), lambda dtype: effect(*reference(dtype)))
 
 
@@ -99,4 +110,7 @@ class OwnModel(nn.Module):
 
     def forward(self, input_ids, labels, num_items_in_batch):
         logits = self.head(self.layers(self.embedding(input_ids)))[:, :-1].float()
-        return {"loss": nn.functional.cross_entropy(logits.mT, labels[:, 1:], reduction="sum") / num_items_in_batch}
+        return {
+            "loss": nn.functional.cross_entropy(logits.mT, labels[:, 1:], reduction="sum")
+            / num_items_in_batch
+        }

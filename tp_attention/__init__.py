@@ -5,10 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 _root = Path(__file__).parent.parent
-if (_root / "parallel" / "startup.py").exists() and not Path(__file__).with_name("parallel").exists():
+if (_root / "parallel" / "startup.py").exists() and not Path(__file__).with_name(
+    "parallel"
+).exists():
     __path__.append(str(_root))  # a checkout keeps parallel/, launch/ and configs/ at its top level
 
-if TYPE_CHECKING:  # the same names as below, and no `__getattr__`, so that a checker knows each and catches a typo
+if (
+    TYPE_CHECKING
+):  # the same names as below, and no `__getattr__`, so that a checker knows each and catches a typo
     from . import parallel as parallel
     from .attention.grouped_query import GroupedQueryAttention as GroupedQueryAttention
     from .attention.multi_head import MultiHeadAttention as MultiHeadAttention

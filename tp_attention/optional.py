@@ -9,4 +9,6 @@ def require(module: str, extra: str | None = None) -> ModuleType:
         return import_module(module)
     except ModuleNotFoundError as error:
         extra = extra or module
-        raise ImportError(f"{error}; install tp-attention's {extra} extra: pip install '.[{extra}]'") from None
+        raise ImportError(
+            f"{error}; install tp-attention's {extra} extra: pip install '.[{extra}]'"
+        ) from None

@@ -47,7 +47,14 @@ def main(argv: list[str]) -> int:
             break
         gc.collect()
     if args.json:
-        print(json.dumps([dict(zip(("work", "seconds", "floor_seconds", "peers"), row, strict=True)) for row in rows]))
+        print(
+            json.dumps(
+                [
+                    dict(zip(("work", "seconds", "floor_seconds", "peers"), row, strict=True))
+                    for row in rows
+                ]
+            )
+        )
         return int(failed)
     lines = [["work", "ms", "x floor", "peers' time over ours"]]
     for work, ours, floor, peers in rows:

@@ -16,7 +16,7 @@ from benchmarks.common import check
 from benchmarks.gpu.bench import TOLERANCE, Bench, K, Row
 from tp_attention.attention.batch import Batch
 from tp_attention.attention.cached import attend_cached
-from tp_attention.attention.core.parts import Scoring
+from tp_attention.attention.core.parts import ScoreSettings
 from tp_attention.launch.measuring.timing import filled_cache
 
 FP8 = torch.float8_e4m3fn
@@ -27,7 +27,10 @@ def filled_stack(
     bench: Bench, context: int, batch: int, ranks: int = 1, dtype: Any = None
 ) -> tuple[Any, tpa.ShardedCache]:
     """Enough layers, each with its own weights and K and V, that nothing is still in L2 when its turn comes."""
-    layers = [tpa.GroupedQueryAttention(bench.config, mesh=tpa.Mesh(ranks)) for _ in range(8 if ranks == 1 else 16)]
+    layers = [
+        tpa.GroupedQueryAttention(bench.config, mesh=tpa.Mesh(ranks))
+        for _ in range(8 if ranks == 1 else 16)
+    ]
     stack = torch.nn.ModuleList(layers).to(**bench.like).eval()
     return stack, filled_cache(stack, context // bench.shrink, batch, dtype)
 
@@ -36,14 +39,22 @@ def filled_stack(
 def core(bench: Bench) -> Iterator[Row]:
     """The cache write and attention, without projections."""
     for context, batch, ranks in ((32 * K, 1, 1), (128 * K, 1, 1), (8 * K, 16, 1), (128 * K, 1, 8)):
-        name = f"core, {context // K}K, batch {batch}" + (f", one rank of {ranks}" if ranks > 1 else "")
+        name = f"core, {context // K}K, batch {batch}" + (
+            f", one rank of {ranks}" if ranks > 1 else ""
+        )
         ours, floor, peers = one_core(bench, context, batch, ranks, None)
         yield name, ours, floor, peers
         if context == 128 * K:
-            yield f"{name}, fp8", *one_core(bench, context, batch, ranks, FP8)[:2], {"our bf16": ours}
+            yield (
+                f"{name}, fp8",
+                *one_core(bench, context, batch, ranks, FP8)[:2],
+                {"our bf16": ours},
+            )
 
 
-def one_core(bench: Bench, context: int, batch: int, ranks: int, dtype: Any) -> tuple[float, float, dict[str, float]]:
+def one_core(
+    bench: Bench, context: int, batch: int, ranks: int, dtype: Any
+) -> tuple[float, float, dict[str, float]]:
     stack, cache = filled_stack(bench, context, batch, ranks, dtype)
     size, held = stack[0].head_dim, slice(0, cache.get_seq_length() + 1)
     q, k, v = (torch.randn(batch, heads // ranks, 1, size, **bench.like) for heads in (32, 8, 8))
@@ -56,12 +67,18 @@ def one_core(bench: Bench, context: int, batch: int, ranks: int, dtype: Any) -> 
 
     with cache.extend(batch, 1) as placement:
         step = Batch(torch.zeros(1, 1), placement=placement)
-        ours = [partial(attend_cached, q, k, v, step, i, Scoring(size**-0.5)) for i in range(len(stack))]
+        ours = [
+            partial(attend_cached, q, k, v, step, i, ScoreSettings(size**-0.5))
+            for i in range(len(stack))
+        ]
         check("the decode kernel", ours[0](), sdpa(cache.store.layers[0], True), TOLERANCE)
         seconds, peers = bench.replayed(ours), {}
     for backend in BACKENDS if dtype is None else ():
         for folded in (False, True):
-            with suppress(RuntimeError), sdpa_kernel(backend):  # not every backend takes every layout
+            with (
+                suppress(RuntimeError),
+                sdpa_kernel(backend),
+            ):  # not every backend takes every layout
                 peers[backend.name.lower(), folded] = bench.replayed(
                     [partial(sdpa, x, folded) for x in cache.store.layers]
                 )
@@ -84,9 +101,13 @@ def layer(bench: Bench) -> Iterator[Row]:
 
     with cache.extend(1, 1) as placement:
         step = Batch(positions, placement=placement)
-        ours = [partial(attention.run, x, step, cache, index) for index, attention in enumerate(stack)]
+        ours = [
+            partial(attention.run, x, step, cache, index) for index, attention in enumerate(stack)
+        ]
         check("the layer", ours[0](), concatenating(0), TOLERANCE)
         seconds = bench.replayed(ours)
     peer = bench.replayed([partial(concatenating, index) for index in range(len(stack))])
-    floor = (cache.nbytes + sum(p.nbytes for p in stack.parameters())) / len(stack) / bench.bandwidth
+    floor = (
+        (cache.nbytes + sum(p.nbytes for p in stack.parameters())) / len(stack) / bench.bandwidth
+    )
     yield "layer, decode, 128K", seconds, floor, {"concatenated cache, repeated K/V": peer}

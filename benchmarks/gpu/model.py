@@ -19,7 +19,9 @@ from tp_attention.launch.measuring.timing import DECODE_STEPS, filled_cache, tim
 
 
 def build(bench: Bench, ranks: int = 1) -> Any:
-    return from_config(bench.config, tpa.Mesh(ranks, device=bench.mesh.device), bench.like["dtype"]).eval()
+    return from_config(
+        bench.config, tpa.Mesh(ranks, device=bench.mesh.device), bench.like["dtype"]
+    ).eval()
 
 
 def tokens(bench: Bench, batch: int, length: int) -> Tensor:
@@ -40,7 +42,9 @@ def step_seconds(model: Any, ids: Tensor, cache: tpa.ShardedCache) -> float:
 def decode(bench: Bench, model: Any, name: str, context: int, batch: int) -> Iterator[Row]:
     past, name = context // bench.shrink, f"{name}, {context // K}K, batch {batch}"
     ids, cache = tokens(bench, batch, past + 1), filled_cache(model, past, batch)
-    floor = ((body(model) + model.lm_head.weight.numel()) * model.dtype.itemsize + cache.nbytes) / bench.bandwidth
+    floor = (
+        (body(model) + model.lm_head.weight.numel()) * model.dtype.itemsize + cache.nbytes
+    ) / bench.bandwidth
     seconds = step_seconds(model, ids, cache)
     yield f"{name}, generate", seconds, floor, {}
     for step in cache.runner._steps.values():
@@ -53,11 +57,20 @@ def decode(bench: Bench, model: Any, name: str, context: int, batch: int) -> Ite
     def again() -> None:
         cache.crop(past)
         model.generate(
-            ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=2, pad_token_id=0
+            ids,
+            attention_mask=torch.ones_like(ids),
+            past_key_values=cache,
+            max_new_tokens=2,
+            pad_token_id=0,
         )
 
     if (context, batch, model.lm_head.mesh.tp_size) == (4 * K, 1, 1):
-        yield f"{name}, a second call for two tokens; the floor is a step", bench.seconds(again, 9), seconds, {}
+        yield (
+            f"{name}, a second call for two tokens; the floor is a step",
+            bench.seconds(again, 9),
+            seconds,
+            {},
+        )
 
 
 def whole(bench: Bench) -> Iterator[Row]:
@@ -82,7 +95,9 @@ def prefill(bench: Bench) -> Iterator[Row]:
         cache.reset()
         model(ids, past_key_values=cache, logits_to_keep=1)
 
-    read(ids[:, : ids.shape[1] // 16])  # compiles; the longer shapes are then new, as a user's would be
+    read(
+        ids[:, : ids.shape[1] // 16]
+    )  # compiles; the longer shapes are then new, as a user's would be
     flops = 2 * body(model) * ids.shape[1] + attention_flops(model, ids.shape[1])
     yield "prefill, 128K", timed(lambda: read(ids), bench.mesh), flops / bench.rate, {}
 
@@ -90,7 +105,9 @@ def prefill(bench: Bench) -> Iterator[Row]:
 @torch.no_grad()
 def against_transformers(bench: Bench) -> Iterator[Row]:
     with bench.mesh.device:
-        theirs = transformers.AutoModelForCausalLM.from_config(bench.config, dtype=bench.like["dtype"]).eval()
+        theirs = transformers.AutoModelForCausalLM.from_config(
+            bench.config, dtype=bench.like["dtype"]
+        ).eval()
     ours, past = tpa.parallelize(copy.deepcopy(theirs), bench.mesh), 128 * K // bench.shrink
     ids, cache = tokens(bench, 1, past + 1), filled_cache(ours, past, 1)
 
@@ -101,13 +118,22 @@ def against_transformers(bench: Bench) -> Iterator[Row]:
         return into
 
     def peer(kind: str, make: Any) -> Row:
-        times = [statistics.median(time_decode(theirs, ids, copied(make()))) for _ in range(2)]  # the first warms up
-        return f"model, 128K, generate, against a {kind} cache", seconds, None, {"transformers": min(times)}
+        times = [
+            statistics.median(time_decode(theirs, ids, copied(make()))) for _ in range(2)
+        ]  # the first warms up
+        return (
+            f"model, 128K, generate, against a {kind} cache",
+            seconds,
+            None,
+            {"transformers": min(times)},
+        )
 
     expected = theirs(ids[:, -1:], past_key_values=copied(transformers.DynamicCache())).logits
     check("the model", ours(ids[:, -1:], past_key_values=cache).logits, expected, 2 * TOLERANCE)
     cache.crop(past)
     seconds = step_seconds(ours, ids, cache)
     yield peer("dynamic", transformers.DynamicCache)
-    static = transformers.StaticCache(bench.config, past + DECODE_STEPS + 3)  # `generate` compiles for it on CUDA
+    static = transformers.StaticCache(
+        bench.config, past + DECODE_STEPS + 3
+    )  # `generate` compiles for it on CUDA
     yield peer("compiled static", lambda: static)

@@ -38,7 +38,10 @@ def run(args: Namespace) -> int:
         args, args.shard_of or layout.tp, "smollm2-135m" if layout.device == "cpu" else "llama-3-8b"
     )
     dtype, kv_dtype = dtypes(args, torch.float32 if layout.device == "cpu" else torch.bfloat16)
-    args.context, args.tokens = (args.context or [TOKENS[layout.device]]), args.tokens or TOKENS[layout.device]
+    args.context, args.tokens = (
+        (args.context or [TOKENS[layout.device]]),
+        args.tokens or TOKENS[layout.device],
+    )
     if "scaling" in args.work and SCALED.isdisjoint(args.work):
         args.work = [*args.work, *SCALED]
     if ON_A_MODEL.intersection(args.work):
@@ -100,12 +103,16 @@ def _has_room(mesh: Mesh, footprint: Footprint, tokens: int) -> bool:
         memory = torch.cuda.get_device_properties(mesh.device).total_memory
     else:
         memory = host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", mesh.size))
-    return all(mesh.world.gather_objects(footprint.weights[0] + footprint.cache(0, tokens) < memory / 2))
+    return all(
+        mesh.world.gather_objects(footprint.weights[0] + footprint.cache(0, tokens) < memory / 2)
+    )
 
 
 def _as_replicas(mesh: Mesh, tp: int) -> Mesh:
     """The same ranks in smaller TP groups, which all work at once."""
-    replicas = Mesh(tp, mesh.size // tp, mesh.rank, device=mesh.device, store=mesh.store, timeout=mesh.timeout)
+    replicas = Mesh(
+        tp, mesh.size // tp, mesh.rank, device=mesh.device, store=mesh.store, timeout=mesh.timeout
+    )
     replicas.graphs = mesh.graphs
     return replicas
 
@@ -113,7 +120,12 @@ def _as_replicas(mesh: Mesh, tp: int) -> Mesh:
 def _row(mesh: Mesh, work: str, tokens: int, times: list[float], floor: float) -> dict[str, Any]:
     floor = 1e3 * max(mesh.world.gather_objects(floor))  # the fullest rank sets the pace
     low, median, high = (1e3 * np.quantile(times, [0.25, 0.5, 0.75])).tolist()
-    timings = {"median_ms": median, "quartiles_ms": [low, high], "floor_ms": floor, "ratio": median / floor}
+    timings = {
+        "median_ms": median,
+        "quartiles_ms": [low, high],
+        "floor_ms": floor,
+        "ratio": median / floor,
+    }
     return {"work": work, "tokens": tokens, **timings}
 
 
@@ -150,7 +162,12 @@ def _measure(
             cache.reset()
             model(ids, logits_to_keep=1, **{CACHE: cache})
 
-        yield "prefill", length, repeat(prefill, mesh, args.repeats), (flops + 2 * batch * head) / rate
+        yield (
+            "prefill",
+            length,
+            repeat(prefill, mesh, args.repeats),
+            (flops + 2 * batch * head) / rate,
+        )
     if "train" in works:
         model.train()
 
@@ -158,7 +175,12 @@ def _measure(
             model.zero_grad()
             model(ids, labels=ids).loss.backward()
 
-        yield "train", length, repeat(step, mesh, args.repeats), 3 * (flops + 2 * batch * length * head) / rate
+        yield (
+            "train",
+            length,
+            repeat(step, mesh, args.repeats),
+            3 * (flops + 2 * batch * length * head) / rate,
+        )
 
 
 def used_weights(model: PreTrainedModel, tokens: int) -> float:
@@ -166,8 +188,12 @@ def used_weights(model: PreTrainedModel, tokens: int) -> float:
     total = 0.0
     for module in model.base_model.layers.modules():
         chosen = getattr(model.config, "num_experts_per_tok", 1)
-        unused = (1 - chosen / len(module.down_proj)) ** tokens if isinstance(module, Experts) else 0
-        total += (1 - unused) * sum(parameter.numel() for parameter in module.parameters(recurse=False))
+        unused = (
+            (1 - chosen / len(module.down_proj)) ** tokens if isinstance(module, Experts) else 0
+        )
+        total += (1 - unused) * sum(
+            parameter.numel() for parameter in module.parameters(recurse=False)
+        )
     return total
 
 
@@ -176,7 +202,12 @@ def attention_flops(model: PreTrainedModel, length: int) -> int:
     total = 0
     for attention in attentions_of(model):
         reach = min(length, attention.window or length)
-        total += 4 * len(attention.heads.q) * attention.head_dim * (reach * length - reach * (reach - 1) // 2)
+        total += (
+            4
+            * len(attention.heads.q)
+            * attention.head_dim
+            * (reach * length - reach * (reach - 1) // 2)
+        )
     return total
 
 
@@ -186,12 +217,16 @@ def _report(result: dict[str, Any]) -> str:
         spread = "{:.2f}-{:.2f}".format(*row["quartiles_ms"])
         times = [f"{row['median_ms']:.2f}", spread, f"{row['floor_ms']:.2f}", f"{row['ratio']:.2f}"]
         rows.append([row["work"], row["tokens"], *times])
-    ranks = "tp={tp}" if result["communication"] else "one rank's share of {tp}, without communication"
+    ranks = (
+        "tp={tp}" if result["communication"] else "one rank's share of {tp}, without communication"
+    )
     return (
         f"{{device}}; {ranks}; {{dtype}}; batch {{batch}}\n".format(**result)
         + f"copy {result['copy_bytes_per_second'] / 1e9:.1f} GB/s and matmul "
         + f"{result['matmul_flops_per_second'] / 1e12:.3g} TFLOP/s a rank; train is forward and backward\n\n"
-        + "\n\n".join(table(each) for each in (rows, _transports(result), _scaling(result)) if each[1:])
+        + "\n\n".join(
+            table(each) for each in (rows, _transports(result), _scaling(result)) if each[1:]
+        )
     )
 
 
@@ -210,5 +245,7 @@ def _scaling(result: dict[str, Any]) -> list[list[object]]:
         runs = [row for row in result["scaling"] if (row["work"], row["tokens"]) == work]
         for run in runs:
             gain, ranks = runs[0]["median_ms"] / run["median_ms"], run["tp"] / runs[0]["tp"]
-            rows.append([*work, run["tp"], f"{run['median_ms']:.2f}", f"{gain:.2f}x", f"{gain / ranks:.0%}"])
+            rows.append(
+                [*work, run["tp"], f"{run['median_ms']:.2f}", f"{gain:.2f}x", f"{gain / ranks:.0%}"]
+            )
     return rows

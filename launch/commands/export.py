@@ -21,7 +21,7 @@ from ...inference.identity import difference, settings_of
 from ...parallel.communication.group import Group
 from ...parallel.saving.checkpoint import checked_manifest
 from ...parallel.saving.files import DRAFT, drafting
-from ...parallel.saving.pieces import Piece, read_index, read_pieces, tensors_in
+from ...parallel.saving.pieces import TensorBox, read_index, read_pieces, tensors_in
 from ...parallel.sharding.inventory import Entry, entries
 from ...parallel.sharding.model_state import Access, state_of
 from ...zero.checkpoint import latest_tag
@@ -46,9 +46,13 @@ class _Stored(Access):
         try:
             value = self.whole(entry)
         except KeyError:
-            raise ValueError(f"{self.folder} is another model's checkpoint: it lacks {entry.name}") from None
+            raise ValueError(
+                f"{self.folder} is another model's checkpoint: it lacks {entry.name}"
+            ) from None
         if value.shape != entry.shape:
-            raise ValueError(f"{entry.name} has shape {tuple(value.shape)} in {self.folder}, not {entry.shape}")
+            raise ValueError(
+                f"{entry.name} has shape {tuple(value.shape)} in {self.folder}, not {entry.shape}"
+            )
         return value.to(tensor.dtype)
 
 
@@ -57,8 +61,13 @@ def run(args: Namespace) -> int:
     if output.exists() and any(path.name != DRAFT for path in output.iterdir()):
         raise FileExistsError(f"{output} is not empty; export into a new folder")
     if not folder.checkpoint.is_dir():
-        raise FileNotFoundError(f"{folder.path} is no output of `tp-attention train`: it has no checkpoint/")
-    with folder.locked() if os.access(folder.path, os.W_OK) else nullcontext(), redirect_stdout(sys.stderr):
+        raise FileNotFoundError(
+            f"{folder.path} is no output of `tp-attention train`: it has no checkpoint/"
+        )
+    with (
+        folder.locked() if os.access(folder.path, os.W_OK) else nullcontext(),
+        redirect_stdout(sys.stderr),
+    ):
         if (progress := folder.progress()) is None:
             raise FileNotFoundError(f"{folder.checkpoint} holds no complete checkpoint")
         _export(folder.checkpoint, progress, _settings(args, progress), output)
@@ -70,7 +79,9 @@ def _settings(args: Namespace, progress: dict[str, Any]) -> Settings:
     if args.config:
         return read_settings(args.config[0], args.config[1:])
     if "settings" not in progress:
-        raise ValueError(f"{args.run} does not record its settings; add --config with its YAML file and any key=value")
+        raise ValueError(
+            f"{args.run} does not record its settings; add --config with its YAML file and any key=value"
+        )
     known = {each.name for each in fields(Settings)}
     return Settings(**{key: value for key, value in progress["settings"].items() if key in known})
 
@@ -95,11 +106,15 @@ def _export(checkpoint: Path, progress: dict[str, Any], settings: Settings, outp
     if isinstance(known, dict) and (reason := difference(known, settings_of(model))):
         raise ValueError(f"{settings.model} is not the model that this run began with: {reason}")
     if not settings.from_scratch:
-        model.generation_config = read_generation_config(fetch(settings.model, TEXT_FILES), settings.model_config)
+        model.generation_config = read_generation_config(
+            fetch(settings.model, TEXT_FILES), settings.model_config
+        )
     stop_at_endings(model, progress)
 
     if tag:
-        whole = partial(_joined, engine, {e.name: e for e in entries(outline(settings, config, engine.tp_size))})
+        whole = partial(
+            _joined, engine, {e.name: e for e in entries(outline(settings, config, engine.tp_size))}
+        )
     else:
         whole = partial(_read, shards, stored)
     names = {id(entry.tensor): entry for entry in entries(model, ties=False)}
@@ -116,5 +131,5 @@ def _joined(engine: StoredEngine, as_cut: dict[str, Entry], entry: Entry) -> Ten
 def _read(shards: Path, stored: dict[str, TensorStorageMetadata], entry: Entry) -> Tensor:
     key = f"model/{entry.name}"
     value = torch.empty(stored[key].size, dtype=stored[key].properties.dtype)
-    read_pieces({key: Piece.all_of(value)}, shards)
+    read_pieces({key: TensorBox.all_of(value)}, shards)
     return value

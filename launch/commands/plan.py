@@ -62,7 +62,15 @@ def run(args: Namespace) -> int:
 
 
 def _config(args: Namespace, tp: int) -> PretrainedConfig:
-    sizes = (args.heads, args.kv_heads, args.head_dim, args.layers, args.hidden_size, args.mlp_size, args.vocab_size)
+    sizes = (
+        args.heads,
+        args.kv_heads,
+        args.head_dim,
+        args.layers,
+        args.hidden_size,
+        args.mlp_size,
+        args.vocab_size,
+    )
     if (args.model or args.shape) and not any(sizes):
         return model_or_shape(args, tp, args.shape)
     if args.model or args.shape or not args.heads:
@@ -90,7 +98,9 @@ def _better_sizes(config: PretrainedConfig, tp: int) -> dict[str, int | None]:
         return max(Fraction(*each) for each in {(len(kv), ranks) for kv, ranks in held.items()})
 
     fewer = (size for size in range(1, tp) if share(size) == share(tp))
-    more = (size for size in range(tp + 1, config.num_attention_heads + 1) if share(size) < share(tp))
+    more = (
+        size for size in range(tp + 1, config.num_attention_heads + 1) if share(size) < share(tp)
+    )
     return {"same_cache": next(fewer, None), "less_cache": next(more, None)}
 
 
@@ -103,11 +113,17 @@ def _report(plan: dict[str, Any]) -> str:
     for number, rank in enumerate(plan["ranks"]):
         marks = "".join("#" if head in rank["q_heads"] else "." for head in range(plan["heads"]))
         picture = (
-            " ".join(marks[start : start + group] for start in range(0, len(marks), group)) if group > 1 else marks
+            " ".join(marks[start : start + group] for start in range(0, len(marks), group))
+            if group > 1
+            else marks
         )
-        sizes = (readable(rank[key]) for key in ("weight_bytes", "cache_bytes", "sent_bytes_per_token"))
+        sizes = (
+            readable(rank[key]) for key in ("weight_bytes", "cache_bytes", "sent_bytes_per_token")
+        )
         rows.append([str(number), span(rank["q_heads"]), span(rank["kv_heads"]), *sizes, picture])
-    longest = "unlimited" if plan["longest_context"] is None else f"{plan['longest_context']:,} tokens"
+    longest = (
+        "unlimited" if plan["longest_context"] is None else f"{plan['longest_context']:,} tokens"
+    )
     lines = [
         "{heads}/{kv_heads} heads, {layers} layers, hidden size {hidden_size}, {dtype}; "
         "a {kv_dtype} cache of {batch} x {context:,} tokens\n".format(**plan),
@@ -119,7 +135,11 @@ def _report(plan: dict[str, Any]) -> str:
     if plan["longest_context"] == 0:
         lines.append("The weights alone do not fit.")
     if fewer := plan["better_tp"]["same_cache"]:
-        lines.append(f"The heads fall unevenly: at --tp {fewer} the fullest rank holds no more of the cache.")
+        lines.append(
+            f"The heads fall unevenly: at --tp {fewer} the fullest rank holds no more of the cache."
+        )
     if more := plan["better_tp"]["less_cache"]:
-        lines.append(f"The next size at which the fullest rank holds less of the cache is --tp {more}.")
+        lines.append(
+            f"The next size at which the fullest rank holds less of the cache is --tp {more}."
+        )
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
 from ...optional import require
-from ...parallel.communication.agreement import agree, together
+from ...parallel.communication.agreement import agree, raise_on_all_ranks
 from ...parallel.communication.mesh import Mesh
 from ...parallel.saving.files import drafting
 from ...zero.config import read_config
@@ -32,13 +32,25 @@ from ..training.run_folder import RunFolder
 from ..training.settings import Settings, read_settings
 from .data import corpora
 
-_PATHS = ("model", "tokenizer", "data", "eval_data", "output", "deepspeed", "given")  # hosts may spell them differently
+_PATHS = (
+    "model",
+    "tokenizer",
+    "data",
+    "eval_data",
+    "output",
+    "deepspeed",
+    "given",
+)  # hosts may spell them differently
 
 
 def run(args: Namespace) -> int:
     settings = read_settings(args.config, args.overrides)
     layout = choose_layout(
-        args.tp or settings.tp, args.dp or settings.dp, args.device, args.timeout, args.cp or settings.cp
+        args.tp or settings.tp,
+        args.dp or settings.dp,
+        args.device,
+        args.timeout,
+        args.cp or settings.cp,
     )
     return run_on_ranks(layout, work, settings, prepare(settings, layout), args.json)
 
@@ -57,7 +69,9 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
     if settings.lora is not None:
         outline(settings, config, layout.tp)
     tokenizer = tokenizer_for(settings)
-    if len(tokenizer) > config.vocab_size + 1:  # Gemma 3's has one token for images that its text models lack
+    if (
+        len(tokenizer) > config.vocab_size + 1
+    ):  # Gemma 3's has one token for images that its text models lack
         raise ValueError(
             f"the tokenizer has {len(tokenizer)} tokens, and the model's vocab_size is {config.vocab_size}"
         )
@@ -73,17 +87,23 @@ def prepare(settings: Settings, layout: Layout) -> list[Path]:
 
 def work(mesh: Mesh, settings: Settings, packed: list[Path], as_json: bool = False) -> int:
     with ExitStack() as stack:
-        with together(mesh.world):
+        with raise_on_all_ranks(mesh.world):
             if mesh.rank == 0:
                 stack.enter_context(RunFolder(settings.output).locked())
-        return _work(mesh, settings, [Corpus(path, settings.sequence_length) for path in packed], as_json)
+        return _work(
+            mesh, settings, [Corpus(path, settings.sequence_length) for path in packed], as_json
+        )
 
 
 def _work(mesh: Mesh, settings: Settings, packed: list[Corpus], as_json: bool) -> int:
     (corpus, *held_out), folder = packed, RunFolder(settings.output)
     facts = {key: value for key, value in vars(settings).items() if key not in _PATHS}
     facts |= {"data": corpus.checksum, "eval_data": [each.checksum for each in held_out]}
-    agree(mesh.world, "train", facts | {"deepspeed": settings.deepspeed and read_config(settings.deepspeed)})
+    agree(
+        mesh.world,
+        "train",
+        facts | {"deepspeed": settings.deepspeed and read_config(settings.deepspeed)},
+    )
     with redirect_stdout(sys.stderr):  # DeepSpeed talks there
         model, identity = build_model(settings, mesh)
         agree(mesh.world, "train", {f"the model's {key}": value for key, value in identity.items()})
@@ -93,9 +113,11 @@ def _work(mesh: Mesh, settings: Settings, packed: list[Corpus], as_json: bool) -
         say(f"saved at step {result['step']} on SIGTERM; the same command goes on from there")
         return 128 + signal.SIGTERM
     stop_at_endings(model, progress)
-    with together(mesh.world):
+    with raise_on_all_ranks(mesh.world):
         if mesh.rank == 0:
-            tokenizer = tokenizer_for(settings)  # first, since it may come from an earlier run's final/
+            tokenizer = tokenizer_for(
+                settings
+            )  # first, since it may come from an earlier run's final/
             folder.claim_final(progress["id"])
             with drafting(folder.final) as draft:
                 save_text_files(model, tokenizer, draft)

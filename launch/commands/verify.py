@@ -38,7 +38,9 @@ def run(args: Namespace) -> int:
     return run_on_ranks(layout, verify, args.model, dtype, stored, args.json)
 
 
-def verify(mesh: Mesh, name: str | None, dtype: torch.dtype, stored: torch.dtype, as_json: bool) -> int:
+def verify(
+    mesh: Mesh, name: str | None, dtype: torch.dtype, stored: torch.dtype, as_json: bool
+) -> int:
     """A route that is dropped is no mismatch, since its twin gives the right numbers."""
     model, weights = _model_and_weights(name, mesh, torch.float32)
     exactness = exact.compare_exactly(model, weights, mesh)
@@ -66,7 +68,9 @@ def verify(mesh: Mesh, name: str | None, dtype: torch.dtype, stored: torch.dtype
         print(_route_table(routes, mesh.size), end="\n\n")
         print(_exact_table(exactness), end="\n\n")
         print(_work_table(results, dtype_name), end="\n\n")
-        layout = f"tp={mesh.tp_size}, cp={mesh.cp_size}" if mesh.cp_size > 1 else f"tp={mesh.tp_size}"
+        layout = (
+            f"tp={mesh.tp_size}, cp={mesh.cp_size}" if mesh.cp_size > 1 else f"tp={mesh.tp_size}"
+        )
         print(f"{'OK' if ok else 'MISMATCH'} at {layout} on {mesh.device.type}")
     return 0 if ok else MISMATCH
 
@@ -90,10 +94,19 @@ def _model_and_weights(
 ) -> tuple[PreTrainedModel, Mapping[str, Sliceable]]:
     if name:
         model = from_pretrained(name, mesh, dtype, model_class=AutoModelForCausalLM)
-        stored, prefix = as_in_memory(read_weights(fetch_with_weights(name)), model), f"{model.base_model_prefix}."
-        return model, {start + key: tensor for key, tensor in stored.items() for start in ("", prefix)}
+        stored, prefix = (
+            as_in_memory(read_weights(fetch_with_weights(name)), model),
+            f"{model.base_model_prefix}.",
+        )
+        return model, {
+            start + key: tensor for key, tensor in stored.items() for start in ("", prefix)
+        }
     torch.manual_seed(0)
-    whole = AutoModelForCausalLM.from_config(_small_config(mesh.tp_size), dtype=dtype).to(mesh.device).eval()
+    whole = (
+        AutoModelForCausalLM.from_config(_small_config(mesh.tp_size), dtype=dtype)
+        .to(mesh.device)
+        .eval()
+    )
     return parallelize(copy.deepcopy(whole), mesh), whole.state_dict()
 
 

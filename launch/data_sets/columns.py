@@ -17,8 +17,24 @@ SHAPES: tuple[tuple[str, ...], ...] = (
 MASKS = ("labels", "completion_mask", "assistant_masks", "attention_mask")
 OF_A_CHAT = ("system", "tools", "chat_template_kwargs")
 OF_A_PROMPT = ("prompt", "messages", *OF_A_CHAT)
-OF_A_ROW = (*(name for shape in SHAPES for name in shape), *MASKS, *OF_A_CHAT, "input", "context", "history")
-OF_A_MESSAGE = ("role", "content", "from", "value", "weight", "tool_calls", "tool_call_id", "reasoning_content")
+OF_A_ROW = (
+    *(name for shape in SHAPES for name in shape),
+    *MASKS,
+    *OF_A_CHAT,
+    "input",
+    "context",
+    "history",
+)
+OF_A_MESSAGE = (
+    "role",
+    "content",
+    "from",
+    "value",
+    "weight",
+    "tool_calls",
+    "tool_call_id",
+    "reasoning_content",
+)
 
 
 class BadLine(Exception):
@@ -43,7 +59,9 @@ def with_plain_names(row: dict[str, Any], known: Collection[str]) -> dict[str, A
         if renamed.get(name) in (None, ""):
             renamed[name] = value
         elif value not in (None, "", renamed[name]):
-            raise ValueError(f'"{name}" stands twice with different values, once as "{given}"; keep one')
+            raise ValueError(
+                f'"{name}" stands twice with different values, once as "{given}"; keep one'
+            )
     return renamed
 
 

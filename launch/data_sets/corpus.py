@@ -26,11 +26,19 @@ from .sources import version_of
 class Corpus:
     def __init__(self, path: Path, length: int) -> None:
         words = np.memmap(path, np.int32, "r")
-        self.notes: dict[str, Any] = {"checksum": int(words[-1]), "tokens": len(words) - 1, "warnings": []}
+        self.notes: dict[str, Any] = {
+            "checksum": int(words[-1]),
+            "tokens": len(words) - 1,
+            "warnings": [],
+        }
         self.notes |= {"day": None, "largest_id": 0, "endings": []}
         end = -1 if path.name.startswith("tokens-1-") else -2 - int(words[-2])
         self.notes |= json.loads(words[end:-2].tobytes() or "{}")
-        self.path, self.rows, self.checksum = path, words[:end].reshape(-1, length), self.notes["checksum"]
+        self.path, self.rows, self.checksum = (
+            path,
+            words[:end].reshape(-1, length),
+            self.notes["checksum"],
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -46,7 +54,11 @@ class Corpus:
         words[:, 0] |= STARTS
         columns, ids = torch.arange(words.shape[1]), words & ID
         positions = columns - (columns * (words & STARTS > 0)).cummax(1).values
-        return {"input_ids": ids, "position_ids": positions, "labels": ids.where(words & ~ID == LEARNED, -100)}
+        return {
+            "input_ids": ids,
+            "position_ids": positions,
+            "labels": ids.where(words & ~ID == LEARNED, -100),
+        }
 
     def counts(self, batch_size: int) -> dict[str, int]:
         blocks = (self.rows[start : start + 256, 1:] for start in range(0, len(self), 256))
@@ -55,12 +67,16 @@ class Corpus:
         return found | {"steps_per_epoch": -(-len(self) // batch_size)}
 
     def summary(self, batch_size: int) -> str:
-        return "{} rows, {} tokens, {} learned tokens, {} steps in an epoch".format(*self.counts(batch_size).values())
+        return "{} rows, {} tokens, {} learned tokens, {} steps in an epoch".format(
+            *self.counts(batch_size).values()
+        )
 
 
 @lru_cache(maxsize=2)
 def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(rows)  # the one generator that numpy never changes
+    return np.random.RandomState([seed, epoch]).permutation(
+        rows
+    )  # the one generator that numpy never changes
 
 
 def pack(sources: list[str], recipe: Recipe, folder: Path, resumed: int | None = None) -> Path:
@@ -75,10 +91,19 @@ def pack(sources: list[str], recipe: Recipe, folder: Path, resumed: int | None =
         for version in (1, 2):
             if resumed is not None and any(folder.glob(f"tokens-{version}-*.bin")):
                 earlier = _named(folder, version, sources, recipe)
-                if earlier.exists() and _is_intact(earlier) and Corpus(earlier, recipe.length).checksum == resumed:
+                if (
+                    earlier.exists()
+                    and _is_intact(earlier)
+                    and Corpus(earlier, recipe.length).checksum == resumed
+                ):
                     return earlier
-        if path.exists() and os.environ.get("LOCAL_RANK", "0") == "0" and not _is_intact(path):  # once a host
-            print(f"warning: {path} is damaged: its checksum is wrong, so it is made anew", file=sys.stderr)
+        if (
+            path.exists() and os.environ.get("LOCAL_RANK", "0") == "0" and not _is_intact(path)
+        ):  # once a host
+            print(
+                f"warning: {path} is damaged: its checksum is wrong, so it is made anew",
+                file=sys.stderr,
+            )
             path.unlink()
         if not path.exists():
             _write(path, sources, recipe)
@@ -89,9 +114,20 @@ def _named(folder: Path, version: int, sources: list[str], recipe: Recipe) -> Pa
     """After all that decides the tokens."""
     versions = [version_of(source, as_released=version < 3) for source in sources]
     tokenizer = recipe.tokenizer
-    shared = (recipe.length, tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token_id)
-    identity = ([each[0] for each in versions], *shared) if version == 1 else (versions, recipe.control_tokens, *shared)
-    return folder / f"tokens-{version}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.bin"
+    shared = (
+        recipe.length,
+        tokenizer.backend_tokenizer.to_str(),
+        tokenizer.chat_template,
+        tokenizer.eos_token_id,
+    )
+    identity = (
+        ([each[0] for each in versions], *shared)
+        if version == 1
+        else (versions, recipe.control_tokens, *shared)
+    )
+    return (
+        folder / f"tokens-{version}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.bin"
+    )
 
 
 def _write(path: Path, sources: list[str], recipe: Recipe) -> None:
@@ -102,7 +138,9 @@ def _write(path: Path, sources: list[str], recipe: Recipe) -> None:
             checksum = zlib.crc32(words, checksum)
         if not out.tell():
             raise ValueError(f"{', '.join(sources[:3])}: there is no text to learn from")
-        notes = json.dumps(packer.notes() | {"checksum": int(np.uint32(checksum).view(np.int32))}).encode()
+        notes = json.dumps(
+            packer.notes() | {"checksum": int(np.uint32(checksum).view(np.int32))}
+        ).encode()
         notes += b" " * (-len(notes) % 4)
         notes += np.int32(len(notes) // 4).tobytes()
         out.write(notes + np.uint32(zlib.crc32(notes, checksum)).tobytes())

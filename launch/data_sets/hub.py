@@ -37,7 +37,10 @@ class HubSet:
             return None
         manager = self._datasets.DownloadManager()
         splits = manager.download_and_extract(dict(config.data_files))
-        return {str(split): list(map(Path, manager.iter_files(files))) for split, files in splits.items()}
+        return {
+            str(split): list(map(Path, manager.iter_files(files)))
+            for split, files in splits.items()
+        }
 
     def fingerprint(self) -> str:
         """Of the set as `datasets` reads it."""
@@ -79,14 +82,18 @@ class HubSet:
     def _has_reader_options(self) -> bool:
         """Such as `column_names`, in the set's card."""
         config = self._builder.config
-        options = [field for field in dataclasses.fields(config) if field.name not in _NO_READER_OPTIONS]
+        options = [
+            field for field in dataclasses.fields(config) if field.name not in _NO_READER_OPTIONS
+        ]
         return any(getattr(config, field.name) != field.default for field in options)
 
     def _load_as_text(self) -> Any:
         dataset = self._load()
         if self._builder.info.builder_name != "csv":
             return dataset
-        texts = self._datasets.Features({name: self._datasets.Value("string") for name in dataset.column_names})
+        texts = self._datasets.Features(
+            {name: self._datasets.Value("string") for name in dataset.column_names}
+        )
         return self._load(features=texts, na_filter=False)
 
     def _load(self, **options: object) -> Any:

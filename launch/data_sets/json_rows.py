@@ -9,12 +9,16 @@ from .columns import BadLine, has_known_columns, without_repeats
 
 _GAP = re.compile(r"\s*")
 # pandas writes NaN for an empty cell.
-_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda _: None, object_pairs_hook=without_repeats)
+_DECODER = json.JSONDecoder(
+    strict=False, parse_constant=lambda _: None, object_pairs_hook=without_repeats
+)
 
 
 def read_json_rows(file: TextIO) -> Iterator[tuple[int, Any]]:
     """An object a line, which is streamed; or else arrays and objects in any layout."""
-    number, first = next(((number, line) for number, line in enumerate(file, 1) if line.strip()), (0, ""))
+    number, first = next(
+        ((number, line) for number, line in enumerate(file, 1) if line.strip()), (0, "")
+    )
     if not re.fullmatch(r"\s*\{.*\}\s*", first):
         yield from _values(first + file.read(), number, True)
         return
@@ -35,7 +39,9 @@ def _values(text: str, line: int, unwraps: bool) -> Iterator[tuple[int, Any]]:
             value, at = _DECODER.raw_decode(text, at)
         except json.JSONDecodeError as error:
             place = min(error.lineno, text.rstrip().count("\n") + 1)
-            raise BadLine(first_line + place - 1, f"not JSON ({error.msg}, column {error.colno})") from None
+            raise BadLine(
+                first_line + place - 1, f"not JSON ({error.msg}, column {error.colno})"
+            ) from None
         except (RecursionError, ValueError) as error:
             raise BadLine(line, str(error)) from None
         if in_array:
@@ -49,6 +55,10 @@ def _values(text: str, line: int, unwraps: bool) -> Iterator[tuple[int, Any]]:
 def _wrapped(value: Any) -> list:
     """The rows of {"version": 1, "data": [...]}."""
     if isinstance(value, dict) and not has_known_columns(value):
-        lists = [x for x in value.values() if x and type(x) is list and type(x[0]) is dict and has_known_columns(x[0])]
+        lists = [
+            x
+            for x in value.values()
+            if x and type(x) is list and type(x[0]) is dict and has_known_columns(x[0])
+        ]
         return lists[0] if len(lists) == 1 else [value]
     return [value]

@@ -23,14 +23,20 @@ class Recipe:
     tokenizer: PreTrainedTokenizerBase
     length: int
     control_tokens: bool = False
-    day: date | None = None  # what a chat template takes for today; None: the day on which the data was first packed
+    day: date | None = (
+        None  # what a chat template takes for today; None: the day on which the data was first packed
+    )
 
 
 class Packer:
     """Text flows over the end of a row. Whatever has a prompt starts a new row if it does not fit, and so keeps it."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.tokenizer, self.encoder = recipe, recipe.tokenizer, encoder_for(recipe.tokenizer)
+        self.recipe, self.tokenizer, self.encoder = (
+            recipe,
+            recipe.tokenizer,
+            encoder_for(recipe.tokenizer),
+        )
         self.day = recipe.day or date.today()
         self.chat = Chat(self.tokenizer, self.day, recipe.control_tokens)
         self.end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
@@ -53,8 +59,15 @@ class Packer:
         yield self._padding()
 
     def notes(self) -> dict[str, Any]:
-        warnings = [f"{n} {what} (the first: {self.first_places[what]})" for what, n in self.warnings.items()]
-        facts = {"tokens": self.tokens, "largest_id": self.largest_id, "endings": sorted(self.endings)}
+        warnings = [
+            f"{n} {what} (the first: {self.first_places[what]})"
+            for what, n in self.warnings.items()
+        ]
+        facts = {
+            "tokens": self.tokens,
+            "largest_id": self.largest_id,
+            "endings": sorted(self.endings),
+        }
         return facts | {"day": self.day.isoformat(), "warnings": warnings}
 
     def warn(self, what: str) -> None:
@@ -72,14 +85,24 @@ class Packer:
             if not all(0 <= token <= ID for token in row.ids):
                 raise ValueError('"input_ids" has a number that is no token')
             words = np.array(row.ids, np.int32) | LEARNED * np.array(row.learned, np.int32)
-            yield from [self._emit(words, True)] if row.ids and all(row.learned) else self._keep_together(words)
+            yield from (
+                [self._emit(words, True)]
+                if row.ids and all(row.learned)
+                else self._keep_together(words)
+            )
         elif not row.prompt:
-            yield from self._document(row.text[at : at + PIECE] for at in range(0, len(row.text), PIECE))
+            yield from self._document(
+                row.text[at : at + PIECE] for at in range(0, len(row.text), PIECE)
+            )
         elif row.text:
             self._note_controls(text := row.prompt + row.text)
-            ids, ends = self.encoder.encode(self.encoder.swap(text) if self.recipe.control_tokens else text)
+            ids, ends = self.encoder.encode(
+                self.encoder.swap(text) if self.recipe.control_tokens else text
+            )
             opening = self._opening(ids)
-            words = np.concatenate([opening, ids | LEARNED * (ends > len(row.prompt)), self._ending(ids) | LEARNED])
+            words = np.concatenate(
+                [opening, ids | LEARNED * (ends > len(row.prompt)), self._ending(ids) | LEARNED]
+            )
             yield from self._keep_together(words)
         if self.tokens == before:
             self.warn("rows have nothing to learn, and are left out")
@@ -94,7 +117,9 @@ class Packer:
         ids, learned, endings, is_whole = self.chat.label(*row)
         self.endings |= endings
         if not is_whole:
-            self.warn("conversations have reasoning or other text of the assistant's that the chat template drops")
+            self.warn(
+                "conversations have reasoning or other text of the assistant's that the chat template drops"
+            )
         yield from self._keep_together(ids | LEARNED * learned)
 
     def _document(self, pieces: Iterator[str]) -> Iterator[bytes]:
@@ -116,7 +141,12 @@ class Packer:
                 continue
             cut = max(0, len(held.rstrip("\n")) - 256)
             cut = next(
-                (m.start() for m in self.encoder.controls.finditer(held, max(0, cut - 256)) if m.end() > cut), cut
+                (
+                    m.start()
+                    for m in self.encoder.controls.finditer(held, max(0, cut - 256))
+                    if m.end() > cut
+                ),
+                cut,
             )
             noted = noted or self._note_controls(held[:cut])
             yield self.encoder.swap(held[:cut]) if self.recipe.control_tokens else held[:cut]
@@ -148,7 +178,9 @@ class Packer:
     def _keep_together(self, words: np.ndarray) -> Iterator[bytes]:
         if not (words[1:] & LEARNED).any():
             return
-        parts = [words] if len(words) <= self.recipe.length else list(split(words, self.recipe.length))
+        parts = (
+            [words] if len(words) <= self.recipe.length else list(split(words, self.recipe.length))
+        )
         if sum(map(len, parts[:1])) <= np.flatnonzero(words & LEARNED)[-1]:
             self.warn("conversations or prompts are longer than sequence_length, and are split")
         for part in parts:
@@ -159,7 +191,10 @@ class Packer:
     def _emit(self, words: np.ndarray, starts: bool) -> bytes:
         words = words.astype(np.int32)
         words[:1] |= STARTS * starts
-        self.room, self.tokens = (self.room - len(words)) % self.recipe.length, self.tokens + len(words)
+        self.room, self.tokens = (
+            (self.room - len(words)) % self.recipe.length,
+            self.tokens + len(words),
+        )
         self.largest_id = int((words & ID).max(initial=self.largest_id))
         return words.tobytes()
 
@@ -177,7 +212,10 @@ def split(words: np.ndarray, length: int) -> Iterator[np.ndarray]:
     stops, context = learned[np.diff(learned, append=len(words) + 1) > 1] + 1, max(1, length // 4)
     start = done = 0
     while done < stops[-1]:
-        first, stop = learned[np.searchsorted(learned, done)], stops[np.searchsorted(stops, done, "right")]
+        first, stop = (
+            learned[np.searchsorted(learned, done)],
+            stops[np.searchsorted(stops, done, "right")],
+        )
         start = max(0, min(max(start, stop - length), max(first - context, min(start, first - 1))))
         within = stops[max(0, np.searchsorted(stops, start + length, "right") - 1)]
         stop = within if stop <= start + length else start + length

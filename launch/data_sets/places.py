@@ -27,13 +27,23 @@ def locate(name: str, key: str, *folders: Path) -> list[str]:
         if (folder / given).is_file():
             return [str((folder / given).resolve())]
         matches = (
-            [given] if (folder / given).exists() else sorted(glob.glob(str(given), root_dir=folder, recursive=True))
+            [given]
+            if (folder / given).exists()
+            else sorted(glob.glob(str(given), root_dir=folder, recursive=True))
         )
-        if found := list(dict.fromkeys(file for match in matches for file in _files_in(folder / match))):
-            return list(dict.fromkeys(str(file.resolve()) for file in _data_among(found, f"{key} names {name}")))
+        if found := list(
+            dict.fromkeys(file for match in matches for file in _files_in(folder / match))
+        ):
+            return list(
+                dict.fromkeys(
+                    str(file.resolve()) for file in _data_among(found, f"{key} names {name}")
+                )
+            )
     if HUB_NAME.fullmatch(name):
         return [name]
-    raise FileNotFoundError(f"{key} names {name}, which is no file; a data set on the hub is written as name:split")
+    raise FileNotFoundError(
+        f"{key} names {name}, which is no file; a data set on the hub is written as name:split"
+    )
 
 
 def suffix_of(path: Path) -> str:
@@ -45,8 +55,12 @@ def _files_in(path: Path) -> list[Path]:
     if not path.is_dir() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
         return [path]
     if (path / "dataset_dict.json").exists():
-        raise ValueError(f"{path} holds several splits; name the folder of one, such as {path / 'train'}")
-    inside = [each for each in sorted(path.iterdir()) if not each.name.startswith((".", "__MACOSX"))]
+        raise ValueError(
+            f"{path} holds several splits; name the folder of one, such as {path / 'train'}"
+        )
+    inside = [
+        each for each in sorted(path.iterdir()) if not each.name.startswith((".", "__MACOSX"))
+    ]
     return [file for each in inside for file in _files_in(each)]
 
 
@@ -55,7 +69,11 @@ def _data_among(files: list[Path], origin: str) -> list[Path]:
     kept = [file for file in files if not _LEFTOVER.fullmatch(file.name)]
     candidates = [file for file in kept if not _ABOUT.fullmatch(file.name)]
     if any(file.is_dir() or suffix_of(file) in _ROW_SUFFIXES for file in candidates):
-        kept = [file for file in candidates if file.is_dir() or suffix_of(file) in _ROW_SUFFIXES + _DOCUMENT_SUFFIXES]
+        kept = [
+            file
+            for file in candidates
+            if file.is_dir() or suffix_of(file) in _ROW_SUFFIXES + _DOCUMENT_SUFFIXES
+        ]
 
     is_kept = set(kept)
     skipped = [file.name for file in files if file not in is_kept]

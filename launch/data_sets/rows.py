@@ -7,7 +7,13 @@ from ..chat import Message
 from .columns import MASKS, OF_A_MESSAGE, OF_A_ROW, SHAPES, with_plain_names
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_OTHER_NAMES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
+_OTHER_NAMES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bard": "assistant",
+    "bing": "assistant",
+}
 _OTHER_NAMES |= {"model": "assistant", "bot": "assistant", "function_call": "assistant"}
 _OTHER_NAMES |= {"observation": "tool", "function": "tool", "ipython": "tool"}
 
@@ -50,25 +56,42 @@ def understand(given: object) -> Text | Conversation | Tokens:
             return Text("", row["text"])
         case ("input_ids",):
             return _tokens(row)
-        case ("prompt", "completion") if not any(isinstance(row[name], list) for name in ("prompt", "completion")):
+        case ("prompt", "completion") if not any(
+            isinstance(row[name], list) for name in ("prompt", "completion")
+        ):
             return Text(_text(row, "prompt"), _text(row, "completion"))
         case ("prompt", "completion"):
             prompt, reply = (
-                _messages(row, name) if isinstance(row[name], list) else [{"role": role, "content": _text(row, name)}]
+                _messages(row, name)
+                if isinstance(row[name], list)
+                else [{"role": role, "content": _text(row, name)}]
                 for name, role in (("prompt", "user"), ("completion", "assistant"))
             )
             return _conversation(row, [message | {"weight": 0} for message in prompt] + reply)
         case ("instruction", answer):
-            question = "\n\n".join(filter(str.strip, (_text(row, key) for key in ("instruction", "input", "context"))))
+            question = "\n\n".join(
+                filter(str.strip, (_text(row, key) for key in ("instruction", "input", "context")))
+            )
             pairs = [*_structure(row, "history", list), (question, _text(row, answer))]
-            if not all(isinstance(p, list | tuple) and [type(text) for text in p] == [str, str] for p in pairs):
+            if not all(
+                isinstance(p, list | tuple) and [type(text) for text in p] == [str, str]
+                for p in pairs
+            ):
                 raise ValueError('"history" must be a list of pairs of strings')
-            turns = [{"role": _ROLES[2 + side], "content": pair[side]} for pair in pairs for side in (0, 1)]
+            turns = [
+                {"role": _ROLES[2 + side], "content": pair[side]}
+                for pair in pairs
+                for side in (0, 1)
+            ]
             return _conversation(row, turns) if pairs[-1][1].strip() else Text("", "")
         case (name,) if row[name] != "":
             messages = _messages(row, name)
-            if name == "messages" and not any(message["role"] == "assistant" for message in messages[1:]):
-                raise ValueError('"messages" has no reply, with the role "assistant", to learn from')
+            if name == "messages" and not any(
+                message["role"] == "assistant" for message in messages[1:]
+            ):
+                raise ValueError(
+                    '"messages" has no reply, with the role "assistant", to learn from'
+                )
             return _conversation(row, messages)
     return Text("", "")
 
@@ -88,21 +111,35 @@ def _check_text_loses_nothing(row: dict[str, Any]) -> None:
         elif isinstance(other, Text):
             is_covered = other.text.strip() in row["text"]
         else:
-            replies = (message["content"] for message in other.messages if message["role"] == "assistant")
+            replies = (
+                message["content"] for message in other.messages if message["role"] == "assistant"
+            )
             is_covered = all(reply.strip() in row["text"] for reply in replies)
         if not is_covered:
-            raise ValueError(f'"text" and "{shape[-1]}" give different things to learn; rename or remove one')
+            raise ValueError(
+                f'"text" and "{shape[-1]}" give different things to learn; rename or remove one'
+            )
 
 
 def _check_unicode(row: dict[str, Any]) -> None:
-    json.dumps(row, ensure_ascii=False, default=str).encode()  # half a surrogate pair would crash the tokenizer
+    json.dumps(
+        row, ensure_ascii=False, default=str
+    ).encode()  # half a surrogate pair would crash the tokenizer
 
 
 def _conversation(row: dict[str, Any], messages: list[Message]) -> Conversation:
-    if (system := _text(row, "system")).strip() and not any(m["role"] == "system" for m in messages[:1]):
+    if (system := _text(row, "system")).strip() and not any(
+        m["role"] == "system" for m in messages[:1]
+    ):
         messages = [{"role": "system", "content": system}, *messages]
-    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in _objects(row, "tools")]
-    return Conversation(messages, _structure(row, "chat_template_kwargs", dict) | ({"tools": tools} if tools else {}))
+    tools = [
+        tool if "function" in tool else {"type": "function", "function": tool}
+        for tool in _objects(row, "tools")
+    ]
+    return Conversation(
+        messages,
+        _structure(row, "chat_template_kwargs", dict) | ({"tools": tools} if tools else {}),
+    )
 
 
 def _messages(row: dict[str, Any], name: str) -> list[Message]:
@@ -113,7 +150,11 @@ def _message(given: dict[str, Any], takes_other_names: bool) -> Message:
     given = with_plain_names(given, OF_A_MESSAGE)
     message = {key: value for key, value in given.items() if value is not None}
     if "from" in message:  # ShareGPT
-        message["role"], message["content"], takes_other_names = message.pop("from"), message.pop("value", ""), True
+        message["role"], message["content"], takes_other_names = (
+            message.pop("from"),
+            message.pop("value", ""),
+            True,
+        )
     role = str(message.get("role"))
     if role == "function_call":
         calls = _structure(message, "content", dict | list)
@@ -128,13 +169,20 @@ def _message(given: dict[str, Any], takes_other_names: bool) -> Message:
         raise ValueError(f'"weight" must be 0 or 1, got {message["weight"]!r}')
     calls = list(map(_call, _objects(message, "tool_calls")))
     message.pop("tool_calls", None)
-    return message | {"role": role, "content": _content(message, role)} | ({"tool_calls": calls} if calls else {})
+    return (
+        message
+        | {"role": role, "content": _content(message, role)}
+        | ({"tool_calls": calls} if calls else {})
+    )
 
 
 def _content(message: Message, role: str) -> str:
     content = message.get("content")
     parts: list[Any] = content if isinstance(content, list) else [None]
-    if all(type(part) is str or (type(part) is dict and type(part.get("text")) is str) for part in parts):
+    if all(
+        type(part) is str or (type(part) is dict and type(part.get("text")) is str)
+        for part in parts
+    ):
         return "".join(part if isinstance(part, str) else part["text"] for part in parts)
     if role == "tool" and not isinstance(content, str | None):
         return json.dumps(content, ensure_ascii=False)
@@ -149,21 +197,36 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a tool call has no "name"')
     function = {"name": function["name"], "arguments": _structure(function, "arguments", dict)}
-    return {key: call[key] for key in ("id",) if call.get(key)} | {"type": "function", "function": function}
+    return {key: call[key] for key in ("id",) if call.get(key)} | {
+        "type": "function",
+        "function": function,
+    }
 
 
 def _tokens(row: dict[str, Any]) -> Tokens:
     names = ("input_ids", *MASKS)
-    columns = {name: _structure(row, name, list) for name in names if row.get(name) not in (None, "")}
+    columns = {
+        name: _structure(row, name, list) for name in names if row.get(name) not in (None, "")
+    }
     ids = columns.get("input_ids", [])
     for name, values in columns.items():
         if len(values) != len(ids) or not all(isinstance(value, int) for value in values):
             raise ValueError(f'"{name}" must be a list of whole numbers, one for each token')
-    if any(label not in (token, -100) for token, label in zip(ids, columns.get("labels", ids), strict=True)):
+    if any(
+        label not in (token, -100)
+        for token, label in zip(ids, columns.get("labels", ids), strict=True)
+    ):
         raise ValueError('each of "labels" must be its token or -100; do not shift them')
-    masks = [[label != -100 for label in columns.get("labels", ids)], *filter(None, map(columns.get, names[2:4]))]
-    real = [index for index, kept in enumerate(columns.get("attention_mask", [1] * len(ids))) if kept]
-    return Tokens([ids[index] for index in real], [all(mask[index] for mask in masks) for index in real])
+    masks = [
+        [label != -100 for label in columns.get("labels", ids)],
+        *filter(None, map(columns.get, names[2:4])),
+    ]
+    real = [
+        index for index, kept in enumerate(columns.get("attention_mask", [1] * len(ids))) if kept
+    ]
+    return Tokens(
+        [ids[index] for index in real], [all(mask[index] for mask in masks) for index in real]
+    )
 
 
 def _text(row: dict[str, Any], name: str) -> str:

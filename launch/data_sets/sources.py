@@ -65,14 +65,18 @@ def _naming(source: str) -> Iterator[None]:
 
 def _read_text_file(path: Path, suffix: str, may_be_document: bool = False) -> Rows:
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(
+            path, "rt", encoding="utf-8-sig"
+        ) as file:
             if suffix not in JSON_SUFFIXES + TABLE_SUFFIXES:
                 suffix = _suffix_by_content(file) if may_be_document else ".json"
             if suffix == ".txt":
                 yield str(path), Document(iter(lambda: file.read(PIECE), ""))
                 return
             rows = (
-                read_json_rows(file) if suffix in JSON_SUFFIXES else read_table(file, "\t" if suffix == ".tsv" else ",")
+                read_json_rows(file)
+                if suffix in JSON_SUFFIXES
+                else read_table(file, "\t" if suffix == ".tsv" else ",")
             )
             yield from ((f"{path}, line {line}", row) for line, row in rows)
     except UnicodeDecodeError as error:
@@ -88,7 +92,10 @@ def _suffix_by_content(file: TextIO) -> str:
     start = file.read(PIECE).lstrip()
     file.seek(0)
     if "\0" in start:
-        raise BadLine(start.count("\n", 0, start.index("\0")) + 1, "this is no UTF-8 text, since it has a zero byte")
+        raise BadLine(
+            start.count("\n", 0, start.index("\0")) + 1,
+            "this is no UTF-8 text, since it has a zero byte",
+        )
     first: Any = None
     if re.match(r'(\[\s*)?\{\s*"|\[\s*["\[\d]', start):
         with suppress(BadLine):
@@ -107,4 +114,8 @@ def _is_table(lines: list[str]) -> bool:
     if len(names) < 2 or has_known_columns(names):
         return len(names) > 1
     header, *rows = islice(csv.reader(lines[: max(3, len(lines) - 1)], delimiter=delimiter), 20)
-    return len(rows) > 1 and all(map(_COLUMN_NAME.fullmatch, header)) and all(len(row) == len(header) for row in rows)
+    return (
+        len(rows) > 1
+        and all(map(_COLUMN_NAME.fullmatch, header))
+        and all(len(row) == len(header) for row in rows)
+    )

@@ -10,7 +10,9 @@ from typing import Any, TextIO
 
 from .columns import BadLine, has_known_columns, plain_name
 
-_MESSAGES = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']\s*:.*\}\s*\]\s*""", re.DOTALL | re.IGNORECASE)
+_MESSAGES = re.compile(
+    r"""\s*\[\s*\{.*["'](role|from)["']\s*:.*\}\s*\]\s*""", re.DOTALL | re.IGNORECASE
+)
 _NEEDLESS_QUOTES = re.compile(r'(?:^|\t)("[^"\t,;]+")(?:\t|$)')
 _TSV_ADVICE = "TSV has no one rule for quotes, so save the file as CSV or JSON Lines"
 
@@ -34,7 +36,10 @@ def read_table(file: TextIO, delimiter: str = ",") -> Iterator[tuple[int, Any]]:
     number += 1
     try:
         for cells in csv.reader(
-            iter(next_line, ""), delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in header
+            iter(next_line, ""),
+            delimiter=delimiter,
+            strict=True,
+            skipinitialspace=f"{delimiter} " in header,
         ):
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise ValueError(
@@ -44,11 +49,16 @@ def read_table(file: TextIO, delimiter: str = ",") -> Iterator[tuple[int, Any]]:
                 _refuse_ambiguous_quotes(lines, cells, len(names))
             if any(cell.strip() for cell in cells):
                 padded = cells + [""] * len(names)
-                yield number, {name: _value(name, cell) for name, cell in zip(names, padded, strict=False)}
+                yield (
+                    number,
+                    {name: _value(name, cell) for name, cell in zip(names, padded, strict=False)},
+                )
             number += len(lines)
             lines.clear()
     except csv.Error as error:
-        raise BadLine(number, f"not a table ({error})" + (f"; {_TSV_ADVICE}" if check_quotes else "")) from None
+        raise BadLine(
+            number, f"not a table ({error})" + (f"; {_TSV_ADVICE}" if check_quotes else "")
+        ) from None
     except UnicodeDecodeError:
         raise
     except ValueError as error:
@@ -62,7 +72,9 @@ def columns_in(header: str, delimiter: str = ",") -> tuple[str, list[str]]:
 
 
 def _names(header: str, delimiter: str) -> list[str]:
-    return list(map(plain_name, next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))))
+    return list(
+        map(plain_name, next(csv.reader([header], delimiter=delimiter, skipinitialspace=True)))
+    )
 
 
 def _find_header(file: TextIO) -> tuple[int, str]:
@@ -71,17 +83,24 @@ def _find_header(file: TextIO) -> tuple[int, str]:
     first = next(lines, (0, "text"))
     for number, line in chain([first], islice(lines, 9)):
         if line.lstrip().startswith("```"):
-            raise BadLine(number, "the table stands in a Markdown fence; remove the two lines with ```")
+            raise BadLine(
+                number, "the table stands in a Markdown fence; remove the two lines with ```"
+            )
         names = list(filter(None, columns_in(line)[1]))
         if len(names) > 1 or has_known_columns(names):
             return number, line
-    raise BadLine(first[0], f"a table needs a header with columns such as text or prompt, got {first[1][:40]!r}")
+    raise BadLine(
+        first[0],
+        f"a table needs a header with columns such as text or prompt, got {first[1][:40]!r}",
+    )
 
 
 def _refuse_ambiguous_quotes(lines: list[str], cells: list[str], width: int) -> None:
     """Spreadsheets put quotes around a cell of a TSV file, and for most other programs a quote is only text."""
     if len(lines) == 1 and (found := _NEEDLESS_QUOTES.search(lines[0])):
-        raise ValueError(f"the quotes in {found[1][:40]} may be a part of the text, or only enclose it. {_TSV_ADVICE}")
+        raise ValueError(
+            f"the quotes in {found[1][:40]} may be a part of the text, or only enclose it. {_TSV_ADVICE}"
+        )
     filled = [line for line in lines if line.strip()]
     fitting = [line for line in filled if line.count("\t") == width - 1]
     may_hold_rows = any("\n" in cell and ("\t" in cell or width == 1) for cell in cells)
@@ -98,4 +117,6 @@ def _value(name: str, cell: str) -> Any:
     try:
         return json.loads(cell, strict=False)
     except json.JSONDecodeError as error:
-        raise ValueError(f'"{name}" looks like a list of messages, and is not JSON ({error.msg})') from None
+        raise ValueError(
+            f'"{name}" looks like a list of messages, and is not JSON ({error.msg})'
+        ) from None

@@ -65,7 +65,9 @@ class StepClock:
         return [after - before for before, after in pairwise(self.times[3:])]
 
 
-def time_decode(model: PreTrainedModel, ids: Tensor, cache: Cache, **options: object) -> list[float]:
+def time_decode(
+    model: PreTrainedModel, ids: Tensor, cache: Cache, **options: object
+) -> list[float]:
     """Seconds for each of DECODE_STEPS steps through `generate`."""
     clock, count = StepClock(), DECODE_STEPS + 3
     model.generate(
@@ -75,7 +77,9 @@ def time_decode(model: PreTrainedModel, ids: Tensor, cache: Cache, **options: ob
     return clock.steps
 
 
-def filled_cache(model: PreTrainedModel, context: int, batch: int, dtype: torch.dtype | None = None) -> ShardedCache:
+def filled_cache(
+    model: PreTrainedModel, context: int, batch: int, dtype: torch.dtype | None = None
+) -> ShardedCache:
     """As after a prompt of `context` tokens, with random K and V in place of a long prefill."""
     cache = ShardedCache(model, context + DECODE_STEPS + 3, batch, dtype)
     for layer in cache.store.layers:

@@ -47,13 +47,19 @@ class LLM:
     ) -> None:
         name, adapter = os.fspath(name_or_folder), os.fspath(adapter) if adapter else None
         tp, dp = whole_number(tp, "tp", 1), whole_number(dp, "dp", 1)
-        layout = choose_layout(tp, None if dp == 1 else dp, None, _TIMEOUT, whole_number(cp, "cp", 1))
+        layout = choose_layout(
+            tp, None if dp == 1 else dp, None, _TIMEOUT, whole_number(cp, "cp", 1)
+        )
         config, self._tokenizer = checked_config(name, tp), tokenizer_for(name, adapter)
         chosen = (
-            getattr(torch, dtype, None) if isinstance(dtype, str) else dtype or default_dtype(config, layout.device)
+            getattr(torch, dtype, None)
+            if isinstance(dtype, str)
+            else dtype or default_dtype(config, layout.device)
         )
         if not (isinstance(chosen, torch.dtype) and chosen.is_floating_point):
-            raise ValueError(f"dtype must be one such as torch.bfloat16 or 'float32', got {dtype!r}")
+            raise ValueError(
+                f"dtype must be one such as torch.bfloat16 or 'float32', got {dtype!r}"
+            )
         if max_tokens is not None:
             whole_number(max_tokens, "max_tokens", 1)
         Footprint(config, tp, chosen, chosen, cp=cp).check_fits(
@@ -98,15 +104,24 @@ class LLM:
 
         A prompt is text, which gets the chat template unless `raw`; or chat messages; or ids.
         """
-        stops, ids = StopStrings(self._tokenizer, stop), _each(prompts, "prompt", self._prompter(raw).ids)
-        sampling = self._limits.sampling(temperature, top_p, top_k, repetition_penalty, stop_token_ids)
-        requests = self._limits.requests(ids, max_new_tokens, n, seed, self._first(sampling.draw(seed)))
+        stops, ids = (
+            StopStrings(self._tokenizer, stop),
+            _each(prompts, "prompt", self._prompter(raw).ids),
+        )
+        sampling = self._limits.sampling(
+            temperature, top_p, top_k, repetition_penalty, stop_token_ids
+        )
+        requests = self._limits.requests(
+            ids, max_new_tokens, n, seed, self._first(sampling.draw(seed))
+        )
         completions = self._run(Call(requests, sampling, stops.strings))
         for completion in completions:
             completion.text = stops.text(completion.token_ids)
         return completions
 
-    def score(self, texts: Iterable[str | Sequence[int]] | str, context: Prompt | None = None) -> list[list[float]]:
+    def score(
+        self, texts: Iterable[str | Sequence[int]] | str, context: Prompt | None = None
+    ) -> list[list[float]]:
         """For each text, or list of ids, its tokens' log-probabilities. Text gets no chat template.
 
         All follow the `context`, which is read once; as chat messages, it makes them the assistant's replies. Without
@@ -117,16 +132,26 @@ class LLM:
         def encoded(text: Any, follows: Any) -> np.ndarray:
             if isinstance(text, str):
                 text.encode()
-                text = self._tokenizer(text)["input_ids"] if follows is None else prompter.continuation(text, follows)
+                text = (
+                    self._tokenizer(text)["input_ids"]
+                    if follows is None
+                    else prompter.continuation(text, follows)
+                )
             return tokens(text, "it")
 
         before = (
-            tokens([], "") if context is None else encoded(prompter.ids(context) if is_chat(context) else context, None)
+            tokens([], "")
+            if context is None
+            else encoded(prompter.ids(context) if is_chat(context) else context, None)
         )
         requests = []
-        for number, own in enumerate(_each(texts, "text", partial(encoded, follows=context if len(before) else None))):
+        for number, own in enumerate(
+            _each(texts, "text", partial(encoded, follows=context if len(before) else None))
+        ):
             whole = np.concatenate([before, own])
-            requests.append(Request(number, whole, max(0, min(len(own), len(whole) - 1)), scored=True))
+            requests.append(
+                Request(number, whole, max(0, min(len(own), len(whole) - 1)), scored=True)
+            )
             self._limits.check_fits(requests[-1], f"text {number}")
         return [completion.logprobs for completion in self._run(Call(requests, Sampling(), []))]
 
@@ -135,13 +160,23 @@ class LLM:
 
     def _first(self, value: Any) -> Any:
         """The first rank's, under a launcher."""
-        return self._ranks.mesh.world.gather_objects(value)[0] if isinstance(self._ranks, Replica) else value
+        return (
+            self._ranks.mesh.world.gather_objects(value)[0]
+            if isinstance(self._ranks, Replica)
+            else value
+        )
 
     def _run(self, call: Call) -> list[Completion]:
-        if self._ranks is None or (isinstance(self._ranks, Workers) and not self._ranks.close.alive):
+        if self._ranks is None or (
+            isinstance(self._ranks, Workers) and not self._ranks.close.alive
+        ):
             raise ValueError("this LLM is closed, or one of its ranks has failed; make a new one")
         if isinstance(self._ranks, Replica):
-            agree(self._ranks.mesh.dp, "LLM", call.sampling.facts(call.requests) | {"stop": call.stop})
+            agree(
+                self._ranks.mesh.dp,
+                "LLM",
+                call.sampling.fingerprint(call.requests) | {"stop": call.stop},
+            )
         with self._lock, closing(self._ranks.run(call)) as passes:  # type: ignore[type-var]
             finished = dict(chain.from_iterable(passes))
         return [finished[request.number] for request in call.requests]
@@ -151,7 +186,9 @@ def _each(items: Any, name: str, convert: Callable[[Any], Any]) -> list:
     """One item alone counts as a list of one."""
     items = [items] if isinstance(items, str) else list(items)
     found = []
-    for index, item in enumerate([items] if is_chat(items) or isinstance(next(iter(items), None), Integral) else items):
+    for index, item in enumerate(
+        [items] if is_chat(items) or isinstance(next(iter(items), None), Integral) else items
+    ):
         try:
             found.append(convert(item))
         except ValueError as error:

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from ...inference.generation_config import APPLIED
 from ...inference.requests import Completion, Limits, Sampling
-from ...parallel.communication.agreement import agree, together
+from ...parallel.communication.agreement import agree, raise_on_all_ranks
 from ...parallel.communication.group import Group
 from ...parallel.communication.mesh import Mesh
 from ...parallel.saving.checksums import checksum
@@ -48,7 +48,9 @@ def run(args: Namespace) -> int:
             "--save-cache and --load-cache are for one prompt; --prompts reads a shared document once anyway"
         )
     if not Path(args.prompts).is_file():
-        raise FileNotFoundError(f"--prompts needs a file, which is read twice, and {args.prompts} is none")
+        raise FileNotFoundError(
+            f"--prompts needs a file, which is read twice, and {args.prompts} is none"
+        )
     if args.output and Path(args.output).exists() and Path(args.output).samefile(args.prompts):
         raise ValueError("--output is the file of --prompts")
     layout = choose_layout(args.tp, args.dp, args.device, args.timeout, args.cp)
@@ -60,18 +62,23 @@ def run(args: Namespace) -> int:
 def _generate(mesh: Mesh | None, args: Namespace, layout: Layout) -> int:
     """Without a `mesh`, this process is no rank, and starts them."""
     world, output = (mesh or Mesh()).world, None
-    config, tokenizer = checked_config(args.model, layout.tp), tokenizer_for(args.model, args.adapter)
+    config, tokenizer = (
+        checked_config(args.model, layout.tp),
+        tokenizer_for(args.model, args.adapter),
+    )
     stops = StopStrings(tokenizer, args.stop)
     limits = Limits(config.vocab_size, (), 0, False, generation_settings(args.model))
     settings = _settings(args, _sampling(args, limits))
     with ExitStack() as stack:
-        with together(world):
+        with raise_on_all_ranks(world):
             if args.output and is_first_rank():
                 output = stack.enter_context(opened(Path(args.output)))
         day = world.gather_objects(output.day if output else date.today())[0]
         prompter = Prompter(tokenizer, day, args.raw, args.system)
-        with together(world):
-            digests, longest = _survey(_rows(args, prompter, limits), output.known.get("rows") if output else None)
+        with raise_on_all_ranks(world):
+            digests, longest = _survey(
+                _rows(args, prompter, limits), output.known.get("rows") if output else None
+            )
         agree(world, "generate", {"the prompts": digests[max(digests)]})
 
         capacity = len(longest.tokens) + args.max_new_tokens
@@ -80,27 +87,40 @@ def _generate(mesh: Mesh | None, args: Namespace, layout: Layout) -> int:
             dtype, kv_dtype = fitting_dtypes(args, config, layout, capacity)
         except ValueError as error:
             raise ValueError(f"{longest.place}: {error}") from None
-        with together(world):
+        with raise_on_all_ranks(world):
             fetch_weights(args.model, args.adapter)
         origin = _origin(args, settings, digests, world) if args.output else None
-        with together(world):
+        with raise_on_all_ranks(world):
             expected = (fields for _, fields, _ in _read(args.prompts) for _ in range(args.n))
             done = output.resume(origin, expected) if output and origin else 0
         done, total = world.gather_objects(done)[0], max(digests) * args.n
         start, tokens = time.monotonic(), 0
         if done < total:
             setup = Setup(args.model, args.adapter, dtype, kv_dtype, None, changes)
-            ranks = stack.enter_context(closing(Workers(layout, setup) if mesh is None else Replica(mesh, setup)))
+            ranks = stack.enter_context(
+                closing(Workers(layout, setup) if mesh is None else Replica(mesh, setup))
+            )
             ranks.limits.requests([longest.tokens], args.max_new_tokens, 1, 0, 0, longest.place)
-            bar = tqdm(total=total, initial=done, unit="line", disable=not is_first_rank(), mininterval=1)
+            bar = tqdm(
+                total=total, initial=done, unit="line", disable=not is_first_rank(), mininterval=1
+            )
             write = output.write if output else _to_stdout if is_first_rank() else lambda _: None
             with bar:
                 rows = _rows(args, prompter, limits, done // args.n)
-                tokens = _complete(ranks, args, rows, done % args.n, stops, write, bar, world.gather_objects)
+                tokens = _complete(
+                    ranks, args, rows, done % args.n, stops, write, bar, world.gather_objects
+                )
     seconds = time.monotonic() - start
     if args.json and args.output and is_first_rank():
-        print(json.dumps({"lines": total, "kept_lines": done, "new_tokens": tokens, "seconds": seconds}))
-    say(f"{total - done} lines written in {seconds:.0f} s" + f", after the {done} that were there" * bool(done))
+        print(
+            json.dumps(
+                {"lines": total, "kept_lines": done, "new_tokens": tokens, "seconds": seconds}
+            )
+        )
+    say(
+        f"{total - done} lines written in {seconds:.0f} s"
+        + f", after the {done} that were there" * bool(done)
+    )
     return 0
 
 
@@ -112,7 +132,9 @@ def _complete(
     sampling, tokens = _sampling(args, ranks.limits), 0
     for window in _windows(rows, args.n):
         drawn = gather(int.from_bytes(os.urandom(8)))[0]
-        requests = ranks.limits.requests([row.tokens for row in window], args.max_new_tokens, args.n, args.seed, drawn)
+        requests = ranks.limits.requests(
+            [row.tokens for row in window], args.max_new_tokens, args.n, args.seed, drawn
+        )
         early: dict[int, Completion] = {}
         number = skipped
         for finished in ranks.run(Call(requests[skipped:], sampling, stops.strings)):
@@ -136,7 +158,11 @@ def _read(path: str) -> Iterator[tuple[str, dict[str, Any], Any]]:
             prompt = _prompt_in(row)
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
-        yield place, {name: value for name, value in row.items() if name not in ("prompt", "messages")}, prompt
+        yield (
+            place,
+            {name: value for name, value in row.items() if name not in ("prompt", "messages")},
+            prompt,
+        )
 
 
 def _prompt_in(row: dict[str, Any]) -> str | list:
@@ -146,7 +172,9 @@ def _prompt_in(row: dict[str, Any]) -> str | list:
         found = "both" if names else ", ".join(map(repr, list(row)[:8]))
         raise ValueError(f'a row needs "prompt" or "messages"; this one has {found or "neither"}')
     if not isinstance(prompt := row[names[0]], list if names == ["messages"] else str | list):
-        raise ValueError(f'"{names[0]}" must be {"a list" if names == ["messages"] else "a string"}')
+        raise ValueError(
+            f'"{names[0]}" must be {"a list" if names == ["messages"] else "a string"}'
+        )
     return prompt
 
 
@@ -191,20 +219,30 @@ def _settings(args: Namespace, sampling: Sampling) -> dict[str, Any]:
     """What decides the lines, as JSON gives it back. The layout does not."""
     settings = {name: getattr(args, name) for name in _DECIDING.split()}
     settings |= {name: getattr(sampling, name) for name in APPLIED}
-    return json.loads(json.dumps({f"--{name.replace('_', '-')}": value for name, value in settings.items()}))
+    return json.loads(
+        json.dumps({f"--{name.replace('_', '-')}": value for name, value in settings.items()})
+    )
 
 
-def _origin(args: Namespace, settings: dict[str, Any], digests: dict[int, str], world: Group) -> Origin:
+def _origin(
+    args: Namespace, settings: dict[str, Any], digests: dict[int, str], world: Group
+) -> Origin:
     """The ranks share the reading of the model's files."""
-    with together(world):
+    with raise_on_all_ranks(world):
         files = files_of(args.model, args.adapter)
-        own = {index: checksum(file) for index, file in enumerate(files) if index % world.size == world.rank}
+        own = {
+            index: checksum(file)
+            for index, file in enumerate(files)
+            if index % world.size == world.rank
+        }
     checksums = sorted(item for each in world.gather_objects(own) for item in each.items())
     names = {
         flag: str(Path(given).resolve()) if given and Path(given).exists() else given
         for flag, given in (("--model", args.model), ("--adapter", args.adapter))
     }
-    return Origin(settings, digests, hashlib.sha256(repr(checksums).encode()).hexdigest(), files, names)
+    return Origin(
+        settings, digests, hashlib.sha256(repr(checksums).encode()).hexdigest(), files, names
+    )
 
 
 def _to_stdout(lines: list[bytes]) -> None:

@@ -31,13 +31,19 @@ class Workers:
         try:
             pairs = [socket.socketpair() for _ in self._outboxes]
             code = f"from {__name__} import be_a_worker; be_a_worker({os.getpid()})"
-            self._processes = ending.enter_context(started_ranks(code, [theirs for _, theirs in pairs]))
-            for rank, ((ours, theirs), outbox) in enumerate(zip(pairs, self._outboxes, strict=True)):
+            self._processes = ending.enter_context(
+                started_ranks(code, [theirs for _, theirs in pairs])
+            )
+            for rank, ((ours, theirs), outbox) in enumerate(
+                zip(pairs, self._outboxes, strict=True)
+            ):
                 theirs.close()
                 ending.callback(outbox.put, None)
                 connection = Connection(ours.detach())
                 threading.Thread(target=_send, args=(connection, outbox), daemon=True).start()
-                threading.Thread(target=_listen, args=(connection, rank, self._inbox), daemon=True).start()
+                threading.Thread(
+                    target=_listen, args=(connection, rank, self._inbox), daemon=True
+                ).start()
                 outbox.put((layout, setup))
             self.limits = [self._receive()[1] for _ in self._outboxes][0]  # noqa: RUF015
         except BaseException:
@@ -136,8 +142,12 @@ def be_a_worker(parent: int) -> NoReturn:
             if share and speaks:
                 connection.send((number, "done", []))
     except BaseException as error:
-        error_class = next((each for each in (FileNotFoundError, *EXPLAINED) if isinstance(error, each)), None)
+        error_class = next(
+            (each for each in (FileNotFoundError, *EXPLAINED) if isinstance(error, each)), None
+        )
         message = describe(error) if error_class else f"{type(error).__name__}: {describe(error)}"
-        connection.send((0, "failed", (error_class or RuntimeError, message, traceback.format_exc())))
+        connection.send(
+            (0, "failed", (error_class or RuntimeError, message, traceback.format_exc()))
+        )
     while True:  # until the parent, which knows why, ends all ranks
         time.sleep(60)

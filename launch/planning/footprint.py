@@ -21,23 +21,43 @@ from ..ranks import Layout, host_memory
 
 class Footprint:
     def __init__(
-        self, config: PretrainedConfig, tp: int, dtype: torch.dtype, kv_dtype: torch.dtype, batch: int = 1, cp: int = 1
+        self,
+        config: PretrainedConfig,
+        tp: int,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        batch: int = 1,
+        cp: int = 1,
     ) -> None:
         model = skeleton(config, Mesh(tp), dtype)
-        self.config, self.tp, self.dtype, self.kv_dtype, self.batch = config, tp, dtype, kv_dtype, batch
+        self.config, self.tp, self.dtype, self.kv_dtype, self.batch = (
+            config,
+            tp,
+            dtype,
+            kv_dtype,
+            batch,
+        )
         self.attentions, self.cp = attentions_of(model), cp
         self.shape = self.attentions[0].cache_shape()
         self.plan = self.shape.heads.plan
         self._norms = sum(isinstance(module, FullWidthNorm) for module in model.modules())
-        self._blocks = sum(isinstance(part, Block) for layer in model.base_model.layers for part in layer.children())
-        self._holders = {kv: [each.q for each in ranks] for kv, ranks in groupby(self.plan, lambda each: each.kv)}
+        self._blocks = sum(
+            isinstance(part, Block)
+            for layer in model.base_model.layers
+            for part in layer.children()
+        )
+        self._holders = {
+            kv: [each.q for each in ranks] for kv, ranks in groupby(self.plan, lambda each: each.kv)
+        }
         self._windows = Counter(each.window for each in self.attentions)
         self.weights = [0] * tp
         for entry in entries(model, ties=False):
             size = math.prod(entry.shape) * entry.tensor.itemsize
             for rank in range(tp):
                 shard = entry.shard
-                self.weights[rank] += size * len(shard.slices[rank]) // shard.slices[-1].stop if shard else size
+                self.weights[rank] += (
+                    size * len(shard.slices[rank]) // shard.slices[-1].stop if shard else size
+                )
 
     def holders(self, rank: int) -> list[range]:
         """The query heads of each rank that has this one's KV heads."""
@@ -52,7 +72,9 @@ class Footprint:
         """What this rank hands to collectives in one decode step."""
         config, size, holders, total = self.config, self.dtype.itemsize, self.holders(rank), 0
         if self.tp > 1:
-            total += (config.hidden_size + -(-config.vocab_size // self.tp)) * size  # the embedding and the logits
+            total += (
+                config.hidden_size + -(-config.vocab_size // self.tp)
+            ) * size  # the embedding and the logits
             total += self._blocks * config.hidden_size * size + 4 * self._norms
         widest, keys = max(map(len, holders)), self.shape.head_dim
         result = ((self.shape.latent or keys) + 1) * 4  # of one head, in float32
@@ -75,9 +97,14 @@ class Footprint:
 
     def check_fits(self, layout: Layout, tokens: int = 0, advice: str = "more ranks") -> None:
         """Refuse weights and a cache that exceed the machine, whatever else a job needs."""
-        needs = [(self.weights[rank], self.cache(rank, tokens)) for rank in range(layout.tp)] * layout.cp
+        needs = [
+            (self.weights[rank], self.cache(rank, tokens)) for rank in range(layout.tp)
+        ] * layout.cp
         if layout.device == "cuda":
-            (weights, cache), memory = max(needs, key=sum), torch.cuda.get_device_properties(0).total_memory
+            (weights, cache), memory = (
+                max(needs, key=sum),
+                torch.cuda.get_device_properties(0).total_memory,
+            )
         else:  # the ranks of a host share its memory
             here = int(os.environ.get("LOCAL_WORLD_SIZE", len(needs)))
             (weights, cache), memory = map(sum, zip(*needs[:here], strict=True)), host_memory()

@@ -20,17 +20,26 @@ SPARE = 0.1  # of the memory, for the CUDA context, NCCL and the allocator's gap
 
 def run(args: Namespace, config_from_flags: Callable[[int], PretrainedConfig]) -> int:
     settings = _settings(args)
-    tp, cp, dp = (getattr(args, axis) or getattr(settings, axis) or 1 for axis in ("tp", "cp", "dp"))
+    tp, cp, dp = (
+        getattr(args, axis) or getattr(settings, axis) or 1 for axis in ("tp", "cp", "dp")
+    )
     by_flags = args.model or args.shape or args.heads or not settings.model
     config = config_from_flags(tp) if by_flags else config_for(settings, tp)
     if not (settings.model or args.dtype or "precision" in settings.given):
         settings.precision = "bfloat16"
     is_set = settings.model or "sequence_length" in settings.given
-    length = args.context or (settings.sequence_length if is_set else config.max_position_embeddings)
-    step, usable = Step(Share(settings, config, tp), settings, cp, dp, "cuda"), int(args.gpu_memory * (1 - SPARE))
+    length = args.context or (
+        settings.sequence_length if is_set else config.max_position_embeddings
+    )
+    step, usable = (
+        Step(Share(settings, config, tp), settings, cp, dp, "cuda"),
+        int(args.gpu_memory * (1 - SPARE)),
+    )
     peak = step.peak(length)
     result = {"tp": tp, "cp": cp, "dp": dp, "context": length, "batch": settings.micro_batch_size}
-    result |= {f"{name}_bytes": size for name, size in peak._asdict().items()} | {"peak_bytes": peak.total}
+    result |= {f"{name}_bytes": size for name, size in peak._asdict().items()} | {
+        "peak_bytes": peak.total
+    }
     result |= {"gpu_memory": args.gpu_memory, "longest_context": _longest(step, usable)}
     steps = list(_layouts(settings, config, tp * cp * dp))
     for name, offloads in (("best", False), ("best_with_offload", True)):
@@ -52,14 +61,20 @@ def _settings(args: Namespace) -> Settings:
     has_file = bool(args.train) and "=" not in args.train[0]
     flags = {"precision": args.dtype, "micro_batch_size": args.batch}
     pairs = args.train[has_file:] + [f"{key}={value}" for key, value in flags.items() if value]
-    return read_settings(args.train[0] if has_file else None, pairs, needs_steps=False, needs_data=False)
+    return read_settings(
+        args.train[0] if has_file else None, pairs, needs_steps=False, needs_data=False
+    )
 
 
 def _layouts(settings: Settings, config: PretrainedConfig, ranks: int) -> Iterator[Step]:
     """All ranks share each row, and save memory in every way. Of equals, the first needs least."""
-    engines: list[dict[str, Any]] = [{"fsdp": True, "deepspeed": None}] * (settings.precision != "float16")
+    engines: list[dict[str, Any]] = [{"fsdp": True, "deepspeed": None}] * (
+        settings.precision != "float16"
+    )
     engines += [
-        {"fsdp": False, "deepspeed": each} for each in (settings.deepspeed, str(SHIPPED / "zero3.json")) if each
+        {"fsdp": False, "deepspeed": each}
+        for each in (settings.deepspeed, str(SHIPPED / "zero3.json"))
+        if each
     ]
     for tp in range(min(ranks, config.num_attention_heads), 0, -1):
         if ranks % tp:
@@ -84,17 +99,30 @@ def _keys(step: Step) -> dict[str, object]:
     engine = settings.deepspeed and settings.deepspeed.removeprefix(f"{SHIPPED}/")
     keys = {"tp": step.share.tp, "cp": step.cp, "dp": 1, "fsdp": settings.fsdp, "deepspeed": engine}
     return keys | {
-        key: vars(settings)[key] for key in ("sequence_parallel", "activation_checkpointing", "offload_activations")
+        key: vars(settings)[key]
+        for key in ("sequence_parallel", "activation_checkpointing", "offload_activations")
     }
 
 
 def _report(plan: dict[str, Any], settings: Settings) -> str:
     def layout(best: dict[str, Any]) -> str:
-        keys = " ".join(f"{key}={'true' if x is True else x}" for key, x in best["settings"].items() if x)
-        host = f", and {readable(best['on_host_bytes'])} of host memory a rank" * bool(best["on_host_bytes"])
-        return f"  {best['longest_context']:,} tokens{host}: {keys}" if best["longest_context"] else "  nothing"
+        keys = " ".join(
+            f"{key}={'true' if x is True else x}" for key, x in best["settings"].items() if x
+        )
+        host = f", and {readable(best['on_host_bytes'])} of host memory a rank" * bool(
+            best["on_host_bytes"]
+        )
+        return (
+            f"  {best['longest_context']:,} tokens{host}: {keys}"
+            if best["longest_context"]
+            else "  nothing"
+        )
 
-    names = {"state": "weights, gradients, optimizer", "kept": "activations kept", "working": "activations in use"}
+    names = {
+        "state": "weights, gradients, optimizer",
+        "kept": "activations kept",
+        "working": "activations in use",
+    }
     names |= {"peak": "peak"} | ({"on_host": "in host memory"} if plan["on_host_bytes"] else {})
     return "\n".join(
         [

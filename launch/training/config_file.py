@@ -34,7 +34,11 @@ def parse(text: str | bytes, source: str) -> object:
         section = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode) or key.value in section:
-                fault = f"the key {key.value!r} stands twice" if isinstance(key.value, str) else "a key must be text"
+                fault = (
+                    f"the key {key.value!r} stands twice"
+                    if isinstance(key.value, str)
+                    else "a key must be text"
+                )
                 raise ValueError(f"{source}, line {key.start_mark.line + 1}: {fault}")
             section[key.value] = build(value, depth + 1)
         return section
@@ -47,6 +51,8 @@ def parse(text: str | bytes, source: str) -> object:
     except yaml.YAMLError as error:
         raise ValueError(f"{source} is not valid YAML: {error}") from None
     except OverflowError:
-        raise ValueError(f"{source} has more than {MOST_VALUES} values, counting each use of an alias") from None
+        raise ValueError(
+            f"{source} has more than {MOST_VALUES} values, counting each use of an alias"
+        ) from None
     except RecursionError:
         raise ValueError(f"{source} is nested more than {DEEPEST} levels deep") from None

@@ -36,7 +36,9 @@ def deepspeed_config(settings: Settings, dp_size: int, hidden_size: int) -> dict
     }
     for path, value in binding.items():
         if (given := setting(config, path)) not in (None, "auto", value):
-            raise ValueError(f'{settings.deepspeed} sets {path} to {given}, and this run needs {value}; make it "auto"')
+            raise ValueError(
+                f'{settings.deepspeed} sets {path} to {given}, and this run needs {value}; make it "auto"'
+            )
         put(config, path, value)
     for path in list(automatic(config)):
         if path not in values:
@@ -62,7 +64,11 @@ def _values(settings: Settings, config: dict[str, Any], hidden_size: int) -> dic
     floor = 0.0  # where the warm-up starts, and where WarmupDecayLR ends
     if scheduler == "WarmupDecayLR":
         floor = settings.min_learning_rate
-    elif scheduler == "WarmupLR" and not settings.warmup_steps and setting(config, _WARMUP) in (None, "auto"):
+    elif (
+        scheduler == "WarmupLR"
+        and not settings.warmup_steps
+        and setting(config, _WARMUP) in (None, "auto")
+    ):
         floor = rate
     return dict.fromkeys(_RATES, rate) | {
         _BETAS: [settings.adam_beta1, settings.adam_beta2],
@@ -95,7 +101,9 @@ def _check_kinds(settings: Settings, config: dict[str, Any]) -> None:
         )
         unheard |= dict.fromkeys(keys, f"the scheduler {scheduler}")
     for key in sorted(unheard.keys() & set(settings.given)):
-        raise ValueError(f"{key} is {getattr(settings, key)}, but {settings.deepspeed} has {unheard[key]}; remove one")
+        raise ValueError(
+            f"{key} is {getattr(settings, key)}, but {settings.deepspeed} has {unheard[key]}; remove one"
+        )
 
 
 def _shared_settings(settings: Settings, config: dict[str, Any]) -> list[tuple[str, str]]:
@@ -115,7 +123,9 @@ def _shared_settings(settings: Settings, config: dict[str, Any]) -> list[tuple[s
     if scheduler == "OneCycle":
         pairs += [("learning_rate", _RATES[2])]
     given = set(settings.given)
-    if any(setting(config, path) not in (None, "auto") for path in _RATES):  # the file may give two by itself
+    if any(
+        setting(config, path) not in (None, "auto") for path in _RATES
+    ):  # the file may give two by itself
         given.add("learning_rate")
     return [(key, path) for key, path in pairs if key in given]
 
@@ -127,12 +137,22 @@ def _join(settings: Settings, config: dict[str, Any], key: str, path: str, value
         return
     if path == _BETAS:
         index = int(key[-1]) - 1
-        theirs, value = (theirs[index] if isinstance(theirs, list) and len(theirs) == 2 else math.nan), value[index]
+        theirs, value = (
+            (theirs[index] if isinstance(theirs, list) and len(theirs) == 2 else math.nan),
+            value[index],
+        )
     if isinstance(theirs, list) or not math.isclose(theirs, value, rel_tol=1e-9):
         ours = value if key == "learning_rate" else getattr(settings, key)
-        raise ValueError(f'{key} is {ours}, but {settings.deepspeed} sets {path} to {theirs}; make that "auto"')
+        raise ValueError(
+            f'{key} is {ours}, but {settings.deepspeed} sets {path} to {theirs}; make that "auto"'
+        )
 
 
 def _check_numbers(settings: Settings, path: str, value: object) -> None:
-    if not all(isinstance(x, int | float) and 0 <= x < math.inf for x in (value if type(value) is list else [value])):
-        raise ValueError(f"{settings.deepspeed} sets {path} to {value!r}, which is no number from 0 up")
+    if not all(
+        isinstance(x, int | float) and 0 <= x < math.inf
+        for x in (value if type(value) is list else [value])
+    ):
+        raise ValueError(
+            f"{settings.deepspeed} sets {path} to {value!r}, which is no number from 0 up"
+        )

@@ -27,19 +27,25 @@ class TorchEngine:
 
     def __init__(self, model: nn.Module, mesh: Mesh, settings: Settings) -> None:
         self.mesh, self.settings = mesh, settings
-        self.model = data_parallel(model, mesh, shard=settings.fsdp) if mesh.dp_cp.size > 1 else model
+        self.model = (
+            data_parallel(model, mesh, shard=settings.fsdp) if mesh.dp_cp.size > 1 else model
+        )
         self.optimizer = make_optimizer(model, settings)
 
     def loss(self, **batch: Tensor | int) -> Tensor:
         # Autocast's cache would keep a copy of every weight that FSDP2 gathers until the pass ends.
         narrow = self.settings.precision == "bfloat16"
-        with torch.autocast(self.mesh.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
+        with torch.autocast(
+            self.mesh.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False
+        ):
             return _loss(self.model, batch)
 
     def accumulate(self, batch: dict[str, Tensor | int], is_last: bool) -> Tensor:
         with nullcontext() if is_last else getattr(self.model, "no_sync", nullcontext)():
             loss = self.loss(**batch)
-            (loss * self.mesh.dp_size).backward()  # the replicas' gradients get averaged, and their losses add up
+            (
+                loss * self.mesh.dp_size
+            ).backward()  # the replicas' gradients get averaged, and their losses add up
         return loss.detach()
 
     def step(self, learning_rate: float) -> tuple[float, float]:
@@ -52,7 +58,9 @@ class TorchEngine:
         return norm, learning_rate
 
     def save(self, folder: Path, progress: dict[str, Any]) -> None:
-        save_checkpoint(folder, self.model, self.optimizer, extra=progress, frozen=self.settings.lora is None)
+        save_checkpoint(
+            folder, self.model, self.optimizer, extra=progress, frozen=self.settings.lora is None
+        )
 
     def load(self, folder: Path) -> None:
         with _own_settings(self.optimizer):
@@ -62,8 +70,12 @@ class TorchEngine:
 class DeepSpeedEngine:
     def __init__(self, model: nn.Module, mesh: Mesh, settings: Settings) -> None:
         self.mesh, config = mesh, deepspeed_config(settings, mesh.dp_size, model.config.hidden_size)  # type: ignore[union-attr,arg-type]
-        for handler in logging.getLogger("DeepSpeed").handlers:  # it keeps the stdout of the time of its import
-            if isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler):
+        for handler in logging.getLogger(
+            "DeepSpeed"
+        ).handlers:  # it keeps the stdout of the time of its import
+            if isinstance(handler, logging.StreamHandler) and not isinstance(
+                handler, logging.FileHandler
+            ):
                 handler.setStream(sys.stderr)
         own: dict[str, Any] = {"model_parameters": decay_groups(model.parameters())}
         if "optimizer" not in config:
@@ -79,7 +91,9 @@ class DeepSpeedEngine:
 
     def accumulate(self, batch: dict[str, Tensor | int], is_last: bool) -> Tensor:
         loss = self.loss(**batch)
-        self.model.backward(loss * self.mesh.dp_size * self.model.gradient_accumulation_steps())  # it averages both
+        self.model.backward(
+            loss * self.mesh.dp_size * self.model.gradient_accumulation_steps()
+        )  # it averages both
         if not is_last:
             self.model.step()  # only counts the micro-batch
         return loss.detach()
@@ -97,7 +111,9 @@ class DeepSpeedEngine:
 
     def save(self, folder: Path, progress: dict[str, Any]) -> None:
         tag, is_adapter = f"step-{progress['step']}", hasattr(self.model.module, "peft_config")
-        self.model.save_checkpoint(folder, tag, {"progress": progress}, exclude_frozen_parameters=is_adapter)
+        self.model.save_checkpoint(
+            folder, tag, {"progress": progress}, exclude_frozen_parameters=is_adapter
+        )
 
     def load(self, folder: Path) -> None:
         with _own_settings(self.optimizer):

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...hf.running.call import loss_alone
-from ...parallel.communication.agreement import together
+from ...parallel.communication.agreement import raise_on_all_ranks
 from ...parallel.communication.mesh import Mesh
 from ...parallel.sharding.model_state import access_to
 from ..data_sets.corpus import Corpus
@@ -31,7 +31,9 @@ def train(
 ) -> dict[str, Any]:
     """Go on from `progress` until the last step or a SIGTERM, and return the last step's metrics."""
     engine = (DeepSpeedEngine if settings.deepspeed else TorchEngine)(model.train(), mesh, settings)
-    torch.manual_seed(settings.seed + 1 + mesh.dp_rank)  # dropout: alike within a replica, and not between them
+    torch.manual_seed(
+        settings.seed + 1 + mesh.dp_rank
+    )  # dropout: alike within a replica, and not between them
     if progress["step"]:
         engine.load(RunFolder(settings.output).checkpoint)
         prune(mesh, settings, progress["step"])  # only now is that checkpoint known to be good
@@ -43,9 +45,17 @@ def train(
     metrics = Metrics(settings, progress["id"], progress["step"], mesh.world)
 
     def evaluate_if_due(done: int) -> None:
-        if held_out and is_due(done, settings.eval_every, settings) and "eval_loss" not in metrics.last:
-            if not math.isfinite(loss := evaluate(engine, held_out, mesh, settings)):  # that step may be saved
-                raise ValueError(f"the evaluation loss at step {done} is {loss}; try a lower learning_rate")
+        if (
+            held_out
+            and is_due(done, settings.eval_every, settings)
+            and "eval_loss" not in metrics.last
+        ):
+            if not math.isfinite(
+                loss := evaluate(engine, held_out, mesh, settings)
+            ):  # that step may be saved
+                raise ValueError(
+                    f"the evaluation loss at step {done} is {loss}; try a lower learning_rate"
+                )
             metrics.add(eval_loss=loss)
 
     if progress["step"]:  # the last job may have ended between its save and its evaluation
@@ -71,9 +81,13 @@ def train(
     return metrics.last
 
 
-def save(engine: DeepSpeedEngine | TorchEngine, mesh: Mesh, settings: Settings, progress: dict[str, Any]) -> None:
+def save(
+    engine: DeepSpeedEngine | TorchEngine, mesh: Mesh, settings: Settings, progress: dict[str, Any]
+) -> None:
     stored = access_to(engine.model).stored
-    weights = (stored(parameter) for parameter in engine.model.parameters() if parameter.requires_grad)
+    weights = (
+        stored(parameter) for parameter in engine.model.parameters() if parameter.requires_grad
+    )
     (largest,) = add_up(mesh, sum(float(x.abs().max()) for x in weights if x.numel()))
     check_finite(f"a weight after step {progress['step']}", largest)
     engine.save(RunFolder(settings.output).checkpoint, progress)
@@ -82,17 +96,21 @@ def save(engine: DeepSpeedEngine | TorchEngine, mesh: Mesh, settings: Settings, 
 
 def check_finite(name: str, value: float) -> None:
     if not math.isfinite(value):
-        raise ValueError(f"{name} is {value}; the last checkpoint is intact: try a lower learning_rate")
+        raise ValueError(
+            f"{name} is {value}; the last checkpoint is intact: try a lower learning_rate"
+        )
 
 
 def prune(mesh: Mesh, settings: Settings, step: int) -> None:
-    with together(mesh.world):
+    with raise_on_all_ranks(mesh.world):
         if mesh.rank == 0:
             RunFolder(settings.output).prune(step, settings.keep_checkpoints)
 
 
 @torch.no_grad()
-def evaluate(engine: DeepSpeedEngine | TorchEngine, corpus: Corpus, mesh: Mesh, settings: Settings) -> float:
+def evaluate(
+    engine: DeepSpeedEngine | TorchEngine, corpus: Corpus, mesh: Mesh, settings: Settings
+) -> float:
     engine.model.eval()
     total, count, size = 0.0, 0, settings.micro_batch_size * mesh.dp_size
     for start in range(0, len(corpus), size):
@@ -122,7 +140,9 @@ def labelled(corpus: Corpus, rows: list[int]) -> int:
 
 def add_up(mesh: Mesh, *numbers: float) -> list[float]:
     """Sums over the replicas."""
-    return (mesh.world.all_reduce(torch.tensor(numbers, dtype=torch.float64)) / mesh.cp_tp.size).tolist()
+    return (
+        mesh.world.all_reduce(torch.tensor(numbers, dtype=torch.float64)) / mesh.cp_tp.size
+    ).tolist()
 
 
 def is_due(step: int, every: int, settings: Settings) -> bool:

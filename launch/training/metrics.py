@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...parallel.communication.agreement import together
+from ...parallel.communication.agreement import raise_on_all_ranks
 from ...parallel.communication.group import Group
 from ...parallel.saving.files import replacing, writing
 from .settings import Settings
@@ -24,7 +24,7 @@ class Metrics:
         self.path, self.writes = Path(settings.output, "metrics.jsonl"), ranks.rank == 0
         self.bar = tqdm(total=settings.steps, initial=step, unit="step", disable=not self.writes)
         self.last: dict[str, Any] = {"step": step}
-        with together(ranks):
+        with raise_on_all_ranks(ranks):
             if self.writes and self.path.exists():
                 self._rewrite(step + 1)
             self.trackers = open_trackers(settings, run_id, step) if self.writes else []
@@ -60,8 +60,15 @@ class Metrics:
 
     def _show(self, values: dict[str, float | None]) -> None:
         for tracker in self.trackers:
-            tracker.log(self.last["step"], {name: value for name, value in values.items() if value is not None})
-        shown = {k: v for k, v in self.last.items() if v is not None and k not in ("step", "learning_rate")}
+            tracker.log(
+                self.last["step"],
+                {name: value for name, value in values.items() if value is not None},
+            )
+        shown = {
+            k: v
+            for k, v in self.last.items()
+            if v is not None and k not in ("step", "learning_rate")
+        }
         self.bar.set_postfix(shown, refresh=False)
 
     def close(self) -> None:

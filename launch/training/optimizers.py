@@ -20,7 +20,9 @@ def make_optimizer(model: nn.Module, settings: Settings) -> Optimizer:
     if not matrices:
         raise ValueError("optimizer: muon finds no hidden matrix that trains; use adamw")
     # Scaled to the size of AdamW's updates, so that one learning rate and one decay serve both.
-    muon = torch.optim.Muon(matrices, settings.learning_rate, settings.weight_decay, adjust_lr_fn="match_rms_adamw")
+    muon = torch.optim.Muon(
+        matrices, settings.learning_rate, settings.weight_decay, adjust_lr_fn="match_rms_adamw"
+    )
     parts = [whole_tensor_optimizer(model, muon)]
     taken = set(map(id, matrices))
     if others := [x for x in model.parameters() if x.requires_grad and id(x) not in taken]:
@@ -41,7 +43,9 @@ def decay_groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
 def _hidden_matrices(model: Any) -> list[Tensor]:
     """The weights of the linear layers that train, but for the head's, which may be the embedding's too."""
     head = set(map(id, model.get_output_embeddings().parameters()))
-    weights = {id(layer.weight): layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)}
+    weights = {
+        id(layer.weight): layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)
+    }
     return [weight for key, weight in weights.items() if weight.requires_grad and key not in head]
 
 

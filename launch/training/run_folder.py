@@ -39,21 +39,35 @@ class RunFolder:
         else:
             return None
         if not (isinstance(progress, dict) and {"step", "run"} <= progress.keys()):
-            raise ValueError(f"{self.checkpoint} holds a checkpoint that `tp-attention train` did not write")
+            raise ValueError(
+                f"{self.checkpoint} holds a checkpoint that `tp-attention train` did not write"
+            )
         return progress
 
     def start_afresh(self) -> None:
         """Whatever looks like a run's files is no part of this one."""
-        saves = [*self.checkpoint.glob(SHARDS), *self._steps("").values(), *self._steps(".json").values()]
-        logs = [path for path in (self.path / "metrics.jsonl", self.path / "tensorboard") if path.exists()]
+        saves = [
+            *self.checkpoint.glob(SHARDS),
+            *self._steps("").values(),
+            *self._steps(".json").values(),
+        ]
+        logs = [
+            path
+            for path in (self.path / "metrics.jsonl", self.path / "tensorboard")
+            if path.exists()
+        ]
         if saves or logs:
             names = ", ".join(str(path.relative_to(self.path)) for path in saves + logs)
             aside = move_aside(saves + logs, self.path)
-            say(f"warning: {self.path} has no whole checkpoint, so this run starts anew; moved {names} to {aside}")
+            say(
+                f"warning: {self.path} has no whole checkpoint, so this run starts anew; moved {names} to {aside}"
+            )
 
     def prune(self, step: int, keep: int) -> None:
         """Leave the last `keep` checkpoints up to `step`, and nothing of killed saves."""
-        if keep > 1 and (self.checkpoint / MANIFEST).exists():  # a copy holds on to the shards through the next save
+        if (
+            keep > 1 and (self.checkpoint / MANIFEST).exists()
+        ):  # a copy holds on to the shards through the next save
             with replacing(self.checkpoint / f"step-{step}.json") as draft:
                 shutil.copyfile(self.checkpoint / MANIFEST, draft)
         ours = {path for path, _ in manifests(self.checkpoint)}
@@ -80,9 +94,14 @@ class RunFolder:
             if read_versioned(self.final / _ORIGIN, "origin", 1).get("id") == run_id:
                 return
         if self.final.is_file() or (self.final.exists() and any(self.final.iterdir())):
-            say(f"warning: {self.final} was not written by this run; moved it to {move_aside([self.final], self.path)}")
+            say(
+                f"warning: {self.final} was not written by this run; moved it to {move_aside([self.final], self.path)}"
+            )
         write_manifest(self.final / _ORIGIN, {"version": 1, "id": run_id})
 
     def _steps(self, suffix: str) -> dict[int, Path]:
-        names = ((re.fullmatch(rf"step-([1-9]\d*){re.escape(suffix)}", p.name), p) for p in self.checkpoint.glob("*"))
+        names = (
+            (re.fullmatch(rf"step-([1-9]\d*){re.escape(suffix)}", p.name), p)
+            for p in self.checkpoint.glob("*")
+        )
         return {int(match[1]): path for match, path in names if match}

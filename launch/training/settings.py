@@ -88,7 +88,11 @@ class Settings:
         if step < self.warmup_steps:
             return self.learning_rate * (step + 1) / self.warmup_steps
         progress = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
-        left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[self.schedule]
+        left = {
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "linear": 1 - progress,
+            "constant": 1,
+        }[self.schedule]
         return self.min_learning_rate + left * (self.learning_rate - self.min_learning_rate)
 
 
@@ -110,14 +114,17 @@ def read_settings(
         value = parse(text, key) if text.startswith(("[", "{")) else text
         section, _, inner = key.partition(".")
         given[section] = (
-            (given[section] if isinstance(given.get(section), dict) else {}) | {inner: value} if inner else value
+            (given[section] if isinstance(given.get(section), dict) else {}) | {inner: value}
+            if inner
+            else value
         )
 
     known = {each.name: each for each in fields(Settings)}
     for key in given.keys() - known.keys():
         close = difflib.get_close_matches(key, known, 1)
         raise ValueError(
-            f"unknown key {key!r}; " + (f"did you mean {close[0]!r}?" if close else "see docs/training.md")
+            f"unknown key {key!r}; "
+            + (f"did you mean {close[0]!r}?" if close else "see docs/training.md")
         )
     values: dict[str, Any] = {"model": "", "data": [], "output": ""} if name is None else {}
     for key, each in known.items():
@@ -136,7 +143,9 @@ def read_settings(
     for tracker in set(settings.trackers) - set(TRACKERS):
         raise ValueError(f"report_to must be among {', '.join(TRACKERS)}, got {tracker!r}")
     if settings.batch_size * settings.sequence_length > MOST_TOKENS_A_STEP:
-        raise ValueError(f"batch_size × sequence_length must be at most {MOST_TOKENS_A_STEP} tokens")
+        raise ValueError(
+            f"batch_size × sequence_length must be at most {MOST_TOKENS_A_STEP} tokens"
+        )
 
     places = (path.parent, SHIPPED)
     if not needs_data:
@@ -145,19 +154,25 @@ def read_settings(
     settings.eval_data = [
         each for name in settings.eval_data or () for each in locate(name, "eval_data", *places)
     ] or None
-    settings.deepspeed = settings.deepspeed and str(_locate(settings.deepspeed, "deepspeed", *places))
+    settings.deepspeed = settings.deepspeed and str(
+        _locate(settings.deepspeed, "deepspeed", *places)
+    )
     settings.output = str(Path(settings.output).expanduser())
     if not Path(settings.model).exists() and (path.parent / settings.model).exists():
         settings.model = str(path.parent / settings.model)
     settings.from_scratch |= settings.model.endswith(".json")
     if settings.offload_activations and not settings.activation_checkpointing:
         if "activation_checkpointing" in given:
-            raise ValueError("offload_activations moves what activation_checkpointing keeps; set that to true")
+            raise ValueError(
+                "offload_activations moves what activation_checkpointing keeps; set that to true"
+            )
         settings.activation_checkpointing = True
     if settings.fsdp and settings.deepspeed:
         raise ValueError("fsdp and deepspeed both shard the optimizer; set one of them")
     if settings.optimizer == "muon" and settings.deepspeed:
-        raise ValueError("optimizer: muon needs whole matrices, which deepspeed flattens; use fsdp: true in its place")
+        raise ValueError(
+            "optimizer: muon needs whole matrices, which deepspeed flattens; use fsdp: true in its place"
+        )
     if settings.precision == "float16" and not settings.deepspeed:
         raise ValueError("precision: float16 needs deepspeed for its loss scaling; use bfloat16")
     return settings
@@ -171,7 +186,10 @@ def _convert(key: str, value: Any, kind: Any) -> Any:
     if kind == list[str]:
         if value == [] and key == "report_to":
             return None
-        return [_convert(key, item, str) for item in (value if isinstance(value, list) and value else [value])]
+        return [
+            _convert(key, item, str)
+            for item in (value if isinstance(value, list) and value else [value])
+        ]
     if kind is dict and isinstance(value, dict):
         return _guess(value)
     if isinstance(value, str) and value:
@@ -180,10 +198,23 @@ def _convert(key: str, value: Any, kind: Any) -> Any:
         if kind is bool and value.lower() in _WORDS:
             return _WORDS[value.lower()]
         number = _guess(value)
-        if kind in (int, float) and type(number) in (int, float) and abs(number) < 1e300 and kind(number) == number:
+        if (
+            kind in (int, float)
+            and type(number) in (int, float)
+            and abs(number) < 1e300
+            and kind(number) == number
+        ):
             return kind(number)
-    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a section"}
-    raise ValueError(f"{key} must be {names.get(kind) or 'one of ' + ', '.join(get_args(kind))}, got {value!r}")
+    names = {
+        int: "a whole number",
+        float: "a number",
+        bool: "true or false",
+        str: "text",
+        dict: "a section",
+    }
+    raise ValueError(
+        f"{key} must be {names.get(kind) or 'one of ' + ', '.join(get_args(kind))}, got {value!r}"
+    )
 
 
 def _guess(value: Any) -> Any:
@@ -191,11 +222,15 @@ def _guess(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _guess(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [item if isinstance(item, str) and item.isalpha() else _guess(item) for item in value]  # names
+        return [
+            item if isinstance(item, str) and item.isalpha() else _guess(item) for item in value
+        ]  # names
     for kind in (int, float):
         with suppress(ValueError):
             return kind(value)
-    return None if value in _NOTHING or value.lower() == "null" else _WORDS.get(value.lower(), value)
+    return (
+        None if value in _NOTHING or value.lower() == "null" else _WORDS.get(value.lower(), value)
+    )
 
 
 def _locate(name: str, key: str, *folders: Path) -> Path:

@@ -48,14 +48,18 @@ def _wandb(settings: Settings, run_id: str, step: int) -> Tracker:
         config=vars(settings),
         allow_val_change=True,
     )
-    run.define_metric("*", step_metric="step")  # its own step may never go back, and ours does after a kill
+    run.define_metric(
+        "*", step_metric="step"
+    )  # its own step may never go back, and ours does after a kill
     return Tracker(lambda step, values: run.log({"step": step} | values), run.finish)
 
 
 def _mlflow(settings: Settings, run_id: str, step: int) -> Tracker:
     mlflow = require("mlflow")
     earlier = mlflow.search_runs(
-        filter_string=f"tags.tp_attention_run = '{run_id}'", search_all_experiments=True, output_format="list"
+        filter_string=f"tags.tp_attention_run = '{run_id}'",
+        search_all_experiments=True,
+        output_format="list",
     )
     if earlier:
         mlflow.start_run(earlier[0].info.run_id)

@@ -30,12 +30,20 @@ class Exactness:
 
     @property
     def ok(self) -> bool:
-        return self.logit_error <= TOLERANCE and self.gradient_error <= TOLERANCE and not self.differing_tokens
+        return (
+            self.logit_error <= TOLERANCE
+            and self.gradient_error <= TOLERANCE
+            and not self.differing_tokens
+        )
 
 
-def compare_exactly(model: PreTrainedModel, weights: Mapping[str, Sliceable], mesh: Mesh) -> Exactness:
+def compare_exactly(
+    model: PreTrainedModel, weights: Mapping[str, Sliceable], mesh: Mesh
+) -> Exactness:
     """Each rank runs the reference a layer at a time, and compares its own shares of the gradients."""
-    ids = torch.randint(model.config.vocab_size, (ROWS, PROMPT), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(
+        model.config.vocab_size, (ROWS, PROMPT), generator=torch.Generator().manual_seed(0)
+    )
     ids = ids.to(mesh.device)
     logits, text = _exercise(model, ids)
     parts = by_stored_name(entries(model, buffers=False, ties=False))
@@ -46,14 +54,20 @@ def compare_exactly(model: PreTrainedModel, weights: Mapping[str, Sliceable], me
         for part, share in shares_of(parts[key], gradient):
             part.tensor.grad = -share if part.tensor.grad is None else part.tensor.grad.sub_(share)
 
-    reference = streamed(copy.deepcopy(model.config), weights, mesh.device, subtract)  # eager: SDPA has no softcap
+    reference = streamed(
+        copy.deepcopy(model.config), weights, mesh.device, subtract
+    )  # eager: SDPA has no softcap
     reference(ids, labels=ids, use_cache=False).loss.backward()
     with torch.no_grad():
         expected = reference(text[:, :-1], use_cache=False).logits
     expected = torch.cat([expected[:, :PROMPT], expected[:, PROMPT - 1 :]], 1)
     # A gradient that is zero in theory, like a key bias's, is all rounding: measure it against the others.
     floor = 1e-3 * max(largest.values())
-    rests = [p.tensor.grad.abs().max() / max(size, floor) for key, size in largest.items() for p in parts[key]]  # type: ignore[union-attr]
+    rests = [
+        p.tensor.grad.abs().max() / max(size, floor)
+        for key, size in largest.items()
+        for p in parts[key]
+    ]  # type: ignore[union-attr]
     errors = [
         (logits - expected).abs().max() / expected.abs().max().clamp(min=1e-30),
         torch.stack(rests).max(),

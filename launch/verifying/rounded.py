@@ -32,13 +32,20 @@ class WorkResult:
 
 
 def judge(
-    outcomes: Sequence[Outcome], model: PreTrainedModel, weights: Mapping[str, Sliceable], mesh: Mesh
+    outcomes: Sequence[Outcome],
+    model: PreTrainedModel,
+    weights: Mapping[str, Sliceable],
+    mesh: Mesh,
 ) -> list[WorkResult]:
     """Every rank must call it, and each gets the worst of all ranks' errors."""
 
     def by_reference(dtype: torch.dtype) -> list[Tensor]:
-        reference = streamed(copy.deepcopy(model.config), weights, mesh.device, lambda *_: None, dtype)
-        logprobs = _score(reference, [sample.text for outcome in outcomes for sample in outcome.samples])
+        reference = streamed(
+            copy.deepcopy(model.config), weights, mesh.device, lambda *_: None, dtype
+        )
+        logprobs = _score(
+            reference, [sample.text for outcome in outcomes for sample in outcome.samples]
+        )
         return list(logprobs.split([len(outcome.samples) for outcome in outcomes]))
 
     exact = by_reference(torch.float32)
@@ -46,11 +53,19 @@ def judge(
     if model.dtype != torch.float32:
         theirs = filter(math.isfinite, map(_distance, by_reference(model.dtype), exact))
         limit = max(limit, TIMES_THEIRS * max(theirs, default=0.0))
-    ours = [torch.tensor([sample.logprobs.tolist() for sample in outcome.samples]) for outcome in outcomes]
+    ours = [
+        torch.tensor([sample.logprobs.tolist() for sample in outcome.samples])
+        for outcome in outcomes
+    ]
     by_rank = mesh.world.gather_objects([limit, *map(_distance, ours, exact)])
     limit, *errors = torch.tensor(by_rank).amax(0).tolist()
     return [
-        WorkResult(outcome.work, error, None if _is_lossy(outcome.stored, model.dtype) else limit, outcome.refusal)
+        WorkResult(
+            outcome.work,
+            error,
+            None if _is_lossy(outcome.stored, model.dtype) else limit,
+            outcome.refusal,
+        )
         for outcome, error in zip(outcomes, errors, strict=True)
     ]
 
@@ -63,7 +78,12 @@ def _score(reference: PreTrainedModel, texts: Sequence[Tensor]) -> Tensor:
         chosen = [index for index, text in enumerate(texts) if (len(text) > 2 * SHORT) == is_long]
         if not chosen:
             continue
-        ids = pad_sequence([texts[index] for index in chosen], batch_first=True, padding_value=-1, padding_side="left")
+        ids = pad_sequence(
+            [texts[index] for index in chosen],
+            batch_first=True,
+            padding_value=-1,
+            padding_side="left",
+        )
         mask = (ids[:, :-1] >= 0).long()
         out = reference(
             ids[:, :-1].clamp(min=0),

@@ -37,8 +37,13 @@ def gather_routes(mesh: Mesh, why_no_graph: str | None) -> list[RouteResult]:
             call=call,
             used=reason is None,
             why=reason,
-            error=max((each.error for each in verdicts.values() if each.error is not None), default=None),
-            speedup=min((each.speedup for each in verdicts.values() if each.speedup is not None), default=None),
+            error=max(
+                (each.error for each in verdicts.values() if each.error is not None), default=None
+            ),
+            speedup=min(
+                (each.speedup for each in verdicts.values() if each.speedup is not None),
+                default=None,
+            ),
             ranks=list(verdicts),
         )
         for (name, call, reason), verdicts in alike.items()

@@ -70,7 +70,9 @@ class Works:
         outcomes = [first, self._generate("a long second turn", conversation, cache)]
 
         cache = ShardedCache(self.model, self._long + SCORED, 2, self.stored)
-        outcomes.append(self._generate("a padded batch", self._ids(2, self._long), cache, pads=SHORT // 2))
+        outcomes.append(
+            self._generate("a padded batch", self._ids(2, self._long), cache, pads=SHORT // 2)
+        )
         outcomes.append(self._engine())
         if self.stored != FP8:
             cache = ShardedCache(self.model, SHORT + SCORED, 1, FP8)
@@ -78,7 +80,10 @@ class Works:
 
         places = torch.arange(self._long, device=self.model.device)[None]
         start = SHORT // 2
-        padded = {"attention_mask": (places >= start).long(), "position_ids": (places - start).clamp(min=0)}
+        padded = {
+            "attention_mask": (places >= start).long(),
+            "position_ids": (places - start).clamp(min=0),
+        }
         packed = {"position_ids": torch.cat([places[:, :start], places[:, :SHORT]], 1)}
         outcomes.append(self._train("training on a long row", self._long, 0, {}))
         outcomes.append(self._train("training on a padded row", self._long, start, padded))
@@ -92,18 +97,25 @@ class Works:
         texts, logits = generate(self.model, ids, mask, cache, SCORED)
         self.why_no_graph = self.why_no_graph or cache.runner.obstacle
         unpadded = [*texts[:-1], texts[-1, pads:]]
-        return Outcome(work, list(map(Sample, unpadded, logprobs_of(texts, logits))), cache.store.dtype)
+        return Outcome(
+            work, list(map(Sample, unpadded, logprobs_of(texts, logits))), cache.store.dtype
+        )
 
     def _engine(self) -> Outcome:
         """Questions of three lengths on one document."""
         document = self._ids(1, SHORT)[0].tolist()
         prompts = [document + self._ids(1, length)[0].tolist() for length in (2, 5, 9)]
         try:
-            completions = Engine(self.model, 8 * SHORT, self.stored).generate(prompts, SCORED, stop_token_ids=[])
+            completions = Engine(self.model, 8 * SHORT, self.stored).generate(
+                prompts, SCORED, stop_token_ids=[]
+            )
         except ValueError as error:  # on all ranks, for logits that are not finite
             return Outcome("an Engine", [], refusal=str(error))
         samples = [
-            Sample(torch.tensor(prompt + each.token_ids, device=self.model.device), torch.tensor(each.logprobs))
+            Sample(
+                torch.tensor(prompt + each.token_ids, device=self.model.device),
+                torch.tensor(each.logprobs),
+            )
             for prompt, each in zip(prompts, completions, strict=True)
         ]
         return Outcome("an Engine", samples, self.stored)
@@ -114,7 +126,9 @@ class Works:
         logits = self.model(ids[:, :-1], use_cache=False, logits_to_keep=SCORED, **inputs).logits
         torch.nn.functional.cross_entropy(logits[0].float(), ids[0, -SCORED:]).backward()
         logprobs = logprobs_of(ids, logits)[0]
-        if not all(each.grad is None or each.grad.isfinite().all() for each in self.model.parameters()):
+        if not all(
+            each.grad is None or each.grad.isfinite().all() for each in self.model.parameters()
+        ):
             logprobs.fill_(math.nan)
         self.model.zero_grad()
         return Outcome(work, [Sample(ids[0, start:], logprobs)])

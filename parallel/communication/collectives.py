@@ -23,13 +23,19 @@ def pad_to(x: Tensor, dim: int, size: int) -> Tensor:
 def concatenate(x: Tensor, group: Group, dim: int, slices: Sequence[range]) -> Tensor:
     """Join the ranks' `slices` of `dim`, which may be uneven or repeated. No gradient."""
     parts = group.all_gather(pad_to(x, dim, max([len(part) for part in slices])))
-    owners = [rank for rank in range(group.size) if rank == 0 or slices[rank].start != slices[rank - 1].start]
+    owners = [
+        rank
+        for rank in range(group.size)
+        if rank == 0 or slices[rank].start != slices[rank - 1].start
+    ]
     return torch.cat([parts[rank].narrow(dim, 0, len(slices[rank])) for rank in owners], dim)
 
 
 class _Pair(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         ctx.back = back
         # torch 2.11 compiles a result that aliases the input, or was changed in place, to a gradient of zero.
         return there(x).clone() if torch.compiler.is_compiling() else there(x)
@@ -39,12 +45,21 @@ class _Pair(torch.autograd.Function):
         return ctx.back(gradient), None, None
 
 
-def _with_backward(x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
-    return _Pair.apply(x, forward, backward) if x.requires_grad and torch.is_grad_enabled() else forward(x)
+def _with_backward(
+    x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
+) -> Tensor:
+    return (
+        _Pair.apply(x, forward, backward)
+        if x.requires_grad and torch.is_grad_enabled()
+        else forward(x)
+    )
 
 
 def paired(
-    x: Tensor, group: Group, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
+    x: Tensor,
+    group: Group,
+    forward: Callable[[Tensor], Tensor],
+    backward: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """`forward(x)`, whose gradient goes through `backward`. Both are linear, so each is the other's backward."""
     if group.size == 1:
@@ -53,7 +68,10 @@ def paired(
 
 
 def begin_paired(
-    x: Tensor, group: Group, forward: Callable[[Tensor], Pending], backward: Callable[[Tensor], Pending]
+    x: Tensor,
+    group: Group,
+    forward: Callable[[Tensor], Pending],
+    backward: Callable[[Tensor], Pending],
 ) -> Pending:
     """`paired` in two halves. What is computed between them overlaps `forward`, and its backward `backward`."""
     arrival = forward(x.detach())
@@ -62,7 +80,9 @@ def begin_paired(
 
     def send_back(gradient: Tensor) -> Tensor:
         if is_recording_backward():
-            returning.append(partial(paired, gradient, group, lambda x: backward(x)(), lambda x: forward(x)()))
+            returning.append(
+                partial(paired, gradient, group, lambda x: backward(x)(), lambda x: forward(x)())
+            )
         else:
             returning.append(backward(gradient))
         return gradient.new_zeros(()).expand(shape)
@@ -88,13 +108,20 @@ def sum_partials(x: Tensor, group: Group) -> Tensor:
 
 def sum_statistic(x: Tensor, group: Group) -> Tensor:
     """Add up a statistic that each rank then applies to its own share: an all-reduce both ways."""
-    return paired(x, group, lambda x: group.all_reduce(x), lambda gradient: group.all_reduce(gradient))
+    return paired(
+        x, group, lambda x: group.all_reduce(x), lambda gradient: group.all_reduce(gradient)
+    )
 
 
 def gather_slices(x: Tensor, group: Group, dim: int, slices: Sequence[range]) -> Tensor:
     """Join the ranks' slices of `dim`. All ranks go on alike, so each keeps its slice of the gradient."""
     own = slices[group.rank]
-    return paired(x, group, lambda x: concatenate(x, group, dim, slices), lambda g: g.narrow(dim, own.start, len(own)))
+    return paired(
+        x,
+        group,
+        lambda x: concatenate(x, group, dim, slices),
+        lambda g: g.narrow(dim, own.start, len(own)),
+    )
 
 
 def gather_columns(x: Tensor, group: Group, slices: Sequence[range]) -> Tensor:
@@ -105,7 +132,9 @@ def gather_columns(x: Tensor, group: Group, slices: Sequence[range]) -> Tensor:
 
     def gather(x: Tensor) -> Tensor:
         whole = x.new_empty(*x.shape[:-1], slices[-1].stop)
-        for target, rows in zip(*(each.flatten(0, -2).split(size) for each in (whole, x)), strict=True):
+        for target, rows in zip(
+            *(each.flatten(0, -2).split(size) for each in (whole, x)), strict=True
+        ):
             target.copy_(concatenate(rows, group, 1, slices))
         return whole
 
@@ -116,7 +145,10 @@ def keep_slice(x: Tensor, group: Group, dim: int, slices: Sequence[range]) -> Te
     """The inverse of `gather_slices`: keep this rank's slice, and gather the gradient."""
     own = slices[group.rank]
     return paired(
-        x, group, lambda x: x.narrow(dim, own.start, len(own)).clone(), lambda g: concatenate(g, group, dim, slices)
+        x,
+        group,
+        lambda x: x.narrow(dim, own.start, len(own)).clone(),
+        lambda g: concatenate(g, group, dim, slices),
     )
 
 
@@ -124,13 +156,13 @@ def keep_slice(x: Tensor, group: Group, dim: int, slices: Sequence[range]) -> Te
 # Equal parts mean that no rank has to ask the others for their lengths.
 
 
-def cut_sequence(x: Tensor, group: Group) -> Tensor:
+def sequence_parts(x: Tensor, group: Group) -> Tensor:
     padded = pad_to(x, 1, -(-x.shape[1] // group.size) * group.size)
     return padded.unflatten(1, (group.size, -1)).transpose(0, 1)
 
 
 def _own_part(x: Tensor, group: Group) -> Tensor:
-    return cut_sequence(x, group)[group.rank].clone(memory_format=torch.contiguous_format)
+    return sequence_parts(x, group)[group.rank].clone(memory_format=torch.contiguous_format)
 
 
 def whole_sequence(part: Tensor, group: Group, length: int) -> Tensor:
@@ -151,18 +183,25 @@ def _end_to_end(parts: Tensor, length: int) -> Tensor:
 def split_tokens(x: Tensor, group: Group) -> Tensor:
     """From replicated to sequence-parallel: keep a part, and gather the gradient."""
     length = x.shape[1]
-    return paired(x, group, lambda x: _own_part(x, group), lambda g: whole_sequence(g, group, length))
+    return paired(
+        x, group, lambda x: _own_part(x, group), lambda g: whole_sequence(g, group, length)
+    )
 
 
 def gather_tokens(part: Tensor, group: Group, length: int) -> Tensor:
     """From sequence-parallel to replicated: gather, and keep a part of the gradient."""
-    return paired(part, group, lambda x: whole_sequence(x, group, length), lambda g: _own_part(g, group))
+    return paired(
+        part, group, lambda x: whole_sequence(x, group, length), lambda g: _own_part(g, group)
+    )
 
 
 def gather_for_shares(part: Tensor, group: Group, length: int) -> Tensor:
     """`sum_gradient` under sequence parallelism: all-gather, and a reduce-scatter in backward."""
     return paired(
-        part, group, lambda x: whole_sequence(x, group, length), lambda g: group.reduce_scatter(cut_sequence(g, group))
+        part,
+        group,
+        lambda x: whole_sequence(x, group, length),
+        lambda g: group.reduce_scatter(sequence_parts(g, group)),
     )
 
 
@@ -170,5 +209,8 @@ def scatter_partials(x: Tensor, group: Group) -> Tensor:
     """`sum_partials` under sequence parallelism: reduce-scatter, and an all-gather in backward."""
     length = x.shape[1]
     return paired(
-        x, group, lambda x: group.reduce_scatter(cut_sequence(x, group)), lambda g: whole_sequence(g, group, length)
+        x,
+        group,
+        lambda x: group.reduce_scatter(sequence_parts(x, group)),
+        lambda g: whole_sequence(g, group, length),
     )

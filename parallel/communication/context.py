@@ -15,7 +15,7 @@ from .group import Group, Pending
 
 
 @dataclass(frozen=True)
-class Cut:
+class ContextSplit:
     """A row of `length` tokens, padded to 2 × cp equal chunks. Rank r has the r-th from the start and from the end,
     so that under a causal mask all ranks have equal work. Every rank must call the methods that take gradients.
     """
@@ -38,13 +38,17 @@ class Cut:
 
     def take(self, x: Tensor, fill: int | None = None) -> Tensor:
         """This rank's part of (B, length, ...). Padding is `fill`, or else repeats the last token."""
-        tokens = torch.cat([torch.arange(start, start + self.chunk, device=x.device) for start in self.starts])
+        tokens = torch.cat(
+            [torch.arange(start, start + self.chunk, device=x.device) for start in self.starts]
+        )
         part = x.index_select(1, tokens.clamp(max=self.length - 1))
         return part if fill is None else part.masked_fill(tokens >= self.length, fill)
 
     def split(self, x: Tensor) -> Tensor:
         """`take`, whose backward gathers."""
-        return paired(x, self.group, self.take, lambda g: self.join(g)[:, : self.length] / self.group.size)
+        return paired(
+            x, self.group, self.take, lambda g: self.join(g)[:, : self.length] / self.group.size
+        )
 
     def gather(self, part: Tensor) -> Tensor:
         """The inverse of `split`. All ranks go on alike, so each keeps its part of the gradient."""
@@ -53,7 +57,9 @@ class Cut:
 
     def gather_for_parts(self, part: Tensor, dim: int) -> Pending:
         """The padded whole, which each rank uses for its own tokens: a reduce-scatter in backward."""
-        return begin_paired(part, self.group, partial(self.begin_join, dim=dim), partial(self._add_up, dim=dim))
+        return begin_paired(
+            part, self.group, partial(self.begin_join, dim=dim), partial(self._add_up, dim=dim)
+        )
 
     def join(self, part: Tensor) -> Tensor:
         """The padded whole. No gradient."""
@@ -68,9 +74,15 @@ class Cut:
 
     def _add_up(self, whole: Tensor, dim: int) -> Pending:
         chunks = whole.split(self.chunk, dim)
-        by_rank = [chunk for rank in range(self.group.size) for chunk in (chunks[rank], chunks[-1 - rank])]
-        parts = whole.new_empty(self.group.size, *whole.shape[:dim], 2 * self.chunk, *whole.shape[dim + 1 :])
-        for target, chunk in zip((half for part in parts for half in part.chunk(2, dim)), by_rank, strict=True):
+        by_rank = [
+            chunk for rank in range(self.group.size) for chunk in (chunks[rank], chunks[-1 - rank])
+        ]
+        parts = whole.new_empty(
+            self.group.size, *whole.shape[:dim], 2 * self.chunk, *whole.shape[dim + 1 :]
+        )
+        for target, chunk in zip(
+            (half for part in parts for half in part.chunk(2, dim)), by_rank, strict=True
+        ):
             target.copy_(chunk)
         return self.group.begin("reduce_scatter", parts)
 

@@ -14,7 +14,9 @@ from .transports.shared_memory import SharedMemory
 
 Value = TypeVar("Value")
 Pending = Callable[[], Tensor]  # waits for a collective that has begun, and gives its result
-UNPICKLABLE = "a sharded module cannot be pickled; save full_state_dict(module) or use save_checkpoint"
+UNPICKLABLE = (
+    "a sharded module cannot be pickled; save full_state_dict(module) or use save_checkpoint"
+)
 
 
 class CollectiveError(RuntimeError):
@@ -27,7 +29,9 @@ class Group:
 
     ranks: tuple[int, ...] = (0,)  # global numbers
     rank: int = 0  # this process's index in `ranks`
-    host: ProcessGroupTransport | None = None  # gloo whatever the device, so that checks never wait for a GPU's queue
+    host: ProcessGroupTransport | None = (
+        None  # gloo whatever the device, so that checks never wait for a GPU's queue
+    )
     shared: SharedMemory | None = None  # in place of gloo, where all ranks are on one host
     device: ProcessGroupTransport | None = None
 
@@ -36,7 +40,7 @@ class Group:
         return len(self.ranks)
 
     @property
-    def is_silent(self) -> bool:
+    def is_local(self) -> bool:
         return self.host is None or len(self.ranks) == 1
 
     def __deepcopy__(self, memo: dict) -> "Group":
@@ -54,16 +58,18 @@ class Group:
 
     def all_reduce(self, x: Tensor, in_place: bool = False) -> Tensor:
         """The sum over ranks, bit-equal on all of them."""
-        if self.is_silent:
+        if self.is_local:
             return x
         # gloo corrupts a view that is not contiguous.
-        out = x if in_place and x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
+        out = (
+            x if in_place and x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
+        )
         self._call("all_reduce", self._transport(x).all_reduce, out)
         return out
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`, stacked on a new first dimension."""
-        if self.is_silent:
+        if self.is_local:
             return x.expand(self.size, *x.shape).contiguous()
         out = x.new_empty(self.size, *x.shape)
         self._call("all_gather", self._transport(x).all_gather, out, x.contiguous())
@@ -71,7 +77,7 @@ class Group:
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """The sum over ranks of `x[self.rank]`."""
-        if self.is_silent:
+        if self.is_local:
             return x[self.rank].clone()
         out = x.new_empty(x.shape[1:])
         self._call("reduce_scatter", self._transport(x).reduce_scatter, out, x.contiguous())
@@ -79,18 +85,22 @@ class Group:
 
     def all_to_all(self, x: Tensor) -> Tensor:
         """Row r of the result is rank r's `x[self.rank]`."""
-        if self.is_silent:
+        if self.is_local:
             return x[self.rank].expand_as(x).contiguous()
         out = x.new_empty(x.shape)
         self._call("all_to_all", self._transport(x).all_to_all, out, x.contiguous())
         return out
 
-    def begin(self, name: Literal["all_reduce", "all_gather", "reduce_scatter"], x: Tensor, *args: bool) -> Pending:
+    def begin(
+        self, name: Literal["all_reduce", "all_gather", "reduce_scatter"], x: Tensor, *args: bool
+    ) -> Pending:
         """Start that collective, and leave `x` alone until it is waited for. Through shared memory it is over at once:
         there the ranks' own cores move the bytes.
         """
         unfinished: list[dist.Work] = []
-        host, device = (each and replace(each, unfinished=unfinished) for each in (self.host, self.device))
+        host, device = (
+            each and replace(each, unfinished=unfinished) for each in (self.host, self.device)
+        )
         out = getattr(replace(self, host=host, device=device), name)(x, *args)
 
         def result() -> Tensor:
@@ -102,8 +112,10 @@ class Group:
 
     def broadcast(self, x: Tensor, source: int = 0) -> None:
         """Overwrite `x` with that of the group's rank `source`."""
-        if not self.is_silent:
-            self._call("broadcast", dist.broadcast, x, self.ranks[source], self.process_group(x.device))
+        if not self.is_local:
+            self._call(
+                "broadcast", dist.broadcast, x, self.ranks[source], self.process_group(x.device)
+            )
 
     def gather_objects(self, value: Value) -> list[Value]:
         """Every rank's picklable `value`. For set-up and checks."""
@@ -133,4 +145,6 @@ class Group:
         try:
             return collective(*args)
         except RuntimeError as error:
-            raise CollectiveError(f"{name} among ranks {list(self.ranks)} failed: {error}") from error
+            raise CollectiveError(
+                f"{name} among ranks {list(self.ranks)} failed: {error}"
+            ) from error

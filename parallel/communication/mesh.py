@@ -44,22 +44,45 @@ class Mesh:
         check: bool = False,
         shared_memory: bool = True,
     ) -> None:
-        self.axes: dict[Axis, int] = {"dp": dp_size, "cp": cp_size, "tp": tp_size}  # outermost first
+        self.axes: dict[Axis, int] = {
+            "dp": dp_size,
+            "cp": cp_size,
+            "tp": tp_size,
+        }  # outermost first
         if cp_size == 1:
             del self.axes["cp"]
         self.rank, self.size = rank, math.prod(self.axes.values())
-        self.device, self.store, self.timeout, self.check = torch.device(device), store, timeout, check
-        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()  # CUDA graphs that hold this mesh's communicators
+        self.device, self.store, self.timeout, self.check = (
+            torch.device(device),
+            store,
+            timeout,
+            check,
+        )
+        self.graphs: weakref.WeakSet[Graph] = (
+            weakref.WeakSet()
+        )  # CUDA graphs that hold this mesh's communicators
         self.passes = 0  # through models of the user's own, as far as their layers can tell
         self._shared_memory, self._aborted = shared_memory, False
         self._groups: dict[tuple, Group] = {}
         self.world, self.tp, self.dp = self.group(*self.axes), self.group("tp"), self.group("dp")
-        self.tp_rank, self.tp_size, self.dp_rank, self.dp_size = self.tp.rank, tp_size, self.dp.rank, dp_size
+        self.tp_rank, self.tp_size, self.dp_rank, self.dp_size = (
+            self.tp.rank,
+            tp_size,
+            self.dp.rank,
+            dp_size,
+        )
         self.cp = self.group("cp") if cp_size > 1 else Group((rank,))
         self.cp_rank, self.cp_size = self.cp.rank, cp_size
-        self.cp_tp = self.group("cp", "tp")  # a replica: they read the same data and draw the same random numbers
-        self.dp_cp = self.group("dp", "cp")  # they hold the same shards, and average their gradients
-        self.world_host, self.tp_host = self.world, self.tp  # other names for the same: every group takes CPU tensors
+        self.cp_tp = self.group(
+            "cp", "tp"
+        )  # a replica: they read the same data and draw the same random numbers
+        self.dp_cp = self.group(
+            "dp", "cp"
+        )  # they hold the same shards, and average their gradients
+        self.world_host, self.tp_host = (
+            self.world,
+            self.tp,
+        )  # other names for the same: every group takes CPU tensors
         if store is not None:  # a store can outlive a mesh, and its keys with it
             self.store = dist.PrefixStore(self.world.gather_objects(uuid.uuid4().hex)[0], store)
 
@@ -82,7 +105,11 @@ class Mesh:
     def subgroup(self, partition: Sequence[Sequence[int]]) -> Group:
         """This rank's group, when every TP group is cut as `partition` says. All ranks call it, in one order."""
         return self._group(
-            [[ranks[index] for index in part] for ranks in self._ranks_along("tp") for part in partition]
+            [
+                [ranks[index] for index in part]
+                for ranks in self._ranks_along("tp")
+                for part in partition
+            ]
         )
 
     def holders_of(self, slices: Sequence[range]) -> Group:
@@ -129,11 +156,17 @@ class Mesh:
             group = self._groups[key] = Group(own, own.index(self.rank))
             if self.store is not None:
                 group.host = self._connect(partition, "gloo")
-                group.device = group.host if dist.get_backend() == "gloo" else self._connect(partition, None)
+                group.device = (
+                    group.host if dist.get_backend() == "gloo" else self._connect(partition, None)
+                )
                 if self._shared_memory and group.size > 1:
-                    group.shared = SharedMemory.connect(own, group.rank, self.timeout, group.gather_objects)
+                    group.shared = SharedMemory.connect(
+                        own, group.rank, self.timeout, group.gather_objects
+                    )
         return self._groups[key]
 
     def _connect(self, partition: list[list[int]], backend: str | None) -> ProcessGroupTransport:
-        own, _ = dist.new_subgroups_by_enumeration(partition, timedelta(seconds=self.timeout), backend)
+        own, _ = dist.new_subgroups_by_enumeration(
+            partition, timedelta(seconds=self.timeout), backend
+        )
         return ProcessGroupTransport(own)

@@ -16,13 +16,19 @@ def is_recording_backward() -> bool:
 
 
 def gradients_by_formula(
-    formula: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
+    formula: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor | None],
+    gradients: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """The gradients of `inputs`, with their graph, given the `gradients` of the results of `formula(*inputs)`."""
     # An input may descend from another, as with tied weights. Its view counts only the direct use.
     views = [None if x is None else x.view_as(x) for x in inputs]
     wanted = [x for x in views if x is not None and x.requires_grad]
-    results = [result for result, gradient in zip(formula(*views), gradients, strict=True) if gradient is not None]
+    results = [
+        result
+        for result, gradient in zip(formula(*views), gradients, strict=True)
+        if gradient is not None
+    ]
     given = [gradient for gradient in gradients if gradient is not None]
     found = iter(torch.autograd.grad(results, wanted, given, create_graph=True, allow_unused=True))
     return [next(found) if x is not None and x.requires_grad else None for x in views]

@@ -22,9 +22,15 @@ Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # like `F.linear`
 
 
 class ParallelLinear(Sharded, nn.Linear):
-    in_block: bool = False  # then the block owns the collectives, and this layer does local maths only
-    matmul: Matmul = staticmethod(F.linear)  # for inference; whoever builds the layer may know a faster one
-    watch: InputWatch | None = None  # None where we have converted a layer of a model, which has its own checks
+    in_block: bool = (
+        False  # then the block owns the collectives, and this layer does local maths only
+    )
+    matmul: Matmul = staticmethod(
+        F.linear
+    )  # for inference; whoever builds the layer may know a faster one
+    watch: InputWatch | None = (
+        None  # None where we have converted a layer of a model, which has its own checks
+    )
 
     def __init__(
         self,
@@ -53,10 +59,20 @@ class ParallelLinear(Sharded, nn.Linear):
         if not self.shards:
             return super().reset_parameters()
         like = self.weight
-        self.copy_share(nn.Linear(self.in_features, self.out_features, self.bias is not None, like.device, like.dtype))
+        self.copy_share(
+            nn.Linear(
+                self.in_features, self.out_features, self.bias is not None, like.device, like.dtype
+            )
+        )
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, gathered: Gathered | None = None) -> Tensor:
-        return lean_linear(x, weight, bias, gathered) if torch.is_grad_enabled() else self.matmul(x, weight, bias)
+    def _multiply(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, gathered: Gathered | None = None
+    ) -> Tensor:
+        return (
+            lean_linear(x, weight, bias, gathered)
+            if torch.is_grad_enabled()
+            else self.matmul(x, weight, bias)
+        )
 
     def _for_users_code(self, part: Tensor) -> Tensor:
         is_users = self.watch is not None and not self.in_block
@@ -67,7 +83,12 @@ class ParallelLinear(Sharded, nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for key in (prefix + "weight", prefix + "bias") if self.in_block else ():
             x = destination.get(key)
-            if type(x) is Tensor and not x.is_meta and x.is_contiguous() and x.nbytes < x.untyped_storage().nbytes():
+            if (
+                type(x) is Tensor
+                and not x.is_meta
+                and x.is_contiguous()
+                and x.nbytes < x.untyped_storage().nbytes()
+            ):
                 start = x.storage_offset() * x.itemsize
                 destination[key] = x.new_empty(0).set_(
                     x.untyped_storage()[start : start + x.nbytes], 0, x.shape, x.stride()
@@ -92,23 +113,35 @@ class ColumnParallelLinear(ParallelLinear):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
-            in_features, out_features, bias, mesh=mesh, sequence_parallel=sequence_parallel, device=device, dtype=dtype
+            in_features,
+            out_features,
+            bias,
+            mesh=mesh,
+            sequence_parallel=sequence_parallel,
+            device=device,
+            dtype=dtype,
         )
         self.gather_output = gather_output
 
     def shard(self, mesh: Mesh, slices: tuple[range, ...] | None = None) -> None:
-        self.cut(mesh, {"weight": 0, "bias": 0}, slices)
+        self.shard_parameters(mesh, {"weight": 0, "bias": 0}, slices)
 
-    def forward(self, x: Tensor, *, gathered: Gathered | None = None, keep_split: bool = False) -> Tensor:
+    def forward(
+        self, x: Tensor, *, gathered: Gathered | None = None, keep_split: bool = False
+    ) -> Tensor:
         # Ranks that share a KV head each see only their own queries' part of its gradient.
         bias = None if self.bias is None else sum_gradient(self.bias, self.holders)
         weight = sum_gradient(self.weight, self.holders)
         results: list[Tensor] = []
         if not self.in_block:
             x = unmarked(x)
-            check_call(self, self.watch, self.mesh.tp, {"x": x.shape if self.sequence_parallel else x})
+            check_call(
+                self, self.watch, self.mesh.tp, {"x": x.shape if self.sequence_parallel else x}
+            )
             own = [(weight, bias)] if can_overlap(x, self.mesh.tp) else []
-            x, gathered, results = enter_and_multiply(x, self.mesh.tp, self.sequence_parallel, None, own)
+            x, gathered, results = enter_and_multiply(
+                x, self.mesh.tp, self.sequence_parallel, None, own
+            )
         y = results[0] if results else self._multiply(x, weight, bias, gathered)
         if self.gather_output and self.shards and not keep_split:
             return gather_columns(y, self.mesh.tp, self.shards["weight"].slices)
@@ -119,7 +152,7 @@ class RowParallelLinear(ParallelLinear):
     """This rank's share of (..., in) -> (..., out), summed over ranks. Every rank must call it."""
 
     def shard(self, mesh: Mesh, slices: tuple[range, ...] | None = None) -> None:
-        self.cut(mesh, {"weight": 1}, slices)
+        self.shard_parameters(mesh, {"weight": 1}, slices)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self._multiply(unmarked(x), self.weight, added_once(self.bias, self.mesh))
@@ -157,7 +190,7 @@ class VocabParallelEmbedding(Sharded, nn.Embedding):
             self.shard(mesh)
 
     def shard(self, mesh: Mesh) -> None:
-        self.cut(mesh, {"weight": 0})
+        self.shard_parameters(mesh, {"weight": 0})
 
     def full_shape(self, name: str) -> tuple[int, ...]:
         return (self.num_embeddings, self.embedding_dim)
@@ -168,19 +201,34 @@ class VocabParallelEmbedding(Sharded, nn.Embedding):
         like = self.weight
         self.copy_share(
             nn.Embedding(
-                self.num_embeddings, self.embedding_dim, self.padding_idx, device=like.device, dtype=like.dtype
+                self.num_embeddings,
+                self.embedding_dim,
+                self.padding_idx,
+                device=like.device,
+                dtype=like.dtype,
             )
         )
 
     def forward(self, ids: Tensor) -> Tensor:
         if self.mesh.tp_size == 1:
             return super().forward(ids)
-        if self.compares_ids:  # at every call, since the sum would hide a difference from the later layers
-            compare_inputs(self.mesh, self.mesh.tp, "the inputs of VocabParallelEmbedding", {"ids": ids})
+        if (
+            self.compares_ids
+        ):  # at every call, since the sum would hide a difference from the later layers
+            compare_inputs(
+                self.mesh, self.mesh.tp, "the inputs of VocabParallelEmbedding", {"ids": ids}
+            )
         rows = self.shards["weight"].own
         local, foreign = local_ids(ids, rows, self.num_embeddings)
-        padding = self.padding_idx - rows.start if self.padding_idx is not None and self.padding_idx in rows else None
-        return sum_partials(F.embedding(local, self.weight, padding).masked_fill(foreign[..., None], 0), self.mesh.tp)
+        padding = (
+            self.padding_idx - rows.start
+            if self.padding_idx is not None and self.padding_idx in rows
+            else None
+        )
+        return sum_partials(
+            F.embedding(local, self.weight, padding).masked_fill(foreign[..., None], 0),
+            self.mesh.tp,
+        )
 
 
 def local_ids(ids: Tensor, rows: range, vocabulary: int) -> tuple[Tensor, Tensor]:

@@ -13,16 +13,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..communication.collectives import begin_whole_sequence, cut_sequence, sum_gradient
+from ..communication.collectives import begin_whole_sequence, sequence_parts, sum_gradient
 from ..communication.group import Group, Pending
 from ..communication.second_order import is_recording_backward
-from .sequence import Gathered, Regather, computed_in, enter, leave, parameter_gradients, whole_length
+from .sequence import (
+    Gathered,
+    Regather,
+    computed_in,
+    enter,
+    leave,
+    parameter_gradients,
+    whole_length,
+)
 
 Operands = tuple[Tensor, Tensor | None]  # a weight and its bias
 
 
 def can_overlap(x: Tensor, group: Group) -> bool:
-    return group.size > 1 and x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return (
+        group.size > 1
+        and x.requires_grad
+        and torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+    )
 
 
 def enter_and_multiply(
@@ -44,7 +57,9 @@ class _Entry(torch.autograd.Function):
         ctx: Any, x: Tensor, cast: Tensor, group: Group, again: Regather | None, *operands: Any
     ) -> tuple[Tensor, ...]:
         """The gradient goes to `x`. Its `cast` is an input so that it keeps its graph, for a second derivative."""
-        narrow: list[Any] = [each if each is None else each.to(computed_in(each)) for each in operands]
+        narrow: list[Any] = [
+            each if each is None else each.to(computed_in(each)) for each in operands
+        ]
         layers = list(zip(narrow[::2], narrow[1::2], strict=True))
         if again is None:
             whole, results = x, [F.linear(cast, *layer) for layer in layers]
@@ -56,10 +71,14 @@ class _Entry(torch.autograd.Function):
         if again and is_kept:
             again.readers += 1
         ctx.set_materialize_grads(False)
-        return whole, *(each.detach() for each in results)  # no views, so that callers may change them in place
+        return whole, *(
+            each.detach() for each in results
+        )  # no views, so that callers may change them in place
 
     @staticmethod
-    def backward(ctx: Any, total: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, total: Tensor | None, *gradients: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         (kept, *weights), group, again = ctx.saved_tensors, ctx.group, ctx.again
         arrival = again.read(kept) if again and kept is not None else lambda: kept
         for gradient, weight in zip(gradients, weights, strict=True):
@@ -73,11 +92,15 @@ class _Entry(torch.autograd.Function):
             x = x if again or x is None else sum_gradient(x, group)
             summed: Pending = partial(leave, total, group, again is not None)
         elif again:
-            summed = group.begin("reduce_scatter", cut_sequence(total, group))
+            summed = group.begin("reduce_scatter", sequence_parts(total, group))
         else:
-            summed = group.begin("all_reduce", total, any(each is not None for each in gradients))  # in place, if ours
+            summed = group.begin(
+                "all_reduce", total, any(each is not None for each in gradients)
+            )  # in place, if ours
         found: list[Tensor | None] = []
-        for gradient, *needs in zip(gradients, ctx.needs_input_grad[4::2], ctx.needs_input_grad[5::2], strict=True):
+        for gradient, *needs in zip(
+            gradients, ctx.needs_input_grad[4::2], ctx.needs_input_grad[5::2], strict=True
+        ):
             found += (None, None) if gradient is None else parameter_gradients(gradient, x, *needs)
         return summed(), None, None, None, *found
 
@@ -86,7 +109,9 @@ def _gather_and_multiply(
     part: Tensor, group: Group, length: int, layers: Sequence[Operands]
 ) -> tuple[Tensor, list[Tensor]]:
     arrival = begin_whole_sequence(part, group, length)
-    if len(part) != 1:  # a rank's tokens are not adjacent in the results, and sorting them would cost what it saves
+    if (
+        len(part) != 1
+    ):  # a rank's tokens are not adjacent in the results, and sorting them would cost what it saves
         whole = arrival()
         return whole, [F.linear(whole, *layer) for layer in layers]
     results = [part.new_empty(1, length, len(weight)) for weight, _ in layers]
@@ -94,7 +119,9 @@ def _gather_and_multiply(
     def multiply(rows: Tensor, start: int) -> None:
         for result, (weight, bias) in zip(results, layers, strict=True) if len(rows) else ():
             out = result[0, start : start + len(rows)]
-            torch.mm(rows, weight.T, out=out) if bias is None else torch.addmm(bias, rows, weight.T, out=out)
+            torch.mm(rows, weight.T, out=out) if bias is None else torch.addmm(
+                bias, rows, weight.T, out=out
+            )
 
     start, stop = (min(length, rank * part.shape[1]) for rank in (group.rank, group.rank + 1))
     multiply(part[0, : stop - start], start)

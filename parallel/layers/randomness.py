@@ -15,7 +15,9 @@ from ..communication.group import Group
 
 # PyTorch's operations that may draw random numbers. Forking the generators for every operation would be slow.
 _WORDS = "dropout|^rand|bernoulli|^normal|uniform|exponential|geometric|cauchy|poisson|nomial|rrelu|gumbel|scaled_dot"
-_RANDOM = frozenset(name for home in (torch, Tensor, nn.functional) for name in dir(home) if re.search(_WORDS, name))
+_RANDOM = frozenset(
+    name for home in (torch, Tensor, nn.functional) for name in dir(home) if re.search(_WORDS, name)
+)
 
 
 def generators(device: torch.device) -> dict[str, torch.Generator]:
@@ -77,7 +79,9 @@ class RankLocal(Tensor):
                 result = function(*args, **kwargs or {})
             if function in get_default_nowrap_functions():  # such as reading `.grad`
                 return result
-            return tree_map_only(Tensor, lambda x: x if isinstance(x, cls) else _mark(x, source.group), result)
+            return tree_map_only(
+                Tensor, lambda x: x if isinstance(x, cls) else _mark(x, source.group), result
+            )
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         return self.detach().clone()

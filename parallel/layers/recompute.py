@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from ..communication.group import Pending
 
 MOST_PIECES = 16  # each adds to the weights' gradients, in their dtype
-PIECE = {"cpu": 1024}  # the fewest tokens that are worth a piece, by device; elsewhere four times as many
+PIECE = {
+    "cpu": 1024
+}  # the fewest tokens that are worth a piece, by device; elsewhere four times as many
 
 
 class _Keep(torch.autograd.Function):
@@ -24,7 +26,9 @@ class _Keep(torch.autograd.Function):
 
 def keep(tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
     """Save them now, outside the graph. The result reads them during backward, and they live as long as it does."""
-    anchor: Any = _Keep.apply(torch.empty(0, requires_grad=True, device="cpu"), *(x.detach() for x in tensors))
+    anchor: Any = _Keep.apply(
+        torch.empty(0, requires_grad=True, device="cpu"), *(x.detach() for x in tensors)
+    )
     return cache(lambda: anchor.grad_fn.saved_tensors)
 
 
@@ -32,7 +36,9 @@ def count_pieces(tokens: int, device: str) -> int:
     return max(1, min(MOST_PIECES, tokens // PIECE.get(device, 4 * PIECE["cpu"])))
 
 
-def in_pieces(function: Callable[..., Tensor], tensors: Sequence[Tensor], dim: int, count: int) -> Tensor:
+def in_pieces(
+    function: Callable[..., Tensor], tensors: Sequence[Tensor], dim: int, count: int
+) -> Tensor:
     """Apply a `function` that treats each token by itself to `count` pieces of `dim`. Backward computes each again."""
     pieces = list(zip(*(x.split(-(-x.shape[dim] // count), dim) for x in tensors), strict=True))
     if not torch.is_grad_enabled():
@@ -41,18 +47,23 @@ def in_pieces(function: Callable[..., Tensor], tensors: Sequence[Tensor], dim: i
     inputs = [x for piece in pieces for x in piece]
     read, places = keep(inputs), {_View.of(x): index for index, x in enumerate(inputs)}
     with saved_tensors_hooks(
-        lambda x: places.get(_View.of(x), x.detach()), lambda kept: read()[kept] if isinstance(kept, int) else kept
+        lambda x: places.get(_View.of(x), x.detach()),
+        lambda kept: read()[kept] if isinstance(kept, int) else kept,
     ):
-        return torch.cat([checkpoint(function, *piece, use_reentrant=False) for piece in pieces], dim)
+        return torch.cat(
+            [checkpoint(function, *piece, use_reentrant=False) for piece in pieces], dim
+        )
 
 
-class Remade:
+class RecomputedInput:
     """Runs a function without saving `whole` or any view of it. Backward gets it from `remake(source)`, once.
 
     Meanwhile it begins to remake that of the one that ran `before`, whose backward comes next.
     """
 
-    def __init__(self, source: Tensor, remake: Callable[[Tensor], Pending], before: "Remade | None") -> None:
+    def __init__(
+        self, source: Tensor, remake: Callable[[Tensor], Pending], before: "RecomputedInput | None"
+    ) -> None:
         self._saved, self._remake, self._before = [source], remake, before
         self._arrival: Pending | None = None
         self._whole: Tensor | None = None

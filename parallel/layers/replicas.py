@@ -18,13 +18,22 @@ Result = TypeVar("Result")
 
 
 def call_with_summed_gradients(
-    module: nn.Module, group: Group, function: Callable[..., Result], /, *args: object, **kwargs: object
+    module: nn.Module,
+    group: Group,
+    function: Callable[..., Result],
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> Result:
     """Call `function` while each parameter of `module` reads as one whose gradient is summed over `group`."""
     if group.size == 1 or not torch.is_grad_enabled():
         return function(*args, **kwargs)
     # An entry in a module's `__dict__` shadows the parameter, and leaves `parameters()` as wrappers expect it.
-    places = [(vars(owner), *named) for owner in module.modules() for named in owner.named_parameters(recurse=False)]
+    places = [
+        (vars(owner), *named)
+        for owner in module.modules()
+        for named in owner.named_parameters(recurse=False)
+    ]
     try:
         for attributes, name, parameter in places:
             attributes[name] = sum_gradient(parameter, group)
@@ -63,7 +72,12 @@ class _Average:
     group: Group
 
     def __call__(self, gradient: torch.Tensor) -> torch.Tensor:
-        return paired(gradient, self.group, lambda x: self.group.all_reduce(x).div_(self.group.size), lambda x: x)
+        return paired(
+            gradient,
+            self.group,
+            lambda x: self.group.all_reduce(x).div_(self.group.size),
+            lambda x: x,
+        )
 
 
 @torch.compiler.disable

@@ -93,14 +93,18 @@ def leave(partial: Tensor, group: Group, sequence_parallel: bool) -> Tensor:
     return scatter_partials(partial, group) if sequence_parallel else sum_partials(partial, group)
 
 
-def lean_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gathered: Gathered | None = None) -> Tensor:
+def lean_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gathered: Gathered | None = None
+) -> Tensor:
     """`F.linear` that keeps less for backward: only this rank's part of a gathered input, and no cast of the weight.
 
     Autocast's own cast would stay until backward, though FSDP2 has long freed the weight that it came from.
     """
     if torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
-    if gathered is not None and gathered.whole is x and weight.requires_grad:  # a hook may have replaced it
+    if (
+        gathered is not None and gathered.whole is x and weight.requires_grad
+    ):  # a hook may have replaced it
         return _LeanLinear.apply(x, weight, bias, gathered.part, gathered.again)
     if computed_in(weight) != weight.dtype:
         x = x.to(computed_in(x))
@@ -124,13 +128,20 @@ def parameter_gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Of a linear layer, from its output's gradient and its input."""
     rows = gradient.reshape(-1, gradient.shape[-1])
-    return rows.T @ x.reshape(-1, x.shape[-1]).to(rows.dtype) if for_weight else None, rows.sum(0) if for_bias else None
+    return rows.T @ x.reshape(-1, x.shape[-1]).to(rows.dtype) if for_weight else None, rows.sum(
+        0
+    ) if for_bias else None
 
 
 class _LeanLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kept: Tensor | None, again: Regather | None
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        kept: Tensor | None,
+        again: Regather | None,
     ) -> Tensor:
         ctx.save_for_backward(kept, weight)
         ctx.again = again

@@ -32,22 +32,30 @@ def vocab_parallel_cross_entropy(
     logits = unmarked(logits)
     columns = split_evenly(vocab_size, mesh.tp_size)[mesh.tp_rank]
     if logits.shape != (*labels.shape, len(columns)):
-        raise ValueError(f"expected this rank's logits as {(*labels.shape, len(columns))}, got {tuple(logits.shape)}")
+        raise ValueError(
+            f"expected this rank's logits as {(*labels.shape, len(columns))}, got {tuple(logits.shape)}"
+        )
     labels = labels.to(logits.device).reshape(-1)
     counted = labels != ignore_index
     local, foreign = local_ids(labels.where(counted, 0), columns, vocab_size)
-    losses = _CrossEntropy.apply(logits.reshape(-1, len(columns)), local[:, None], foreign[:, None], mesh.tp)
+    losses = _CrossEntropy.apply(
+        logits.reshape(-1, len(columns)), local[:, None], foreign[:, None], mesh.tp
+    )
     count = counted.sum() if num_items_in_batch is None else num_items_in_batch
     return losses.where(counted, 0).sum() / torch.as_tensor(count, device=logits.device)
 
 
-def loss_by_formula(logits: Tensor, local: Tensor, foreign: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+def loss_by_formula(
+    logits: Tensor, local: Tensor, foreign: Tensor, group: Group
+) -> tuple[Tensor, Tensor]:
     """Each token's loss (tokens,) and the log-sum-exp of its logits (tokens, 1), from this rank's columns of them."""
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     target = wide.gather(1, local).masked_fill(foreign, 0)
     own = torch.stack([wide.logsumexp(1, keepdim=True), target])
     # Two numbers per token from each rank, in one collective; backward needs none.
-    normalisers, targets = gather_slices(own[None], group, 0, split_evenly(group.size, group.size)).unbind(1)
+    normalisers, targets = gather_slices(
+        own[None], group, 0, split_evenly(group.size, group.size)
+    ).unbind(1)
     normaliser = normalisers.logsumexp(0)
     return (normaliser - targets.sum(0))[:, 0], normaliser
 

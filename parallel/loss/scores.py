@@ -14,7 +14,9 @@ from ..layers.sequence import computed_in
 from ..sharding.shards import Shard
 from .cross_entropy import loss_by_formula
 
-CHUNK = 1 << 24  # logits that a CPU rank holds at once; a GPU needs more, to hide adding to the weight's gradient
+CHUNK = (
+    1 << 24
+)  # logits that a CPU rank holds at once; a GPU needs more, to hide adding to the weight's gradient
 
 
 class Scores(NamedTuple):
@@ -27,21 +29,34 @@ class Scores(NamedTuple):
     is_best: Tensor | None = None
 
 
-class Scoring(NamedTuple):
+class ScoringRequest(NamedTuple):
     targets: Tensor
-    finish: Callable[[Tensor], Tensor]  # from the product to the logits, element by element: a softcap, a temperature
+    finish: Callable[
+        [Tensor], Tensor
+    ]  # from the product to the logits, element by element: a softcap, a temperature
     with_statistics: bool = False
     summed: bool = False  # only the sum of the log-probabilities is wanted
 
 
-def score(x: Tensor, weight: Tensor, bias: Tensor | None, shard: Shard, group: Group, scoring: Scoring) -> Scores:
+def score(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    shard: Shard,
+    group: Group,
+    scoring: ScoringRequest,
+) -> Scores:
     """`x` (..., E) is the same on all ranks, and gets this rank's part of its gradient."""
     rows, head = x.reshape(-1, x.shape[-1]).to(computed_in(weight)), _Head(shard, group, scoring)
     # In float16 a gradient needs the loss scale, which only backward knows.
     if scoring.summed and torch.is_grad_enabled() and rows.dtype != torch.float16:
         return Scores(_Sum.apply(rows, weight, bias, head))
     found = _Score.apply(rows, weight, bias, head)
-    return Scores(found[0].sum()) if scoring.summed else Scores(*(each.view(scoring.targets.shape) for each in found))
+    return (
+        Scores(found[0].sum())
+        if scoring.summed
+        else Scores(*(each.view(scoring.targets.shape) for each in found))
+    )
 
 
 def chunk_rows(columns: int, device: str) -> int:
@@ -63,19 +78,23 @@ class _Chunk(NamedTuple):
 class _Head(NamedTuple):
     shard: Shard
     group: Group
-    scoring: Scoring
+    scoring: ScoringRequest
 
     def chunks(self, x: Tensor) -> list[_Chunk]:
         """The same tokens on all ranks; at least one chunk."""
         size = chunk_rows(len(self.shard.slices[0]), x.device.type)
-        local, foreign = local_ids(self.scoring.targets.reshape(-1, 1), self.shard.own, self.shard.shape[0])
+        local, foreign = local_ids(
+            self.scoring.targets.reshape(-1, 1), self.shard.own, self.shard.shape[0]
+        )
         spans = (slice(start, start + size) for start in range(0, max(1, len(x)), size))
         return [_Chunk(tokens, local[tokens], foreign[tokens]) for tokens in spans]
 
     def by_formula(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
         """Each token's log-probability, from all its logits at once."""
         logits = self.scoring.finish(_product(x, weight.to(x.dtype), bias))
-        local, foreign = local_ids(self.scoring.targets.reshape(-1, 1), self.shard.own, self.shard.shape[0])
+        local, foreign = local_ids(
+            self.scoring.targets.reshape(-1, 1), self.shard.own, self.shard.shape[0]
+        )
         losses, _ = loss_by_formula(logits, local, foreign, self.group)
         return [-losses]
 
@@ -87,7 +106,9 @@ class _Head(NamedTuple):
         wide, cast = torch.promote_types(x.dtype, torch.float32), weight.to(x.dtype)
         for_x, for_weight, for_bias = (
             torch.zeros_like(each, dtype=dtype) if wants and each is not None else None
-            for each, dtype, wants in zip((x, weight, bias), (x.dtype, wide, wide), wanted, strict=False)
+            for each, dtype, wants in zip(
+                (x, weight, bias), (x.dtype, wide, wide), wanted, strict=False
+            )
         )
 
         def slope_of_product(chunk: _Chunk) -> Tensor:
@@ -96,7 +117,9 @@ class _Head(NamedTuple):
                 logits = self.scoring.finish(product)
             return torch.autograd.grad(logits, product, slope_of(chunk, logits.detach()))[0]
 
-        def add(chunk: _Chunk) -> None:  # a function of its own, so that each chunk is freed before the next
+        def add(
+            chunk: _Chunk,
+        ) -> None:  # a function of its own, so that each chunk is freed before the next
             slope = slope_of_product(chunk).to(x.dtype)
             if for_x is not None:
                 for_x[chunk.tokens] = slope @ cast
@@ -139,21 +162,33 @@ class _Score(torch.autograd.Function):
     """Each token's scores, with one collective. Backward makes the logits again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, head: _Head) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, head: _Head
+    ) -> tuple[Tensor, ...]:
         cast = weight.to(x.dtype)
 
         def own_share(chunk: _Chunk) -> Tensor:
             logits = head.scoring.finish(_product(x[chunk.tokens], cast, bias))
             part = [logits.logsumexp(1), chunk.target_logits(logits)]
             if head.scoring.with_statistics:
-                part += [(logits.softmax(1) * logits).sum(1), logits.sum(1), (2 * logits).logsumexp(1), logits.amax(1)]
+                part += [
+                    (logits.softmax(1) * logits).sum(1),
+                    logits.sum(1),
+                    (2 * logits).logsumexp(1),
+                    logits.amax(1),
+                ]
             return torch.stack(part)
 
-        normalisers, targets, *more = head.group.all_gather(torch.cat([*map(own_share, head.chunks(x))], 1)).unbind(1)
+        normalisers, targets, *more = head.group.all_gather(
+            torch.cat([*map(own_share, head.chunks(x))], 1)
+        ).unbind(1)
         normaliser, target, statistics = normalisers.logsumexp(0), targets.sum(0), []
         if more:
             expected, sums, squares, peaks = more
-            statistics = [normaliser - (normalisers.softmax(0) * expected).sum(0), sums.sum(0) / head.shard.shape[0]]
+            statistics = [
+                normaliser - (normalisers.softmax(0) * expected).sum(0),
+                sums.sum(0) / head.shard.shape[0],
+            ]
             statistics += [squares.logsumexp(0) - 2 * normaliser, target >= peaks.amax(0)]
         ctx.save_for_backward(x, weight, bias, normaliser)
         ctx.mark_non_differentiable(*statistics)
@@ -187,8 +222,12 @@ class _Sum(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         if is_recording_backward():
             x, weight, bias = ctx.saved_tensors
-            return *gradients_by_formula(ctx.head.by_formula, [x, weight, bias], [factor.expand(len(x))]), None
+            return *gradients_by_formula(
+                ctx.head.by_formula, [x, weight, bias], [factor.expand(len(x))]
+            ), None
         # They are scaled in place and handed over. A second backward makes them again.
         gradients = vars(ctx).pop("gradients", None)
-        gradients = gradients or ctx.head.sum_with_gradients(*ctx.saved_tensors, ctx.needs_input_grad)[1]
+        gradients = (
+            gradients or ctx.head.sum_with_gradients(*ctx.saved_tensors, ctx.needs_input_grad)[1]
+        )
         return *(None if each is None else each.mul_(-factor) for each in gradients), None

@@ -66,7 +66,9 @@ def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
     return manifest
 
 
-def check_version(path: str | os.PathLike, kind: str, version: object, newest: int, has_seal: bool) -> None:
+def check_version(
+    path: str | os.PathLike, kind: str, version: object, newest: int, has_seal: bool
+) -> None:
     if type(version) is not int:
         raise ValueError(f"{path} is damaged or describes no {kind}: it has no version")
     if version > newest:

@@ -45,7 +45,9 @@ def drafting(folder: str | os.PathLike) -> Iterator[Path]:
             for path in files:
                 sync(path)
         for path in files:
-            (target := draft.parent / path.relative_to(draft)).parent.mkdir(exist_ok=True, parents=True)
+            (target := draft.parent / path.relative_to(draft)).parent.mkdir(
+                exist_ok=True, parents=True
+            )
             path.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -57,7 +59,9 @@ def writing(path: str | os.PathLike) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = error.__context__ if isinstance(error, RuntimeError) else error  # torch.save hides it
+        cause = (
+            error.__context__ if isinstance(error, RuntimeError) else error
+        )  # torch.save hides it
         if isinstance(cause, OSError) and cause.errno and not cause.filename:
             raise OSError(f"cannot write {path}: {cause.strerror}") from None
         if type(error) in (Exception, SafetensorError):  # from Rust
@@ -97,7 +101,10 @@ def write_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str
 
 
 def write_pickle(value: object, path: Path) -> None:
-    with replacing(path) as draft, draft.open("wb") as file:  # given a path, torch would not say why it failed
+    with (
+        replacing(path) as draft,
+        draft.open("wb") as file,
+    ):  # given a path, torch would not say why it failed
         torch.save(value, file)
 
 

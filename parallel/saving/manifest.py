@@ -18,7 +18,9 @@ _KEYS = {"frozen": bool, "shards": str, "files": dict, "optimizer": dict | None,
 
 def read_manifest(path: Path) -> dict[str, Any]:
     if not path.exists():
-        raise FileNotFoundError(f"{path.parent} holds no complete checkpoint: it has no {path.name}")
+        raise FileNotFoundError(
+            f"{path.parent} holds no complete checkpoint: it has no {path.name}"
+        )
     manifest = read_versioned(path, "checkpoint", VERSION)
     fits = all(key in manifest and isinstance(manifest[key], kind) for key, kind in _KEYS.items())  # type: ignore[arg-type]
     if manifest.get("format") != FORMAT or not fits:
@@ -49,7 +51,9 @@ def commit(data: Path, manifest: dict[str, Any]) -> None:
         try:
             release(path)
         except ValueError as error:
-            warnings.warn(f"{error}; it was moved to {move_aside([path], data.parent)}", stacklevel=3)
+            warnings.warn(
+                f"{error}; it was moved to {move_aside([path], data.parent)}", stacklevel=3
+            )
     write_manifest(path, {"format": FORMAT, "version": VERSION, "shards": data.name} | manifest)
     sweep(data.parent)
 
@@ -66,5 +70,7 @@ def sweep(folder: Path) -> None:
     for data in folder.glob(SHARDS):
         if data.name in named:
             (data / DISPOSABLE).unlink(missing_ok=True)
-        elif (data / DISPOSABLE).exists() or all(path.suffix in (".distcp", ".tmp") for path in data.iterdir()):
+        elif (data / DISPOSABLE).exists() or all(
+            path.suffix in (".distcp", ".tmp") for path in data.iterdir()
+        ):
             shutil.rmtree(data, ignore_errors=True)  # without `.metadata`, nothing could read it

@@ -13,15 +13,16 @@ from ..communication.mesh import Mesh
 from ..sharding.inventory import Entry, local_part
 from ..training.optimizers.copies import optimizers_in, parameters_of
 from ..training.optimizers.whole import WholeTensorOptimizer
-from .pieces import Piece, is_cut, piece_of, share_shape
+from .pieces import TensorBox, is_partitioned, piece_of, share_shape
 
 
 def describe_optimizer(
-    optimizer: Optimizer, found: list[Entry], mesh: Mesh, pieces: dict[str, Piece]
+    optimizer: Optimizer, found: list[Entry], mesh: Mesh, pieces: dict[str, TensorBox]
 ) -> dict[str, Any]:
     """Add its tensors to `pieces`, and return the rest. Its "numbers" are only those that this rank has."""
     groups = [
-        {key: _as_json(key, value) for key, value in group.items() if key != "params"} | {"params": names}
+        {key: _as_json(key, value) for key, value in group.items() if key != "params"}
+        | {"params": names}
         for group, names in zip(optimizer.param_groups, _group_names(optimizer, found), strict=True)
     ]
     numbers, dealers = {}, dealers_in(optimizer)
@@ -33,17 +34,22 @@ def describe_optimizer(
             if value is None or isinstance(value, int | float):
                 numbers[key] = value
             elif isinstance(value, Tensor) and (value.ndim == 0 or is_whole):
-                pieces[key] = Piece.all_of(local_part(value))
+                pieces[key] = TensorBox.all_of(local_part(value))
             elif isinstance(value, Tensor) and value.shape == entry.tensor.shape:
                 pieces[key] = piece_of(entry, mesh, value)
             else:
-                raise ValueError(f"the optimizer's {name!r} is not element-wise, so it cannot move between layouts")
+                raise ValueError(
+                    f"the optimizer's {name!r} is not element-wise, so it cannot move between layouts"
+                )
     return {"class": _class_name(optimizer), "groups": groups, "numbers": numbers}
 
 
 def pieces_to_read(
-    optimizer: Optimizer, stored: dict[str, TensorStorageMetadata], found: dict[str, Entry], mesh: Mesh
-) -> dict[str, Piece]:
+    optimizer: Optimizer,
+    stored: dict[str, TensorStorageMetadata],
+    found: dict[str, Entry],
+    mesh: Mesh,
+) -> dict[str, TensorBox]:
     """Room for what this rank keeps of the optimizer's `stored` tensors."""
     pieces, dealers = {}, dealers_in(optimizer)
     for key, tensor in stored.items():
@@ -53,49 +59,73 @@ def pieces_to_read(
         entry, dtype = found[name], tensor.properties.dtype
         if dealer := dealers.get(entry.tensor):
             if dealer.holds(entry.tensor):
-                pieces[key] = Piece.all_of(torch.empty(tensor.size, dtype=dtype))
+                pieces[key] = TensorBox.all_of(torch.empty(tensor.size, dtype=dtype))
         elif not tensor.size or _is_uncut(entry):
-            pieces[key] = Piece.all_of(torch.empty(tensor.size, dtype=dtype))
+            pieces[key] = TensorBox.all_of(torch.empty(tensor.size, dtype=dtype))
         elif tuple(tensor.size) == entry.shape:
             pieces[key] = piece_of(entry, mesh, torch.empty(share_shape(entry), dtype=dtype))
         else:
-            raise ValueError(f"the optimizer's {kind!r} cannot be cut into shards; use tpa.whole_tensor_optimizer")
+            raise ValueError(
+                f"the optimizer's {kind!r} cannot be cut into shards; use tpa.whole_tensor_optimizer"
+            )
     return pieces
 
 
-def check_optimizer(folder: Path, saved: dict[str, Any] | None, optimizer: Optimizer, found: list[Entry]) -> None:
+def check_optimizer(
+    folder: Path, saved: dict[str, Any] | None, optimizer: Optimizer, found: list[Entry]
+) -> None:
     names = _group_names(optimizer, found)
     if saved is None:
         raise ValueError(f"{folder} was saved without an optimizer")
     if saved["class"] != _class_name(optimizer):
-        raise ValueError(f"{folder} holds the state of {saved['class']}, not of {_class_name(optimizer)}")
+        raise ValueError(
+            f"{folder} holds the state of {saved['class']}, not of {_class_name(optimizer)}"
+        )
     optional = {entry.name for entry in found if entry.zero_if_missing}
     stored = [group["params"] for group in saved["groups"]]
     absent = optional.difference(*stored)
     if stored != [[name for name in group if name not in absent] for group in names]:
-        raise ValueError(f"the optimizer in {folder} has other parameters, or groups them differently")
+        raise ValueError(
+            f"the optimizer in {folder} has other parameters, or groups them differently"
+        )
 
 
 def restore_optimizer(
-    optimizer: Optimizer, saved: dict[str, Any], found: dict[str, Entry], pieces: dict[str, Piece]
+    optimizer: Optimizer,
+    saved: dict[str, Any],
+    found: dict[str, Entry],
+    pieces: dict[str, TensorBox],
 ) -> None:
     by_name: dict[str | None, dict[str, object]] = {}
     dealers = dealers_in(optimizer)
-    for key, value in (saved["numbers"] | {key: piece.tensor for key, piece in pieces.items()}).items():
+    for key, value in (
+        saved["numbers"] | {key: piece.tensor for key, piece in pieces.items()}
+    ).items():
         if not key.startswith("optimizer/"):
             continue
         _, name, kind = key.split("/")
         parameter = found[name].tensor
         if parameter in dealers and not dealers[parameter].holds(parameter):
             continue
-        if isinstance(value, Tensor) and value.ndim and is_cut(found[name]) and parameter not in dealers:
+        if (
+            isinstance(value, Tensor)
+            and value.ndim
+            and is_partitioned(found[name])
+            and parameter not in dealers
+        ):
             share, value = value, torch.empty_like(parameter, dtype=value.dtype)
             local_part(value).copy_(share)
         by_name.setdefault(name, {})[kind] = value
     state: dict[int, object] = {}
     groups = optimizer.state_dict()["param_groups"]
-    for group, names, stored in zip(groups, _group_names(optimizer, [*found.values()]), saved["groups"], strict=True):
-        state |= {i: by_name[name] for i, name in zip(group["params"], names, strict=True) if name in by_name}
+    for group, names, stored in zip(
+        groups, _group_names(optimizer, [*found.values()]), saved["groups"], strict=True
+    ):
+        state |= {
+            i: by_name[name]
+            for i, name in zip(group["params"], names, strict=True)
+            if name in by_name
+        }
         # How the step is computed belongs to this run's device, not to the saved one's.
         kept = stored.keys() - {"params", "param_names", "fused", "foreach", "capturable"}
         group.update({key: _like(group.get(key), stored[key]) for key in kept})
@@ -141,16 +171,28 @@ def _like(current: object, stored: Any) -> object:
 def _group_names(optimizer: Optimizer, found: list[Entry]) -> list[list[str | None]]:
     """The parameters of each group by name; None for a frozen one that the checkpoint leaves out."""
     if type(optimizer).__module__.startswith("deepspeed.runtime"):
-        raise ValueError("DeepSpeed holds the optimizer's state; use engine.save_checkpoint and load_checkpoint")
+        raise ValueError(
+            "DeepSpeed holds the optimizer's state; use engine.save_checkpoint and load_checkpoint"
+        )
     names = {id(entry.tensor): entry.name for entry in found}
-    if any(p.requires_grad and id(p) not in names for group in optimizer.param_groups for p in group["params"]):
-        raise ValueError("the optimizer has parameters that the model lacks; build it after sharding and wrapping")
+    if any(
+        p.requires_grad and id(p) not in names
+        for group in optimizer.param_groups
+        for p in group["params"]
+    ):
+        raise ValueError(
+            "the optimizer has parameters that the model lacks; build it after sharding and wrapping"
+        )
     return [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
 
 
 def _class_name(optimizer: Optimizer) -> str:
     optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
-    return optimizer.wrapped_name if isinstance(optimizer, WholeTensorOptimizer) else type(optimizer).__name__
+    return (
+        optimizer.wrapped_name
+        if isinstance(optimizer, WholeTensorOptimizer)
+        else type(optimizer).__name__
+    )
 
 
 def dealers_in(optimizer: Optimizer) -> dict[Tensor, WholeTensorOptimizer]:
@@ -160,7 +202,7 @@ def dealers_in(optimizer: Optimizer) -> dict[Tensor, WholeTensorOptimizer]:
 
 
 def _is_uncut(entry: Entry) -> bool:
-    return not is_cut(entry) and share_shape(entry) == entry.shape
+    return not is_partitioned(entry) and share_shape(entry) == entry.shape
 
 
 def _check_state_shows(optimizer: Optimizer) -> None:

@@ -17,7 +17,13 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import (
+    LoadPlan,
+    SavePlan,
+    TensorWriteData,
+    WriteItem,
+    WriteItemType,
+)
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor
 
@@ -26,7 +32,7 @@ from ..communication.mesh import Mesh
 from ..sharding.inventory import Entry, local_part
 
 
-class Piece(NamedTuple):
+class TensorBox(NamedTuple):
     """A box within a whole tensor, or one in each of its equal `sections` along `dim`."""
 
     tensor: Tensor
@@ -36,7 +42,7 @@ class Piece(NamedTuple):
     sections: int = 1
 
     @classmethod
-    def all_of(cls, tensor: Tensor) -> "Piece":
+    def all_of(cls, tensor: Tensor) -> "TensorBox":
         return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
 
     @property
@@ -55,18 +61,18 @@ class Piece(NamedTuple):
         return [ChunkStorageMetadata(offsets, box.shape) for offsets, box in self.boxes.items()]
 
 
-def piece_of(entry: Entry, mesh: Mesh, tensor: Tensor) -> Piece:
+def piece_of(entry: Entry, mesh: Mesh, tensor: Tensor) -> TensorBox:
     """Where `tensor`, which is cut like `entry`, lies in the whole."""
     offsets = [0] * len(entry.shape)
     if entry.shard:
         offsets[entry.shard.dim] = entry.shard.own.start
-    if is_cut(entry):
+    if is_partitioned(entry):
         offsets[0] += mesh.dp_cp.rank * -(-entry.tensor.shape[0] // mesh.dp_cp.size)
     dim, sections = (entry.shard.dim, entry.shard.sections) if entry.shard else (0, 1)
-    return Piece(local_part(tensor), tuple(offsets), entry.shape, dim, sections)
+    return TensorBox(local_part(tensor), tuple(offsets), entry.shape, dim, sections)
 
 
-def is_cut(entry: Entry) -> bool:
+def is_partitioned(entry: Entry) -> bool:
     """Whether FSDP2 has cut the TP rank's share again, into equal runs of rows."""
     return isinstance(entry.tensor, DTensor)
 
@@ -75,19 +81,21 @@ def share_shape(entry: Entry) -> tuple[int, ...]:
     return tuple(getattr(entry.tensor, "ds_shape", None) or local_part(entry.tensor).shape)
 
 
-def write_pieces(pieces: dict[str, Piece], folder: Path, group: Group) -> None:
+def write_pieces(pieces: dict[str, TensorBox], folder: Path, group: Group) -> None:
     """Each rank writes its own file. Of a piece that several hold, one writes it."""
     with _as_os_error(f"cannot write {folder}"):
         dcp.save(
             {},
-            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),  # or it pins a copy of every tensor
+            storage_writer=dcp.FileSystemWriter(
+                folder, per_thread_copy_ahead=0
+            ),  # or it pins a copy of every tensor
             planner=_Saver(pieces),
             process_group=group.process_group(torch.device("cpu")),
-            no_dist=group.is_silent,
+            no_dist=group.is_local,
         )
 
 
-def read_pieces(pieces: dict[str, Piece], folder: Path) -> None:
+def read_pieces(pieces: dict[str, TensorBox], folder: Path) -> None:
     """Fill `pieces` from whichever saved ones overlap them. No communication."""
     with _as_os_error(f"{folder} is damaged"):
         dcp.load({}, storage_reader=_Reader(folder), planner=_Loader(pieces), no_dist=True)
@@ -103,7 +111,11 @@ def read_index(folder: Path) -> Metadata:
 
 
 def tensors_in(index: Metadata) -> dict[str, TensorStorageMetadata]:
-    return {key: each for key, each in index.state_dict_metadata.items() if isinstance(each, TensorStorageMetadata)}
+    return {
+        key: each
+        for key, each in index.state_dict_metadata.items()
+        if isinstance(each, TensorStorageMetadata)
+    }
 
 
 class _IndexUnpickler(pickle.Unpickler):
@@ -133,16 +145,24 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _Saver(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: dict[str, Piece]) -> None:
+    def __init__(self, pieces: dict[str, TensorBox]) -> None:
         super().__init__(flatten_state_dict=False)
         self.pieces = pieces
 
     def create_local_plan(self) -> SavePlan:
         items = []
         for key, piece in self.pieces.items():
-            for chunk in piece.chunks if piece.tensor.numel() or 0 in piece.whole else ():  # FSDP2 leaves some nothing
-                data = TensorWriteData(chunk, TensorProperties(piece.tensor.dtype), torch.Size(piece.whole))
-                items.append(WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
+            for chunk in (
+                piece.chunks if piece.tensor.numel() or 0 in piece.whole else ()
+            ):  # FSDP2 leaves some nothing
+                data = TensorWriteData(
+                    chunk, TensorProperties(piece.tensor.dtype), torch.Size(piece.whole)
+                )
+                items.append(
+                    WriteItem(
+                        MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data
+                    )
+                )
         return SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
@@ -150,7 +170,7 @@ class _Saver(dcp.DefaultSavePlanner):
 
 
 class _Loader(dcp.DefaultLoadPlanner):
-    def __init__(self, pieces: dict[str, Piece]) -> None:
+    def __init__(self, pieces: dict[str, TensorBox]) -> None:
         super().__init__(flatten_state_dict=False)
         self.pieces = pieces
 
@@ -158,13 +178,19 @@ class _Loader(dcp.DefaultLoadPlanner):
         assert self.metadata is not None
         stored = tensors_in(self.metadata)
         wanted = [(key, piece) for key, piece in self.pieces.items() if piece.tensor.numel()]
-        return LoadPlan([i for key, p in wanted for i in create_read_items_for_chunk_list(key, stored[key], p.chunks)])
+        return LoadPlan(
+            [
+                i
+                for key, p in wanted
+                for i in create_read_items_for_chunk_list(key, stored[key], p.chunks)
+            ]
+        )
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         return _box(self.pieces, index)
 
 
-def _box(pieces: dict[str, Piece], index: MetadataIndex) -> Tensor:
+def _box(pieces: dict[str, TensorBox], index: MetadataIndex) -> Tensor:
     return pieces[index.fqn].boxes[torch.Size(index.offset or ())]
 
 
@@ -176,5 +202,7 @@ def _as_os_error(what: str) -> Iterator[None]:
             yield
     except dcp.CheckpointException as error:  # no `Exception`, and a page of every rank's traceback
         rank, (cause, _) = min(error.failures.items())
-        cause = cause.__context__ or cause  # torch.save hides a full disk behind an error of its own
+        cause = (
+            cause.__context__ or cause
+        )  # torch.save hides a full disk behind an error of its own
         raise OSError(f"{what}: {type(cause).__name__}: {cause} (on rank {rank})") from None

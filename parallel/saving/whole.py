@@ -39,7 +39,9 @@ def full_gradients(module: nn.Module) -> dict[str, Tensor]:
     """The gradients that exist, on the CPU, by the unsharded `named_parameters()`. Every rank must call it."""
     mesh = mesh_of(module)
     roll_call(mesh, mesh.tp, "full_gradients")
-    tensors = whole_tensors(entries(module, buffers=False, ties=False), mesh, access_to(module).gradient)
+    tensors = whole_tensors(
+        entries(module, buffers=False, ties=False), mesh, access_to(module).gradient
+    )
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors}
 
 
@@ -55,7 +57,10 @@ def load_full_state_dict(module: nn.Module, state: Mapping[str, Tensor]) -> None
 
 
 def load_shares(
-    module: nn.Module, found: list[Entry], source: Mapping[str, Sliceable], shapes: Mapping[str, tuple[int, ...]]
+    module: nn.Module,
+    found: list[Entry],
+    source: Mapping[str, Sliceable],
+    shapes: Mapping[str, tuple[int, ...]],
 ) -> None:
     """Fill `found` from whole tensors, reading only this rank's slices."""
     given = {id(entry.tensor) for entry in found if entry.stored_name in source}
@@ -65,7 +70,9 @@ def load_shares(
     grouped = {name: parts for name, parts in by_stored_name(found).items() if name in source}
     for name, parts in grouped.items():
         if shapes[name] != stored_shape(parts):
-            raise ValueError(f"{name} has shape {shapes[name]}, but the whole model needs {stored_shape(parts)}")
+            raise ValueError(
+                f"{name} has shape {shapes[name]}, but the whole model needs {stored_shape(parts)}"
+            )
     access = access_to(module)
     for name, parts in grouped.items():
         for part, share in shares_of(parts, source[name]):

@@ -54,7 +54,9 @@ def widened(slices: Iterable[range], width: int) -> tuple[range, ...]:
 def plan_heads(num_heads: int, num_kv_heads: int, tp_size: int) -> tuple[RankHeads, ...]:
     """Give each rank whole GQA groups or, where ranks outnumber KV heads, part of exactly one."""
     if min(num_heads, num_kv_heads, tp_size) < 1:
-        raise ValueError(f"heads and ranks must be positive, got {num_heads}/{num_kv_heads} heads on {tp_size} ranks")
+        raise ValueError(
+            f"heads and ranks must be positive, got {num_heads}/{num_kv_heads} heads on {tp_size} ranks"
+        )
     if num_heads % num_kv_heads:
         raise ValueError(f"{num_heads} query heads are no multiple of {num_kv_heads} KV heads")
     if tp_size > num_heads:
@@ -65,7 +67,8 @@ def plan_heads(num_heads: int, num_kv_heads: int, tp_size: int) -> tuple[RankHea
     group = num_heads // num_kv_heads
     if tp_size <= num_kv_heads:
         return tuple(
-            RankHeads(range(kv.start * group, kv.stop * group), kv) for kv in split_evenly(num_kv_heads, tp_size)
+            RankHeads(range(kv.start * group, kv.stop * group), kv)
+            for kv in split_evenly(num_kv_heads, tp_size)
         )
     return tuple(
         RankHeads(q, range(head, head + 1))

@@ -11,7 +11,10 @@ from ..communication.mesh import Mesh
 from ..layers.block import Block
 from .shards import LIVE_LAYERS, Shard, Sharded
 
-_WRAPPER_PATHS = ("_orig_mod.", "_checkpoint_wrapped_module.")  # torch.compile and checkpoint_wrapper
+_WRAPPER_PATHS = (
+    "_orig_mod.",
+    "_checkpoint_wrapped_module.",
+)  # torch.compile and checkpoint_wrapper
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,11 @@ class Entry:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the whole."""
-        return self.shard.shape if self.shard else tuple(getattr(self.tensor, "ds_shape", self.tensor.shape))
+        return (
+            self.shard.shape
+            if self.shard
+            else tuple(getattr(self.tensor, "ds_shape", self.tensor.shape))
+        )
 
     def is_owned(self, mesh: Mesh) -> bool:
         """Whether this rank is the one of its TP group that counts and saves these elements."""
@@ -92,21 +99,35 @@ def entries(model: nn.Module, *, buffers: bool = True, ties: bool = True) -> lis
         prefix = f"{path}." if path else ""
         for wrapper in _WRAPPER_PATHS:
             prefix = prefix.replace(wrapper, "")
-        if isinstance(module, Block) and module.stored_as:  # holds for all below each part, an adapter's layers too
-            fusions = {f"{prefix}{part}.": f"{prefix}{fused}." for part, fused in module.stored_as.items()}
-        stored_prefix = next((fusions[p] + prefix[len(p) :] for p in fusions if prefix.startswith(p)), prefix)
+        if (
+            isinstance(module, Block) and module.stored_as
+        ):  # holds for all below each part, an adapter's layers too
+            fusions = {
+                f"{prefix}{part}.": f"{prefix}{fused}." for part, fused in module.stored_as.items()
+            }
+        stored_prefix = next(
+            (fusions[p] + prefix[len(p) :] for p in fusions if prefix.startswith(p)), prefix
+        )
         tensors: dict[str, Tensor | None] = dict(module._parameters.items())
         if buffers:
-            tensors |= {k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set}
+            tensors |= {
+                k: v
+                for k, v in module._buffers.items()
+                if k not in module._non_persistent_buffers_set
+            }
         for name, tensor in tensors.items():
             if tensor is None:
                 continue
             shard = module.shards.get(name) if isinstance(module, Sharded) else None
             is_optional = isinstance(module, Sharded) and name in module.zero_if_missing
-            entry = Entry(prefix + name, tensor, shard, stored_prefix + name, zero_if_missing=is_optional)
+            entry = Entry(
+                prefix + name, tensor, shard, stored_prefix + name, zero_if_missing=is_optional
+            )
             twin = first.setdefault(id(tensor), entry)
             if twin.shard != shard:
-                raise ValueError(f"{twin.name} and {entry.name} are tied but not sharded alike; use parallel layers")
+                raise ValueError(
+                    f"{twin.name} and {entry.name} are tied but not sharded alike; use parallel layers"
+                )
             if ties or twin is entry:
                 found.append(entry)
     return found
@@ -123,4 +144,8 @@ def by_stored_name(found: list[Entry]) -> dict[str, list[Entry]]:
 
 
 def stored_shape(parts: list[Entry]) -> tuple[int, ...]:
-    return parts[0].shape if len(parts) == 1 else (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return (
+        parts[0].shape
+        if len(parts) == 1
+        else (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    )

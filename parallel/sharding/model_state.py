@@ -28,7 +28,7 @@ class Access:
         tensor = tensor.detach()
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
-    def is_cut(self, tensor: Tensor) -> bool:
+    def is_partitioned(self, tensor: Tensor) -> bool:
         """Whether a forward pass has to gather it from the other replicas."""
         return isinstance(tensor, DTensor)
 
@@ -37,7 +37,9 @@ class Access:
 
     def write(self, tensor: Tensor, value: Tensor) -> None:
         if isinstance(tensor, DTensor):
-            value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
+            value = distribute_tensor(
+                value, tensor.device_mesh, tensor.placements, src_data_rank=None
+            )
         tensor.detach().copy_(value)
 
     def finish_writing(self) -> None:
@@ -68,7 +70,9 @@ class ModelState:
     stored_with_adapter: set[str] = field(
         default_factory=set
     )  # the names in the adapter's file, which may be the base's
-    original_modules: list[str] = field(default_factory=list)  # of a transformers model: their paths, in their order
+    original_modules: list[str] = field(
+        default_factory=list
+    )  # of a transformers model: their paths, in their order
     warned: set[str] = field(default_factory=set)  # what is said once
 
 

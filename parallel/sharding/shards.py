@@ -38,7 +38,9 @@ class Shard:
     dim: int
     slices: tuple[range, ...]  # by TP rank
     rank: int
-    sections: int = 1  # equal ones along `dim`, such as an expert's gate and up; `slices` cut each of them
+    sections: int = (
+        1  # equal ones along `dim`, such as an expert's gate and up; `slices` cut each of them
+    )
 
     @property
     def own(self) -> range:
@@ -74,7 +76,9 @@ class Shard:
 
     def gather(self, share: Tensor, group: Group) -> Tensor:
         sections = share.unflatten(self.dim, (self.sections, -1))
-        return concatenate(sections, group, self.dim + 1, self.slices).flatten(self.dim, self.dim + 1)
+        return concatenate(sections, group, self.dim + 1, self.slices).flatten(
+            self.dim, self.dim + 1
+        )
 
 
 class Sharded(nn.Module):
@@ -87,15 +91,17 @@ class Sharded(nn.Module):
     shards: dict[str, Shard] = {}  # noqa: RUF012 - by parameter name; replaced, never changed. Others are replicated.
     holders: Group = Group()  # the ranks with this rank's slice
     sequence_parallel: bool = False
-    zero_if_missing: tuple[str, ...] = ()  # parameters that stored weights may lack, as a layer without a bias does
-    origin: Origin  # from `cut` on
+    zero_if_missing: tuple[
+        str, ...
+    ] = ()  # parameters that stored weights may lack, as a layer without a bias does
+    origin: Origin  # from `shard_parameters` on
     is_under_deepspeed: bool = False
 
     def shard(self, mesh: Mesh) -> None:
         """Keep this rank's share, in place. Every rank must call it."""
         raise NotImplementedError
 
-    def cut(
+    def shard_parameters(
         self,
         mesh: Mesh,
         dims: dict[str, int],
@@ -114,12 +120,19 @@ class Sharded(nn.Module):
             shape = self.full_shape(name)
             if slices is None:
                 if shape[dim] < mesh.tp_size:
-                    raise ValueError(f"{self} has {shape[dim]} features to split, fewer than the {mesh.tp_size} ranks")
+                    raise ValueError(
+                        f"{self} has {shape[dim]} features to split, fewer than the {mesh.tp_size} ranks"
+                    )
                 slices = split_evenly(shape[dim], mesh.tp_size)
             own = widened(slices, widths.get(name, 1))
             shards[name] = shard = Shard(shape, dim, own, mesh.tp_rank, sections.get(name, 1))
-            if parameter.shape == shape and len(shard.own) * shard.sections < shape[dim]:  # a tied one may be cut
-                parameter.data, parameter.grad = shard.take(parameter.data).contiguous().clone(), None
+            if (
+                parameter.shape == shape and len(shard.own) * shard.sections < shape[dim]
+            ):  # a tied one may be cut
+                parameter.data, parameter.grad = (
+                    shard.take(parameter.data).contiguous().clone(),
+                    None,
+                )
         assert slices is not None
         self.mesh, self.shards, self.holders = mesh, shards, mesh.holders_of(slices)
         self.origin = Origin()
@@ -128,7 +141,7 @@ class Sharded(nn.Module):
 
     def note_origin(self) -> None:
         """Say that the shards are, as they stand now, the parts of whole weights."""
-        for name in () if self.mesh.tp.is_silent else self.shards:
+        for name in () if self.mesh.tp.is_local else self.shards:
             self.origin.note(name, getattr(self, name))
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
@@ -137,7 +150,7 @@ class Sharded(nn.Module):
             child.apply(fn)
         with ExitStack() as stack:
             for layer in self.modules():
-                if isinstance(layer, Sharded) and not layer.mesh.tp.is_silent:
+                if isinstance(layer, Sharded) and not layer.mesh.tp.is_local:
                     stack.enter_context(layer._made_whole())
             fn(self)
         return self
@@ -145,7 +158,10 @@ class Sharded(nn.Module):
     @contextmanager
     def _made_whole(self) -> Iterator[None]:
         shards, parameters = self.shards, {name: getattr(self, name) for name in self.shards}
-        if any(isinstance(each, DTensor) or each.is_meta or not each.numel() for each in parameters.values()):
+        if any(
+            isinstance(each, DTensor) or each.is_meta or not each.numel()
+            for each in parameters.values()
+        ):
             yield  # FSDP2 or ZeRO-3 has the values, or nobody has
             return
         shares = {name: parameter.data for name, parameter in parameters.items()}
@@ -160,11 +176,13 @@ class Sharded(nn.Module):
                 parameter = getattr(self, name)
                 own = shards[name].take(parameter.data)
                 fits = (own.dtype, own.device) == (share.dtype, share.device)
-                parameter.data = share.copy_(own) if fits else own.clone()  # the old storage may be part of a buffer
+                parameter.data = (
+                    share.copy_(own) if fits else own.clone()
+                )  # the old storage may be part of a buffer
             self.note_origin()
 
     def _enrol(self) -> None:
-        if not self.mesh.cp_tp.is_silent:
+        if not self.mesh.cp_tp.is_local:
             LIVE_LAYERS.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -180,10 +198,14 @@ class Sharded(nn.Module):
                 refuse_shards()
             destination[key] = destination[key].as_subclass(UnsavableShard)
 
-    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         for key in (prefix + name for name in self.shards):
             if isinstance(state_dict.get(key), UnsavableShard):
-                state_dict[key] = plain(state_dict[key])  # with `assign=True` it becomes the parameter
+                state_dict[key] = plain(
+                    state_dict[key]
+                )  # with `assign=True` it becomes the parameter
         for name in self.zero_if_missing if prefix + "weight" in state_dict else ():
             state_dict.setdefault(prefix + name, torch.zeros_like(getattr(self, name)))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

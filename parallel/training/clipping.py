@@ -13,7 +13,9 @@ from ..communication.transports.process_group import ProcessGroupTransport
 from ..sharding.inventory import Place, entries, local_part, locate, mesh_among
 from ..sharding.model_state import Access, access_to
 
-_DEEPSPEED_CLIPS = "DeepSpeed clips by itself: set gradient_clipping, and read engine.get_global_grad_norm()"
+_DEEPSPEED_CLIPS = (
+    "DeepSpeed clips by itself: set gradient_clipping, and read engine.get_global_grad_norm()"
+)
 
 
 @torch.no_grad()
@@ -43,15 +45,22 @@ def clip_grad_norm_(
         raise ValueError(_DEEPSPEED_CLIPS)
 
     gradients = [each.grad for each in parameters if each.grad is not None]
-    places = [place for each, place in zip(parameters, places, strict=True) if each.grad is not None]
+    places = [
+        place for each, place in zip(parameters, places, strict=True) if each.grad is not None
+    ]
     norm = whole_norm(gradients, places, norm_type, error_if_nonfinite)
     if gradients:
-        torch._foreach_mul_(list(map(local_part, gradients)), (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        torch._foreach_mul_(
+            list(map(local_part, gradients)), (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        )
     return norm
 
 
 def whole_norm(
-    tensors: Sequence[Tensor], places: Sequence[Place | None], norm_type: float, error_if_nonfinite: bool
+    tensors: Sequence[Tensor],
+    places: Sequence[Place | None],
+    norm_type: float,
+    error_if_nonfinite: bool,
 ) -> Tensor:
     """One norm over `tensors`, in which every element of the unsharded model counts once. Every rank must call it."""
     if not (norm_type := float(norm_type)) > 0:
@@ -60,18 +69,24 @@ def whole_norm(
         return torch.tensor(0.0)
     tp, replicas = mesh_among(places).tp, _fsdp_group(tensors)
     widest = reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
-    counted = [torch.zeros(1, dtype=widest, device=tensors[0].device)]  # a rank may have nothing else to count
+    counted = [
+        torch.zeros(1, dtype=widest, device=tensors[0].device)
+    ]  # a rank may have nothing else to count
     for tensor, place in zip(tensors, places, strict=True):
         is_owned = place.shard.is_owner if place else tp.rank == 0
         if is_owned and (isinstance(tensor, DTensor) or replicas.rank == 0):
             counted.append(local_part(tensor))
 
-    norm = torch.linalg.vector_norm(norms_of([x for x in counted if x.numel()], norm_type), norm_type)
+    norm = torch.linalg.vector_norm(
+        norms_of([x for x in counted if x.numel()], norm_type), norm_type
+    )
     for group in (tp, replicas):
-        if not group.is_silent:
+        if not group.is_local:
             norm = torch.linalg.vector_norm(group.all_gather(norm), norm_type)
     if error_if_nonfinite and not norm.isfinite():
-        raise RuntimeError(f"the total norm of order {norm_type} of the gradients is non-finite, so it cannot clip")
+        raise RuntimeError(
+            f"the total norm of order {norm_type} of the gradients is non-finite, so it cannot clip"
+        )
     return norm
 
 
@@ -79,7 +94,9 @@ def norms_of(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
     """The norm of each, in at least float32, on the device of the first."""
     values = [x.coalesce().values() if x.is_sparse else x for x in tensors]
     dtype = reduce(torch.promote_types, {x.dtype for x in values}, torch.float32)
-    return torch.stack([norm.to(values[0].device) for norm in torch._foreach_norm(values, norm_type, dtype)])
+    return torch.stack(
+        [norm.to(values[0].device) for norm in torch._foreach_norm(values, norm_type, dtype)]
+    )
 
 
 def _fsdp_group(tensors: Sequence[Tensor]) -> Group:
@@ -89,4 +106,6 @@ def _fsdp_group(tensors: Sequence[Tensor]) -> Group:
         return Group()
     group = cut.device_mesh.get_group(-1)
     transport = ProcessGroupTransport(group)
-    return Group(tuple(dist.get_process_group_ranks(group)), group.rank(), host=transport, device=transport)
+    return Group(
+        tuple(dist.get_process_group_ranks(group)), group.rank(), host=transport, device=transport
+    )

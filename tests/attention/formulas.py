@@ -8,14 +8,22 @@ def rotate(x, positions, base=10000.0, width=None):
     """Channel i and channel i + width/2 as one complex number, turned by position × frequency."""
     half, dtype, x = (width or x.shape[-1]) // 2, x.dtype, x.double()
     angles = positions.double()[..., None, :, None] * base ** (-torch.arange(half).double() / half)
-    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.polar(torch.ones_like(angles), angles)
+    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.polar(
+        torch.ones_like(angles), angles
+    )
     return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1).to(dtype)
 
 
 def weigh(scores, mask, v, extra_score=None):
     if mask is not None:
-        scores = scores + mask.to(scores.dtype) if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))  # as in transformers' eager attention
+        scores = (
+            scores + mask.to(scores.dtype)
+            if mask.is_floating_point()
+            else scores.masked_fill(~mask, -torch.inf)
+        )
+    scores = scores.to(
+        torch.promote_types(scores.dtype, torch.float32)
+    )  # as in transformers' eager attention
     if extra_score is not None:  # of one more key, whose value is zero
         scores, v = F.pad(scores, (0, 1), value=extra_score), F.pad(v, (0, 0, 0, 1))
     weights = (scores - scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)).exp()
@@ -34,13 +42,19 @@ def causal(length, window=None):
 
 
 def grouped_query(weights, x, positions, mask, head_dim):
-    q, k, v = ((x @ weights[f"{n}_proj.weight"].T).unflatten(2, (-1, head_dim)).transpose(1, 2) for n in "qkv")
+    q, k, v = (
+        (x @ weights[f"{n}_proj.weight"].T).unflatten(2, (-1, head_dim)).transpose(1, 2)
+        for n in "qkv"
+    )
     out = attention(rotate(q, positions), rotate(k, positions), v, mask, head_dim**-0.5)
     return out.transpose(1, 2).flatten(2) @ weights["o_proj.weight"].T
 
 
 def leaves(state, dtype=None):
-    return {name: value.detach().to(dtype or value.dtype, copy=True).requires_grad_() for name, value in state.items()}
+    return {
+        name: value.detach().to(dtype or value.dtype, copy=True).requires_grad_()
+        for name, value in state.items()
+    }
 
 
 def with_gradients(function, tensors, dtype=None):

@@ -42,7 +42,10 @@ def every_shape(mesh, target, size):
     for heads in SHAPES:
         attention, weights, x = build(mesh, heads, target, head_dim=size)
         q, kv = tpa.plan_heads(*heads, mesh.tp_size)[mesh.rank]
-        assert (len(attention.q_proj.weight), len(attention.k_proj.weight)) == (size * len(q), size * len(kv))
+        assert (len(attention.q_proj.weight), len(attention.k_proj.weight)) == (
+            size * len(q),
+            size * len(kv),
+        )
         positions = POSITIONS + torch.tensor([[0], [300]])
         assert_matches(attention, weights, x, positions, None, formulas.causal(9), target, size)
 
@@ -89,7 +92,9 @@ def test_a_mask_alone_governs_and_packed_documents_stay_apart(target, ranks):
         ([[1, 1, 0, 0, 1]], [[0, 0, 1, 1, 1]], [[3, 2]]),
     ],
 )
-def test_a_document_starts_where_the_position_falls_or_at_a_lone_repeat_of_zero(positions, real, documents):
+def test_a_document_starts_where_the_position_falls_or_at_a_lone_repeat_of_zero(
+    positions, real, documents
+):
     assert find_documents(torch.tensor(positions), real and torch.tensor(real).bool()) == documents
 
 
@@ -97,7 +102,10 @@ def learned_mask(mesh):
     attention, weights, x = build(mesh)
     for shape in [(1, 6, 9, 9), (1, 1, 9, 9)]:
         bias = torch.randn(shape).double().requires_grad_()
-        outs = attention(x, POSITIONS, causal_mask=bias), formulas.grouped_query(weights, x, POSITIONS, bias, 8)
+        outs = (
+            attention(x, POSITIONS, causal_mask=bias),
+            formulas.grouped_query(weights, x, POSITIONS, bias, 8),
+        )
         close(*(torch.autograd.grad(out.sin().sum(), bias)[0] for out in outs))
 
 
@@ -122,7 +130,9 @@ def caches(mesh, target):
     attention, weights, x = build(mesh, target=target)
 
     def formula(mask, dtype):
-        return formulas.grouped_query(formulas.leaves(weights, dtype), x.to(dtype or x.dtype), POSITIONS, mask, 8)
+        return formulas.grouped_query(
+            formulas.leaves(weights, dtype), x.to(dtype or x.dtype), POSITIONS, mask, 8
+        )
 
     full, sliding = tiny_config(), tiny_config("mistral", sliding_window=4)
     evicted = formulas.causal(9)
@@ -140,11 +150,16 @@ def caches(mesh, target):
         out = torch.cat([attention(part, positions, cache, 1) for part, positions in parts], 1)
         target.check(out, partial(formula, meant))
         if not isinstance(cache, Evicting):
-            assert cache.layers[1].keys.shape[1] == len(tpa.plan_heads(6, 2, mesh.tp_size)[mesh.rank].kv)
+            assert cache.layers[1].keys.shape[1] == len(
+                tpa.plan_heads(6, 2, mesh.tp_size)[mesh.rank].kv
+            )
     mask = torch.rand(2, 6, 9, 9).gt(0.4) & formulas.causal(9)
     for cache in (DynamicCache(), StaticCache(full, 12), tpa.ShardedCache(attention, 9, 2)):
         spans = [slice(0, 5), slice(5, 8), slice(8, 9)]
-        out = [attention(target.put(x[:, s]), POSITIONS[:, s], cache, 0, mask[:, :, s, : s.stop]) for s in spans]
+        out = [
+            attention(target.put(x[:, s]), POSITIONS[:, s], cache, 0, mask[:, :, s, : s.stop])
+            for s in spans
+        ]
         target.check(torch.cat(out, 1), partial(formula, mask))
 
 
@@ -173,7 +188,9 @@ def dropout(mesh):
     attention, _, x = build(mesh, (3, 1), attention_dropout=0.5)
     attention.q_proj.weight.data.zero_()  # all heads are now alike but for their dropout
     seen = []
-    attention.o_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach().unflatten(2, (3, 8))))
+    attention.o_proj.register_forward_pre_hook(
+        lambda _, args: seen.append(args[0].detach().unflatten(2, (3, 8)))
+    )
     results = []
     for call in (attention, lambda *args: checkpoint(attention, *args, use_reentrant=False)):
         torch.manual_seed(5)
@@ -199,7 +216,9 @@ def compiled(mesh, split):
     def call(x, positions, causal_mask):
         if not split:
             return traced_whole(x, positions, causal_mask=causal_mask)
-        return tpa.parallel.gather_sequence(traced_whole(tpa.parallel.split_sequence(x, mesh), positions), mesh, 9)
+        return tpa.parallel.gather_sequence(
+            traced_whole(tpa.parallel.split_sequence(x, mesh), positions), mesh, 9
+        )
 
     model = nn.Sequential()
     model.forward, model._modules = call, attention._modules
@@ -237,15 +256,25 @@ def test_a_rope_of_the_users_own_is_called_with_and_without_a_sharded_cache():
     attention, weights, x = build()
     attention.rope = Doubled()
     for cache in (None, tpa.ShardedCache(attention, 9, 2)):
-        close(attention(x, POSITIONS, cache), formulas.grouped_query(weights, x, 2 * POSITIONS, formulas.causal(9), 8))
+        close(
+            attention(x, POSITIONS, cache),
+            formulas.grouped_query(weights, x, 2 * POSITIONS, formulas.causal(9), 8),
+        )
 
 
 def test_a_bare_config_gives_the_documented_attributes_and_state():
     attention = tpa.GroupedQueryAttention(PretrainedConfig(hidden_size=64, num_attention_heads=4))
-    assert (attention.num_heads, attention.num_kv_heads, attention.head_dim, attention.num_groups) == (4, 4, 16, 1)
+    assert (
+        attention.num_heads,
+        attention.num_kv_heads,
+        attention.head_dim,
+        attention.num_groups,
+    ) == (4, 4, 16, 1)
     assert list(attention.state_dict()) == [f"{name}_proj.weight" for name in "qkvo"]
     with pytest.raises(ValueError, match="no multiple"):
-        tpa.GroupedQueryAttention(PretrainedConfig(hidden_size=64, num_attention_heads=4, num_key_value_heads=3))
+        tpa.GroupedQueryAttention(
+            PretrainedConfig(hidden_size=64, num_attention_heads=4, num_key_value_heads=3)
+        )
 
 
 def test_wrong_shapes_are_refused_with_the_expected_one():
@@ -276,22 +305,38 @@ def test_ranks_compare_their_inputs_up_to_rounding_or_on_request_bit_for_bit():
 
 
 def as_configured(mesh, target):
-    for family, index in (("llama", 0), ("mistral", 0), ("gemma2", 0), ("gemma2", 1), ("granite", 0)):
+    for family, index in (
+        ("llama", 0),
+        ("mistral", 0),
+        ("gemma2", 0),
+        ("gemma2", 1),
+        ("granite", 0),
+    ):
         model, seen = tiny_model(family), {}
-        theirs, types = model.model.layers[index].self_attn, getattr(model.config, "layer_types", [None])
-        theirs.register_forward_hook(lambda _, a, k, out, seen=seen: seen.update(k, out=out[0]), with_kwargs=True)
+        theirs, types = (
+            model.model.layers[index].self_attn,
+            getattr(model.config, "layer_types", [None]),
+        )
+        theirs.register_forward_hook(
+            lambda _, a, k, out, seen=seen: seen.update(k, out=out[0]), with_kwargs=True
+        )
         model(tokens(2, 9))
         attention = tpa.GroupedQueryAttention(model.config, mesh=mesh, layer_type=types[index])
         tpa.load_full_state_dict(target.put(attention), theirs.state_dict())
         x = target.put(seen["hidden_states"])
         close(attention(x, POSITIONS).cpu(), seen["out"], 1e-4)
         for cache in (DynamicCache(), tpa.ShardedCache(attention, 9, 2)):
-            steps = [attention(x[:, span], POSITIONS[:, span], cache) for span in (slice(7), slice(7, 8), slice(8, 9))]
+            steps = [
+                attention(x[:, span], POSITIONS[:, span], cache)
+                for span in (slice(7), slice(7, 8), slice(8, 9))
+            ]
             close(torch.cat(steps, 1).cpu(), seen["out"], 1e-4)
 
 
 @cases("ranks", [2, 3], gpu_float32=[1])
-def test_a_configs_window_biases_softcap_and_scale_are_those_of_the_models_own_attention(target, ranks):
+def test_a_configs_window_biases_softcap_and_scale_are_those_of_the_models_own_attention(
+    target, ranks
+):
     target.run(ranks, as_configured)
 
 
@@ -311,7 +356,10 @@ def test_what_else_in_a_config_changes_attention_is_refused_by_name(changes, mes
 
 
 def without_biases(mesh, folder):
-    old, x = tpa.GroupedQueryAttention(tiny_config(attention_bias=False), mesh=mesh), torch.randn(2, 9, 36)
+    old, x = (
+        tpa.GroupedQueryAttention(tiny_config(attention_bias=False), mesh=mesh),
+        torch.randn(2, 9, 36),
+    )
     optimizer = torch.optim.AdamW(old.parameters())
     old(x, POSITIONS).sum().backward()
     optimizer.step()

@@ -19,7 +19,9 @@ from tests.targets import CPU, cases, slow_unless
 from tp_attention.attention.core import attend as core
 
 D = 4
-SLOPES = [2.0**-power for power in (2, 4, 6, 8, 1, 3, 5)]  # for 5 to 7 heads, from the ALiBi paper's rule
+SLOPES = [
+    2.0**-power for power in (2, 4, 6, 8, 1, 3, 5)
+]  # for 5 to 7 heads, from the ALiBi paper's rule
 
 
 class Mixing(nn.Module):
@@ -44,7 +46,9 @@ class PerHead:
 
     def apply_to_qk(self, q, k, q_offset=0, k_offset=0):
         gains = torch.arange(q.shape[1]).to(q)[:, None, None] / 3
-        return q * gains + torch.arange(q_offset, q_offset + q.shape[2]).to(q)[:, None] / 9, k.flip(1)
+        return q * gains + torch.arange(q_offset, q_offset + q.shape[2]).to(q)[:, None] / 9, k.flip(
+            1
+        )
 
 
 class Local(tpa.PositionalEncoding):
@@ -82,7 +86,8 @@ ENCODINGS = {
 def formula(name, w, query, key, value, mask, offset=0):
     inputs = zip("qkv", (query, key, value), strict=True)
     q, k, v = (
-        (x @ w[f"{n}_proj.weight"].T + w[f"{n}_proj.bias"]).unflatten(2, (-1, D)).transpose(1, 2) for n, x in inputs
+        (x @ w[f"{n}_proj.weight"].T + w[f"{n}_proj.bias"]).unflatten(2, (-1, D)).transpose(1, 2)
+        for n, x in inputs
     )
     heads, rows, columns = q.shape[1], torch.arange(q.shape[2]) + offset, torch.arange(k.shape[2])
     distance = columns - rows[:, None]
@@ -96,9 +101,15 @@ def formula(name, w, query, key, value, mask, offset=0):
             1 + (name == "subclass")
         )
     if name == "shaw":
-        scores = scores + torch.einsum("bhqd,qkd->bhqk", q, w["pe.embedding.weight"][distance.clamp(-3, 3) + 3]) / 2
+        scores = (
+            scores
+            + torch.einsum("bhqd,qkd->bhqk", q, w["pe.embedding.weight"][distance.clamp(-3, 3) + 3])
+            / 2
+        )
     if name.startswith("t5"):
-        buckets = T5Attention._relative_position_bucket(distance, name == "t5", 8 if name == "t5" else 4, 7)
+        buckets = T5Attention._relative_position_bucket(
+            distance, name == "t5", 8 if name == "t5" else 4, 7
+        )
         scores = scores + w["pe.embedding.weight"][buckets].permute(2, 0, 1)
     if name == "mixing":
         scores = scores + q.sum(1, keepdim=True)[..., :1] * columns.to(q) / 9
@@ -106,11 +117,16 @@ def formula(name, w, query, key, value, mask, offset=0):
     if name == "local":
         scores = scores * w["pe.gain"]
     mask = None if mask is None else (mask[:, None] if mask.ndim == 3 else mask) != 0
-    return formulas.weigh(scores, mask, v).transpose(1, 2).flatten(2) @ w["out_proj.weight"].T + w["out_proj.bias"]
+    return (
+        formulas.weigh(scores, mask, v).transpose(1, 2).flatten(2) @ w["out_proj.weight"].T
+        + w["out_proj.bias"]
+    )
 
 
 def build(mesh, name, heads, dropout=0.0):
-    attention = tpa.MultiHeadAttention(heads * D, heads, dropout, pe=ENCODINGS[name](heads), mesh=mesh).double()
+    attention = tpa.MultiHeadAttention(
+        heads * D, heads, dropout, pe=ENCODINGS[name](heads), mesh=mesh
+    ).double()
     return attention, formulas.leaves(tpa.full_state_dict(attention))
 
 
@@ -120,7 +136,9 @@ def assert_same(attention, weights, inputs, out, expected, target=CPU):
     for x in inputs.values():
         x.grad = None
     out.sin().sum().backward()
-    found = {"out": out} | {name: x.grad for name, x in inputs.items()} | tpa.full_gradients(attention)
+    found = (
+        {"out": out} | {name: x.grad for name, x in inputs.items()} | tpa.full_gradients(attention)
+    )
     tensors = weights | {name: x.detach().cpu().double() for name, x in inputs.items()}
     target.check(found, partial(formulas.with_gradients, expected, tensors))
 
@@ -133,10 +151,17 @@ def on(name, names, mask, offset=0):
 def every_combination(mesh, target, heads):
     for name, cross in itertools.product(ENCODINGS, (False, True)):
         attention, weights = build(mesh, name, heads)
-        assert len(attention.k_proj.weight) == D * len(tpa.plan_heads(heads, heads, mesh.tp_size)[mesh.rank].q)
+        assert len(attention.k_proj.weight) == D * len(
+            tpa.plan_heads(heads, heads, mesh.tp_size)[mesh.rank].q
+        )
         target.put(attention)
-        x, y, z = (target.put(torch.randn(2, length, heads * D).double()).requires_grad_() for length in (6, 9, 9))
-        inputs, names, keys = ({"x": x, "y": y, "z": z}, "xyz", 9) if cross else ({"x": x}, "xxx", 6)
+        x, y, z = (
+            target.put(torch.randn(2, length, heads * D).double()).requires_grad_()
+            for length in (6, 9, 9)
+        )
+        inputs, names, keys = (
+            ({"x": x, "y": y, "z": z}, "xyz", 9) if cross else ({"x": x}, "xxx", 6)
+        )
         blind = (torch.rand(2, 6, keys) > 0.3).index_fill(1, torch.tensor(2), False)
         per_head = (torch.rand(2, heads, 6, keys) > 0.3).double()
         for mask in (None, blind, blind[:, :1].long(), per_head, per_head[0, 0]):
@@ -144,18 +169,32 @@ def every_combination(mesh, target, heads):
             assert_same(attention, weights, inputs, out, on(name, names, mask, 2), target)
 
             # In steps: against a memory projected once, or causally against a growing cache.
-            whole = torch.ones(2, heads, 6, keys) * (1 if mask is None else mask[:, None] if mask.ndim == 3 else mask)
+            whole = torch.ones(2, heads, 6, keys) * (
+                1 if mask is None else mask[:, None] if mask.ndim == 3 else mask
+            )
             whole = whole if cross else whole * formulas.causal(6)
             memory, cache, outs = attention.project_memory(y, z), {}, []
             for start, stop in ((0, 3), (3, 5), (5, 6)):
                 part, seen = x[:, start:stop], whole[:, :, start:stop, : keys if cross else stop]
                 outs.append(
-                    attention(part, *(memory if cross else (part, part)), seen, None if cross else cache, start)
+                    attention(
+                        part,
+                        *(memory if cross else (part, part)),
+                        seen,
+                        None if cross else cache,
+                        start,
+                    )
                 )
-            assert_same(attention, weights, inputs, torch.cat(outs, 1), on(name, names, whole), target)
+            assert_same(
+                attention, weights, inputs, torch.cat(outs, 1), on(name, names, whole), target
+            )
 
 
-@cases("ranks heads", slow_unless([(1, 6), (3, 7)], itertools.product([1, 2, 3, 4], [6, 7])), gpu=[(1, 7)])
+@cases(
+    "ranks heads",
+    slow_unless([(1, 6), (3, 7)], itertools.product([1, 2, 3, 4], [6, 7])),
+    gpu=[(1, 7)],
+)
 def test_every_encoding_mask_and_cache_matches_the_formula(target, ranks, heads):
     target.run(ranks, every_combination, heads)
 
@@ -166,7 +205,9 @@ def split_by_tokens(mesh):
         tpa.parallelize(attention, mesh, sequence_parallel=True)
         x, y = (torch.randn(2, length, 7 * D).double().requires_grad_() for length in (5, 7))
         query, memory = (tpa.parallel.split_sequence(each, mesh) for each in (x, y))
-        out = tpa.parallel.gather_sequence(attention(query, memory, memory, lengths=(5, 7)), mesh, 5)
+        out = tpa.parallel.gather_sequence(
+            attention(query, memory, memory, lengths=(5, 7)), mesh, 5
+        )
         assert_same(attention, weights, {"x": x, "y": y}, out, on(name, "xyy", None))
     with pytest.raises(ValueError, match="lengths="):
         attention(query, query, query)
@@ -211,7 +252,8 @@ def against_torch(mesh):
     state = {f"out_proj.{kind}": value for kind, value in theirs.out_proj.named_parameters()}
     for kind in ("weight", "bias"):
         state |= {
-            f"{n}_proj.{kind}": x for n, x in zip("qkv", getattr(theirs, f"in_proj_{kind}").chunk(3), strict=True)
+            f"{n}_proj.{kind}": x
+            for n, x in zip("qkv", getattr(theirs, f"in_proj_{kind}").chunk(3), strict=True)
         }
     ours = tpa.MultiHeadAttention(28, 7, mesh=mesh).double().eval()
     tpa.load_full_state_dict(ours, state)
@@ -238,13 +280,30 @@ def real_layers(mesh):
         tpa.load_full_state_dict(ours, theirs.state_dict() | {"k_proj.bias": torch.zeros(384)})
         close(ours(x, source, source), theirs(x, None if source is x else source)[0])
 
-    theirs = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small").encoder.block[0].layer[0].SelfAttention
-    ours = tpa.MultiHeadAttention(512, 8, bias=False, pe=tpa.T5RelativeBias(8, 32, 128, True), mesh=mesh).eval()
+    theirs = (
+        transformers.T5EncoderModel.from_pretrained("google-t5/t5-small")
+        .encoder.block[0]
+        .layer[0]
+        .SelfAttention
+    )
+    ours = tpa.MultiHeadAttention(
+        512, 8, bias=False, pe=tpa.T5RelativeBias(8, 32, 128, True), mesh=mesh
+    ).eval()
     ours.scale = 1.0
-    names = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "o": "out_proj", "relative_attention_bias": "pe.embedding"}
-    tpa.load_full_state_dict(ours, {f"{new}.weight": getattr(theirs, old).weight for old, new in names.items()})
+    names = {
+        "q": "q_proj",
+        "k": "k_proj",
+        "v": "v_proj",
+        "o": "out_proj",
+        "relative_attention_bias": "pe.embedding",
+    }
+    tpa.load_full_state_dict(
+        ours, {f"{new}.weight": getattr(theirs, old).weight for old, new in names.items()}
+    )
     x = torch.randn(1, 200, 512).double() / 10
-    close(ours.double()(x, x, x).float(), theirs.double()(x)[0].float())  # its softmax may be in float32 even so
+    close(
+        ours.double()(x, x, x).float(), theirs.double()(x)[0].float()
+    )  # its softmax may be in float32 even so
 
 
 def test_it_reproduces_layers_of_whisper_and_t5():
@@ -259,14 +318,24 @@ def test_the_cache_grows_in_place_and_survives_reordering_trimming_and_forking()
     def step(cache, x, position):
         token = x[:, position : position + 1]
         out = attention(token, token, token, kv_cache=cache, position_offset=position)
-        close(out, formula("rotary", weights, token, x[:, : position + 1], x[:, : position + 1], None, position))
+        close(
+            out,
+            formula(
+                "rotary", weights, token, x[:, : position + 1], x[:, : position + 1], None, position
+            ),
+        )
 
     for position in range(200):
         step(cache, x, position)
         buffers.append(cache["k"])
     assert len({k.data_ptr() for k in buffers}) < 8 and cache.keys() == {"k", "v"}
     fork, other = dict(cache), torch.cat([x[:, :200], -x[:, 200:]], 1)
-    step(cache, x, 200), step(fork, other, 200), step(cache, x, 201), step(copy.deepcopy(fork), other, 201)
+    (
+        step(cache, x, 200),
+        step(fork, other, 200),
+        step(cache, x, 201),
+        step(copy.deepcopy(fork), other, 201),
+    )
     trimmed = {name: states[:, :, :50] for name, states in cache.items()}
     step(trimmed, torch.cat([x[:, :50], -x[:, 50:]], 1), 50), step(cache, x, 202)
     step({name: states[[1, 0]] for name, states in cache.items()}, x[[1, 0]], 203)
@@ -292,29 +361,41 @@ def test_dropout_is_on_the_probabilities_differs_by_rank_and_is_read_at_each_cal
     assert abs(first.mean() - 1) < 0.1 and not torch.equal(*first.chunk(2, 2))
 
 
-def test_safetensors_saves_and_loads_an_unsharded_module_whose_state_dict_still_aliases_it(tmp_path):
-    saved, loaded, x = tpa.MultiHeadAttention(8, 2).eval(), tpa.MultiHeadAttention(8, 2).eval(), torch.randn(1, 3, 8)
+def test_safetensors_saves_and_loads_an_unsharded_module_whose_state_dict_still_aliases_it(
+    tmp_path,
+):
+    saved, loaded, x = (
+        tpa.MultiHeadAttention(8, 2).eval(),
+        tpa.MultiHeadAttention(8, 2).eval(),
+        torch.randn(1, 3, 8),
+    )
     safetensors.torch.save_model(saved, tmp_path / "file")
     safetensors.torch.load_model(loaded, tmp_path / "file")
     with torch.no_grad():
         assert torch.equal(loaded(x, x, x), saved(x, x, x))
     assert len(safetensors.torch.load_file(tmp_path / "file")) == 8
     loaded.state_dict()["k_proj.weight"].zero_()
-    assert not loaded.k_proj.weight.any() and loaded.q_proj.weight.all() and loaded.v_proj.weight.all()
+    assert (
+        not loaded.k_proj.weight.any() and loaded.q_proj.weight.all() and loaded.v_proj.weight.all()
+    )
 
 
 @cases("", [], gpu=[()])
 def test_embedding_encodings_give_the_same_on_any_device(target):
     for pe in (tpa.SinusoidalPE(8), tpa.LearnedPE(8, 9)):
         x, placed = torch.randn(2, 5, 8), target.put(copy.deepcopy(pe))
-        target.check(placed(target.put(x), 3), lambda dtype, pe=pe, x=x: cast(pe, dtype)(x.to(dtype or x.dtype), 3))
+        target.check(
+            placed(target.put(x), 3),
+            lambda dtype, pe=pe, x=x: cast(pe, dtype)(x.to(dtype or x.dtype), 3),
+        )
 
 
 def test_embedding_encodings_honour_their_offset():
     x = torch.zeros(1, 5, 7).double()
     angles = torch.arange(5.0).double()[:, None] / 10000 ** (torch.arange(7).double() // 2 * 2 / 7)
     close(
-        tpa.SinusoidalPE(7).apply_to_embedding(x)[0], torch.where(torch.arange(7) % 2 == 0, angles.sin(), angles.cos())
+        tpa.SinusoidalPE(7).apply_to_embedding(x)[0],
+        torch.where(torch.arange(7) % 2 == 0, angles.sin(), angles.cos()),
     )
     for pe in (tpa.SinusoidalPE(7), tpa.LearnedPE(7, 5).double()):
         close(pe(x[:, 3:], 3), pe(x)[:, 3:])
@@ -328,7 +409,10 @@ def test_mistakes_are_named_and_leave_the_cache_alone():
         (lambda: tpa.MultiHeadAttention(8, 3), "does not divide"),
         (lambda: tpa.MultiHeadAttention(8, 2, pe=object()), "injection_point"),
         (lambda: tpa.MultiHeadAttention(8, 2, pe=tpa.ALiBiPE(4))(x, x, x), "built for 4 heads"),
-        (lambda: attention(x, x, x, torch.ones(2, 3, 4), cache), r"mask has shape \(2, 3, 4\).*\(2, 2, 3, 3\)"),
+        (
+            lambda: attention(x, x, x, torch.ones(2, 3, 4), cache),
+            r"mask has shape \(2, 3, 4\).*\(2, 2, 3, 3\)",
+        ),
         (lambda: attention(x, x, x[:, 1:], None, cache), "one key length"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -340,13 +424,19 @@ def torchs_masks(mesh, target):
     attention, x = target.put(tpa.MultiHeadAttention(24, 6, 0.0, mesh=mesh)), torch.randn(2, 5, 24)
     state, theirs = tpa.full_state_dict(attention), nn.MultiheadAttention(24, 6, batch_first=True)
     fused = {
-        f"in_proj_{kind}": torch.cat([state[f"{name}_proj.{kind}"] for name in "qkv"]) for kind in ("weight", "bias")
+        f"in_proj_{kind}": torch.cat([state[f"{name}_proj.{kind}"] for name in "qkv"])
+        for kind in ("weight", "bias")
     }
-    theirs.load_state_dict(fused | {name: each for name, each in state.items() if name.startswith("out")})
+    theirs.load_state_dict(
+        fused | {name: each for name, each in state.items() if name.startswith("out")}
+    )
     ours, causal = target.put(x), nn.Transformer.generate_square_subsequent_mask(5)
     learned = (causal - torch.rand(5, 5)).requires_grad_()
     for mask in (causal, causal.clamp(min=-1e9), torch.zeros(5, 5), learned):
-        found, expected = attention(ours, ours, ours, mask).cpu(), theirs(x, x, x, attn_mask=mask)[0]
+        found, expected = (
+            attention(ours, ours, ours, mask).cpu(),
+            theirs(x, x, x, attn_mask=mask)[0],
+        )
         close(found, expected, 1e-4)
     close(*(torch.autograd.grad(out.sin().sum(), learned)[0] for out in (found, expected)), 1e-4)
     with torch.no_grad():
@@ -356,15 +446,29 @@ def torchs_masks(mesh, target):
             1e-4,
         )
 
-    future, padding = torch.ones(5, 5).triu(1).bool(), torch.arange(5) >= torch.tensor([5, 3])[:, None, None]
-    for mask in (future, future.float(), future | padding, future | torch.ones(5, 5).tril(-3).bool()):
+    future, padding = (
+        torch.ones(5, 5).triu(1).bool(),
+        torch.arange(5) >= torch.tensor([5, 3])[:, None, None],
+    )
+    for mask in (
+        future,
+        future.float(),
+        future | padding,
+        future | torch.ones(5, 5).tril(-3).bool(),
+    ):
         with pytest.raises(ValueError, match=r"only the tokens after it.*~mask"):
             attention(ours, ours, ours, mask)
     with pytest.raises(ValueError, match="only the tokens after it"):
         attention(ours[:, 3:], ours, ours, future[3:])
     with pytest.raises(ValueError, match="both positive and negative"):
         attention(ours, ours, ours, causal + 1)
-    for mask in (~future, future.logical_not().T, ~torch.eye(5).bool(), ~padding, (torch.arange(5) > 0).expand(5, 5)):
+    for mask in (
+        ~future,
+        future.logical_not().T,
+        ~torch.eye(5).bool(),
+        ~padding,
+        (torch.arange(5) > 0).expand(5, 5),
+    ):
         close(attention(ours, ours, ours, mask), attention(ours, ours, ours, mask.float().log()))
 
 
@@ -374,7 +478,11 @@ def test_torchs_additive_mask_is_added_and_its_boolean_one_is_refused(target, ra
 
 
 def test_a_compiled_graph_reads_both_kinds_of_float_mask_without_the_host():
-    attention, x, seen = tpa.MultiHeadAttention(8, 2, 0.0), torch.randn(1, 4, 8), torch.ones(4, 4).tril()
+    attention, x, seen = (
+        tpa.MultiHeadAttention(8, 2, 0.0),
+        torch.randn(1, 4, 8),
+        torch.ones(4, 4).tril(),
+    )
     compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
     for mask in (seen, seen.log()):
         close(compiled(x, x, x, mask), attention(x, x, x, seen.bool()))

@@ -17,8 +17,20 @@ SCALINGS = [
     {"rope_type": "yarn", "factor": 4.0, **ORIGINAL},
     {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.7, **ORIGINAL},
     {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5, **ORIGINAL},
-    {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
-    {"rope_type": "longrope", "factor": 4.0, "short_factor": [1.5] * 8, "long_factor": [5.0] * 8, **ORIGINAL},
+    {
+        "rope_type": "llama3",
+        "factor": 4.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        **ORIGINAL,
+    },
+    {
+        "rope_type": "longrope",
+        "factor": 4.0,
+        "short_factor": [1.5] * 8,
+        "long_factor": [5.0] * 8,
+        **ORIGINAL,
+    },
 ]
 
 
@@ -36,7 +48,10 @@ def test_scores_equal_transformers_on_both_sides_of_each_limit(scaling, spelling
     config = given = LlamaConfig(**SIZES, rope_parameters={"rope_theta": 500.0, **scaling})
     if spelling == "old":
         given = PretrainedConfig(**SIZES)
-        given.rope_theta, given.rope_scaling = 500.0, {key.removeprefix("rope_"): v for key, v in scaling.items()}
+        given.rope_theta, given.rope_scaling = (
+            500.0,
+            {key.removeprefix("rope_"): v for key, v in scaling.items()},
+        )
     assert_same_scores(RotaryEmbedding(given), LlamaRotaryEmbedding(config))
 
 
@@ -56,7 +71,9 @@ def test_casts_and_autocast_leave_the_angles_exact():
         assert (rope(q.bfloat16(), q.bfloat16(), positions)[0] - exact).abs().max() < 0.04
 
 
-@pytest.mark.parametrize("scaling", [s for s in SCALINGS if s["rope_type"] != "dynamic"], ids=lambda s: s["rope_type"])
+@pytest.mark.parametrize(
+    "scaling", [s for s in SCALINGS if s["rope_type"] != "dynamic"], ids=lambda s: s["rope_type"]
+)
 def test_static_types_never_read_a_value_on_the_host(scaling):
     q = torch.empty(1, 2, 3, 16, device="meta")
     rope = RotaryEmbedding(LlamaConfig(**SIZES, rope_parameters=dict(scaling)))

@@ -29,8 +29,13 @@ def test_accelerates_own_scheduler_is_refused(ranks, cp):
 def stock_loop(accelerator, model, folder, epochs):
     optimizer = adam(model)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=8)
-    loader, held_out = DataLoader(tokens(16, 7), batch_size=2), DataLoader(tokens(5, 7, 2), batch_size=2)
-    model, optimizer, loader, held_out, scheduler = accelerator.prepare(model, optimizer, loader, held_out, scheduler)
+    loader, held_out = (
+        DataLoader(tokens(16, 7), batch_size=2),
+        DataLoader(tokens(5, 7, 2), batch_size=2),
+    )
+    model, optimizer, loader, held_out, scheduler = accelerator.prepare(
+        model, optimizer, loader, held_out, scheduler
+    )
     if epochs.start:
         accelerator.load_state(folder / "state")
     for _ in epochs:
@@ -70,11 +75,18 @@ def ours(mesh, target, folder, epochs):
 
 
 def theirs(mesh, folder):
-    return stock_loop(accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2), tiny_model(), folder, range(2))
+    return stock_loop(
+        accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2),
+        tiny_model(),
+        folder,
+        range(2),
+    )
 
 
 @cases("first second dp", [(2, 3, 1), (1, 2, 2)], gpu_float32=[(1, 1, 1)])
-def test_with_ours_it_runs_unchanged_and_resumes_at_another_tp_size(target, first, second, dp, tmp_path):
+def test_with_ours_it_runs_unchanged_and_resumes_at_another_tp_size(
+    target, first, second, dp, tmp_path
+):
     expected = run_ranks(dp, theirs, tmp_path / "theirs", tp=1)[0]
     target.run(first * dp, ours, tmp_path, range(1), tp=first, apart=True)
     for found in target.run(second * dp, ours, tmp_path, range(1, 2), tp=second, apart=True):

@@ -29,7 +29,9 @@ def hook_everything(model):
     layer, decoder = model.model.layers[0], model.model
     layer.self_attn.register_forward_hook(lambda _, args, out: (mix(out[0]), *out[1:]))
     layer.mlp.register_forward_pre_hook(lambda _, args: mix(args[0]))
-    layer.self_attn.k_proj.register_forward_hook(lambda _, args, out: mix(out) * args[0].mean(-1, True))
+    layer.self_attn.k_proj.register_forward_hook(
+        lambda _, args, out: mix(out) * args[0].mean(-1, True)
+    )
     layer.self_attn.o_proj.register_forward_hook(lambda _, args, out: mix(out) + args[0][..., -1:])
     layer.mlp.down_proj.register_forward_pre_hook(lambda _, args: mix(args[0]))
     for module in (layer.mlp.up_proj, layer, decoder.norm, decoder.embed_tokens, model.lm_head):
@@ -38,7 +40,9 @@ def hook_everything(model):
 
 def wrap_forwards(model):
     for module in (model.model.layers[1], model.model.layers[1].input_layernorm):
-        module.forward = functools.wraps(module.forward)(lambda *a, old=module.forward, **k: mix(old(*a, **k)))
+        module.forward = functools.wraps(module.forward)(
+            lambda *a, old=module.forward, **k: mix(old(*a, **k))
+        )
 
 
 def delete_a_layer(model):
@@ -59,7 +63,9 @@ def assert_same(target, model, reference):
     reference.config.use_cache = False  # its own `layer_idx` is stale
     for cache in (None, tpa.ShardedCache(model, 20, 2)):
         text = assert_generates(target, model, reference, {"input_ids": IDS}, 3, cache)
-    assert [each.token_ids for each in tpa.Engine(model, 99).generate(IDS, 3)] == text[:, -3:].tolist()
+    assert [each.token_ids for each in tpa.Engine(model, 99).generate(IDS, 3)] == text[
+        :, -3:
+    ].tolist()
 
 
 def honoured(mesh, target, family):
@@ -75,7 +81,9 @@ def honoured(mesh, target, family):
             assert_same(target, model, reference)
 
 
-@cases("ranks family", [(2, "llama"), (3, "llama"), Slow((3, "ernie4_5"))], gpu_float32=[(2, "llama")])
+@cases(
+    "ranks family", [(2, "llama"), (3, "llama"), Slow((3, "ernie4_5"))], gpu_float32=[(2, "llama")]
+)
 @pytest.mark.filterwarnings("ignore:decoding without a CUDA graph")
 def test_hooks_wrapped_forwards_and_moved_layers_give_one_devices_results(target, ranks, family):
     target.run(ranks, honoured, family)
@@ -104,7 +112,9 @@ def attention_of(model):
 
 
 def own_attention_function(model):
-    transformers.AttentionInterface.register("mine", lambda module, q, k, v, *_, **__: (q.transpose(1, 2), None))
+    transformers.AttentionInterface.register(
+        "mine", lambda module, q, k, v, *_, **__: (q.transpose(1, 2), None)
+    )
     model.config._attn_implementation = "mine"
 
 
@@ -121,7 +131,9 @@ def without_all_reduce(model):
 
 def changing(name, value):
     def edit(model):
-        model.model.layers[0].register_forward_pre_hook(lambda _, a, k: (a, k | {name: value}), with_kwargs=True)
+        model.model.layers[0].register_forward_pre_hook(
+            lambda _, a, k: (a, k | {name: value}), with_kwargs=True
+        )
 
     return edit
 
@@ -134,10 +146,19 @@ REFUSED = [
     (lambda model: model.model.rotary_emb.register_forward_hook(lambda *_: None), "rotary_emb"),
     (lambda model: setattr(model.config, "is_causal", False), "is_causal=False"),
     (lambda model: setattr(attention_of(model), "is_causal", False), "is_causal=False"),
-    (lambda model: setattr(attention_of(model).q_proj, "forward", lambda x: x), "q_proj has a patched `forward`"),
+    (
+        lambda model: setattr(attention_of(model).q_proj, "forward", lambda x: x),
+        "q_proj has a patched `forward`",
+    ),
     (without_all_reduce, "patched `forward`"),
-    (lambda model: model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None), "act_fn has a hook"),
-    (lambda model: model.model.layers.append(copy.deepcopy(model.model.layers[0])), "num_hidden_layers"),
+    (
+        lambda model: model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None),
+        "act_fn has a hook",
+    ),
+    (
+        lambda model: model.model.layers.append(copy.deepcopy(model.model.layers[0])),
+        "num_hidden_layers",
+    ),
     (lambda model: model.model.layers.__setitem__(1, model.model.layers[0]), "earlier layer again"),
     (changing("attention_mask", torch.zeros(2, 1, 9, 9)), "changed a layer's attention_mask"),
     (changing("position_embeddings", (torch.ones(1, 9, 8),) * 2), "position_embeddings"),
@@ -170,8 +191,14 @@ def replaced(mesh):
             return 2 * super().forward(x)
 
     for edit, message in [
-        (lambda model: setattr(model.model.layers[0].mlp, "__class__", Doubling), "mlp was replaced by a Doubling"),
-        (lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.Softmax(-1)), "act_fn mixes"),
+        (
+            lambda model: setattr(model.model.layers[0].mlp, "__class__", Doubling),
+            "mlp was replaced by a Doubling",
+        ),
+        (
+            lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.Softmax(-1)),
+            "act_fn mixes",
+        ),
         (lambda model: setattr(model, "forward", lambda *_: None), "patched `forward`"),
     ]:
         edit(model := tiny_model())
@@ -190,10 +217,17 @@ def replaced(mesh):
         model(IDS)
 
     model = tpa.parallelize(tiny_model(), mesh)
-    hook = attention_of(model).q_proj.register_forward_hook(lambda *_: None) if mesh.rank == 0 else nullcontext()
+    hook = (
+        attention_of(model).q_proj.register_forward_hook(lambda *_: None)
+        if mesh.rank == 0
+        else nullcontext()
+    )
     with hook, pytest.raises(ValueError, match="layer 1's q_proj has a hook on some ranks only"):
         model(IDS)
-    with model.lm_head.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match="lm_head's hook"):
+    with (
+        model.lm_head.register_forward_hook(lambda *_: None),
+        pytest.raises(ValueError, match="lm_head's hook"),
+    ):
         tpa.token_logprobs(model, IDS)
     patch = mock.patch.object(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
     with patch, pytest.raises(ValueError, match=r"LlamaMLP\.forward was patched"):
@@ -225,7 +259,9 @@ def test_a_patch_to_transformers_own_code_is_judged_by_what_it_computes():
 def partly_rotary(mesh):
     for family in ("llama", "mistral", "qwen2", "phi3"):
         model, reference = model_pair(mesh, family, partial_rotary_factor=0.5)
-        assert_generates(CPU, model, reference, {"input_ids": IDS}, 2, tpa.ShardedCache(model, 12, 2))
+        assert_generates(
+            CPU, model, reference, {"input_ids": IDS}, 2, tpa.ShardedCache(model, 12, 2)
+        )
 
 
 @RANKS

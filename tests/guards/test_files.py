@@ -16,7 +16,10 @@ from tests.models import close, model_pair, tiny_model
 from tests.ranks import run_ranks
 from tests.targets import cases
 
-REFUSED = {"expected_exception": ValueError, "match": r"only this rank's shards.*tpa\.full_state_dict"}
+REFUSED = {
+    "expected_exception": ValueError,
+    "match": r"only this rank's shards.*tpa\.full_state_dict",
+}
 
 
 def saving(mesh, target, folder):
@@ -28,7 +31,13 @@ def saving(mesh, target, folder):
     copies = {name: x.detach().cpu().clone().half() for name, x in state.items()}
     if mesh.rank == 0:
         (file := folder / "file").write_text("an earlier save")
-        for value in (state, {"model": state, "step": 1}, copy.deepcopy(state), copies, optimizer.state_dict()):
+        for value in (
+            state,
+            {"model": state, "step": 1},
+            copy.deepcopy(state),
+            copies,
+            optimizer.state_dict(),
+        ):
             with pytest.raises(**REFUSED):
                 torch.save(value, file)
             with pytest.raises(**REFUSED):
@@ -43,7 +52,11 @@ def saving(mesh, target, folder):
         assert file.read_text() == "an earlier save"
     for save in (dcp.save, lambda *args, **kwargs: dcp.async_save(*args, **kwargs).result()):
         with pytest.raises((dcp.CheckpointException, ValueError), match="only this rank's shards"):
-            save(state, checkpoint_id=folder / "dcp", process_group=mesh.world.process_group(torch.device("cpu")))
+            save(
+                state,
+                checkpoint_id=folder / "dcp",
+                process_group=mesh.world.process_group(torch.device("cpu")),
+            )
     assert not list(folder.glob("dcp/*"))
     with pytest.raises(ValueError, match=r"only this rank's shards.*use tpa\.Trainer"):
         model.save_pretrained(folder, state_dict=state)

@@ -97,17 +97,26 @@ def dropping(mesh, target):
     x = target.put(torch.randn(8, 10, 6)).requires_grad_()
     up = target.put(ColumnParallelLinear(6, 65, mesh=mesh))
     down = target.put(RowParallelLinear(65, 65, mesh=mesh))
-    for drop in (nn.Dropout(), nn.Dropout(inplace=True), F.dropout, lambda x: x * (torch.rand_like(x) < 0.5)):
+    for drop in (
+        nn.Dropout(),
+        nn.Dropout(inplace=True),
+        F.dropout,
+        lambda x: x * (torch.rand_like(x) < 0.5),
+    ):
         hidden = drop(up(x).sigmoid() + 1)
         assert_independent(masks_of(mesh, hidden))
-        first, *others = masks_of(mesh, F.dropout(down(hidden)))  # this is whole again, so all must drop alike
+        first, *others = masks_of(
+            mesh, F.dropout(down(hidden))
+        )  # this is whole again, so all must drop alike
         assert first.any() and all(torch.equal(first, mask) for mask in others)
 
     mlp, found = nn.Sequential(up, nn.Dropout(), down), []
     for reentrant in (None, False, True):
         torch.manual_seed(1)
         x.grad = None
-        (mlp(x) if reentrant is None else checkpoint(mlp, x, use_reentrant=reentrant)).square().sum().backward()
+        (
+            mlp(x) if reentrant is None else checkpoint(mlp, x, use_reentrant=reentrant)
+        ).square().sum().backward()
         found.append(x.grad)
     close(found[1], found[0]), close(found[2], found[0])
 
@@ -116,7 +125,9 @@ def dropping(mesh, target):
 
 
 @cases("ranks", [2, 3], gpu_float32=[2])
-def test_dropout_between_a_column_and_a_row_is_independent_and_repeats_in_recomputation(target, ranks):
+def test_dropout_between_a_column_and_a_row_is_independent_and_repeats_in_recomputation(
+    target, ranks
+):
     target.run(ranks, dropping)
 
 
@@ -136,7 +147,9 @@ def test_so_is_dropout_on_the_tokens_of_sequence_parallelism():
 def compiled_dropout(mesh):
     up, down = ColumnParallelLinear(6, 40, mesh=mesh), RowParallelLinear(40, 6, mesh=mesh)
     x = torch.randn(8, 10, 6)
-    assert_independent(masks_of(mesh, torch.compile(nn.Sequential(up, nn.Dropout()), backend="aot_eager")(x)))
+    assert_independent(
+        masks_of(mesh, torch.compile(nn.Sequential(up, nn.Dropout()), backend="aot_eager")(x))
+    )
     mlp = nn.Sequential(up, nn.GELU(), nn.Dropout(0.0), down)
     close(torch.compile(copy.deepcopy(mlp), fullgraph=True, backend="aot_eager")(x), mlp(x))
     close(down(torch.compile(F.gelu, backend="aot_eager")(up(x))), mlp(x))

@@ -27,7 +27,9 @@ class Normalised(torch.optim.Optimizer):
             group["steps"] += 1
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
+                    momentum = self.state[parameter].setdefault(
+                        "momentum", torch.zeros_like(parameter)
+                    )
                     momentum.lerp_(parameter.grad, 0.5)
                     parameter -= self.update(parameter, momentum) * group["lr"] / group["steps"]
 
@@ -67,8 +69,19 @@ def matrices(model):
 
 STOCK = ("SGD", "AdamW", "Adagrad", "Adadelta", "NAdam", "RAdam", "RMSprop", "Rprop")
 ELEMENTWISE = [getattr(torch.optim, name) for name in STOCK]
-ELEMENTWISE += [AdamWithLambdaDecay, lambda x: Wrapper(x, torch.optim.Adam), lambda x: torch.optim.Adam(x, fused=True)]
-NEED_WHOLES = [torch.optim.Muon, torch.optim.Adafactor, transformers.Adafactor, Normalised, ByFanIn, ClippingAdam]
+ELEMENTWISE += [
+    AdamWithLambdaDecay,
+    lambda x: Wrapper(x, torch.optim.Adam),
+    lambda x: torch.optim.Adam(x, fused=True),
+]
+NEED_WHOLES = [
+    torch.optim.Muon,
+    torch.optim.Adafactor,
+    transformers.Adafactor,
+    Normalised,
+    ByFanIn,
+    ClippingAdam,
+]
 NEED_WHOLES += [lambda x: Wrapper(x, torch.optim.Muon), torch.optim.LBFGS]
 
 
@@ -76,10 +89,20 @@ NEED_WHOLES += [lambda x: Wrapper(x, torch.optim.Muon), torch.optim.LBFGS]
 def test_the_trial_tells_the_two_kinds_apart_and_leaves_no_trace(make):
     parameters = [nn.Parameter(torch.randn(5, 3)), nn.Parameter(torch.randn(4, 6))]
     optimizer = make(parameters)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step) if optimizer.defaults["lr"] else None
-    before = repr((parameters, optimizer.state_dict(), scheduler and scheduler.state_dict())), torch.get_rng_state()
+    scheduler = (
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
+        if optimizer.defaults["lr"]
+        else None
+    )
+    before = (
+        repr((parameters, optimizer.state_dict(), scheduler and scheduler.state_dict())),
+        torch.get_rng_state(),
+    )
     assert (why_not_elementwise(optimizer) is None) == (make in ELEMENTWISE)
-    assert repr((parameters, optimizer.state_dict(), scheduler and scheduler.state_dict())) == before[0]
+    assert (
+        repr((parameters, optimizer.state_dict(), scheduler and scheduler.state_dict()))
+        == before[0]
+    )
     assert torch.equal(torch.get_rng_state(), before[1])
 
 
@@ -88,7 +111,9 @@ def unwrapped(mesh):
     backward(model)
     before = tpa.full_state_dict(model)
     for make in NEED_WHOLES:
-        with pytest.raises(ValueError, match=r"would take each shard for a whole.*tpa\.whole_tensor_optimizer"):
+        with pytest.raises(
+            ValueError, match=r"would take each shard for a whole.*tpa\.whole_tensor_optimizer"
+        ):
             make(matrices(model)).step()
     with pytest.raises(ValueError, match=r"one tensor depends on the others.*tpa\.clip_grad_norm_"):
         tpa.whole_tensor_optimizer(model, ClippingAdam(model.parameters()))
@@ -131,7 +156,9 @@ def wrapped(mesh, target, names, family):
     """One device's optimizer gets the very same gradients, since Muon's bfloat16 would blow up their last bits."""
     for name in names:
         model, optimizer = prepared(mesh, name, family)
-        reference = tiny_model(family, **({"attention_bias": False} if family == "llama" else {})).to(mesh.device)
+        reference = tiny_model(
+            family, **({"attention_bias": False} if family == "llama" else {})
+        ).to(mesh.device)
         theirs, start = MAKERS[name](reference), tpa.full_state_dict(model)
         for step in range(3):
             backward(model, step)
@@ -147,7 +174,12 @@ def wrapped(mesh, target, names, family):
         close(tpa.full_state_dict(model), tpa.full_state_dict(reference), 1e-7)
         assert not torch.equal(start["lm_head.weight"], reference.lm_head.weight.cpu())
 
-        own = sum(x.numel() for state in optimizer.state.values() for x in state.values() if torch.is_tensor(x))
+        own = sum(
+            x.numel()
+            for state in optimizer.state.values()
+            for x in state.values()
+            if torch.is_tensor(x)
+        )
         held = mesh.world.gather_objects(own)
         assert 0 < max(held) < 1.5 * sum(held) / mesh.size
 
@@ -165,7 +197,9 @@ def wrapped(mesh, target, names, family):
     ],
     gpu_float32=[(2, 1, ["Muon", "Adafactor"], "llama")],
 )
-def test_wrapped_it_gives_one_devices_update_and_the_ranks_share_its_state(target, tp, dp, names, family):
+def test_wrapped_it_gives_one_devices_update_and_the_ranks_share_its_state(
+    target, tp, dp, names, family
+):
     target.run(tp * dp, wrapped, names, family, tp=tp)
 
 
@@ -191,7 +225,12 @@ def in_trainer(mesh, folder):
 
     def trainer(model, optim="adamw_torch", **given):
         arguments = transformers.TrainingArguments(
-            folder / str(mesh.size), use_cpu=True, max_steps=2, save_steps=1, learning_rate=1e-2, optim=optim
+            folder / str(mesh.size),
+            use_cpu=True,
+            max_steps=2,
+            save_steps=1,
+            learning_rate=1e-2,
+            optim=optim,
         )
         return tpa.Trainer(model, arguments, train_dataset=rows, **given)
 
@@ -200,7 +239,10 @@ def in_trainer(mesh, folder):
         with pytest.raises(ValueError, match="Wrapper would take each shard for a whole"):
             trainer(models[0], optimizers=(Wrapper(matrices(models[0]), torch.optim.Muon), None))
     trainer(models[0], optimizer_cls_and_kwargs=(AdamWithLambdaDecay, {"eps": 1e-3})).train()
-    trainer(models[1], optimizers=(tpa.whole_tensor_optimizer(models[1], MAKERS["LAMB"](models[1])), None)).train()
+    trainer(
+        models[1],
+        optimizers=(tpa.whole_tensor_optimizer(models[1], MAKERS["LAMB"](models[1])), None),
+    ).train()
     trainer(models[2], optim="adafactor").train()
     trainer(models[3], optim="adafactor").train(str(folder / str(mesh.size) / "checkpoint-1"))
     close(tpa.full_state_dict(models[3]), tpa.full_state_dict(models[2]), 1e-7)
@@ -210,6 +252,9 @@ def in_trainer(mesh, folder):
 @pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_trainer_judges_by_behaviour_and_wraps_what_it_makes_itself(ranks, tmp_path):
-    (expected,), (found, *_) = run_ranks(1, in_trainer, tmp_path), run_ranks(ranks, in_trainer, tmp_path)
+    (expected,), (found, *_) = (
+        run_ranks(1, in_trainer, tmp_path),
+        run_ranks(ranks, in_trainer, tmp_path),
+    )
     for ours, theirs in zip(found, expected, strict=True):
         close(ours, theirs, 1e-4)

@@ -33,7 +33,10 @@ def assert_answers(model, reference, cache, computed):
 
 def another_model(mesh):
     model, other = (tpa.parallelize(tiny_model(), mesh) for _ in range(2))
-    cache, refused = filled(model), {"expected_exception": ValueError, "match": "made for another model"}
+    cache, refused = (
+        filled(model),
+        {"expected_exception": ValueError, "match": "made for another model"},
+    )
     for call in (other, other.model, other.generate):
         with pytest.raises(**refused):
             call(TEXT, past_key_values=cache)
@@ -55,8 +58,13 @@ def changes(mesh, target, folder):
     cache = filled(target.put(model))
     assert_answers(model, reference, copy.deepcopy(cache), 4)
 
-    settings = peft.LoraConfig(r=2, target_modules=["k_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
-    model, reference = tpa.get_peft_model(model, settings).eval(), peft.get_peft_model(reference, settings).eval()
+    settings = peft.LoraConfig(
+        r=2, target_modules=["k_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    model, reference = (
+        tpa.get_peft_model(model, settings).eval(),
+        peft.get_peft_model(reference, settings).eval(),
+    )
     tpa.load_full_state_dict(model, reference.state_dict())
     rest, mask = TEXT[:, 8:].to(mesh.device), torch.ones_like(TEXT).to(mesh.device)
     for call in (
@@ -80,7 +88,9 @@ def changes(mesh, target, folder):
 
 
 @cases("ranks", [2, 3], gpu_float32=[1])
-def test_after_other_adapters_or_weights_generate_starts_over_and_a_bare_pass_is_refused(target, ranks, tmp_path):
+def test_after_other_adapters_or_weights_generate_starts_over_and_a_bare_pass_is_refused(
+    target, ranks, tmp_path
+):
     pytest.importorskip("peft")
     target.run(ranks, changes, tmp_path)
 
@@ -93,7 +103,9 @@ def from_embeddings(mesh, folder):
     assert_answers(model, reference, cache, 12)
     cache.load(folder / "cache")
     assert_answers(model, reference, cache, 12)
-    found = model.generate(inputs_embeds=embeddings, past_key_values=filled(model), **OPTIONS).logits
+    found = model.generate(
+        inputs_embeds=embeddings, past_key_values=filled(model), **OPTIONS
+    ).logits
     close(torch.stack(found), torch.stack(reference.generate(OTHER, **OPTIONS).logits))
 
 
@@ -115,7 +127,9 @@ def steered(mesh, target):
             hook.remove()
         before = engine.prefilled_tokens
         (completion,) = engine.generate(TEXT, 1)
-        assert completion.logprobs[0] == pytest.approx(reference(TEXT).logits[0, -1].log_softmax(0).max().item(), 1e-4)
+        assert completion.logprobs[0] == pytest.approx(
+            reference(TEXT).logits[0, -1].log_softmax(0).max().item(), 1e-4
+        )
         assert engine.prefilled_tokens - before == computed
         assert_answers(model, reference, cache, 12 if computed == 12 else 0)
 

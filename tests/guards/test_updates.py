@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import clip_grad_norm_ as torchs_clip  # imported before any mesh exists, as in a script
+from torch.nn.utils import (
+    clip_grad_norm_ as torchs_clip,  # imported before any mesh exists, as in a script
+)
 
 import tp_attention as tpa
 from tests.models import close, gradients, model_pair, tiny_model, tokens
@@ -35,12 +37,16 @@ def clipping(mesh, target, is_fully_sharded):
                 for each, function in ((model, clip), (reference, torchs_clip)):
                     each.zero_grad()
                     backward(each)
-                    chosen = (parameter for name, parameter in each.named_parameters() if part in name)
+                    chosen = (
+                        parameter for name, parameter in each.named_parameters() if part in name
+                    )
                     norms.append(float(function(chosen, 0.01, norm_type=norm_type)))
                 assert norms[0] == pytest.approx(norms[1], rel=1e-4) and norms[1] > 0.01
                 close(tpa.full_gradients(model), gradients(reference))
     weights = nn.utils.get_total_norm(model.parameters())
-    assert float(weights) == pytest.approx(float(nn.utils.get_total_norm(reference.parameters())), rel=1e-5)
+    assert float(weights) == pytest.approx(
+        float(nn.utils.get_total_norm(reference.parameters())), rel=1e-5
+    )
     if mesh.rank == 1 and not is_fully_sharded:
         model.head.weight.grad[0, 0] = math.nan
     if not is_fully_sharded:
@@ -127,7 +133,10 @@ def test_an_update_that_would_differ_between_ranks_is_refused_before_it_is_made(
 def on_three_replicas(mesh, dtype):
     model = tpa.parallelize(tiny_model(heads=(3, 1)), mesh).to(dtype)
     model = DistributedDataParallel(model, process_group=mesh.dp.process_group(mesh.device))
-    optimizer, start = torch.optim.AdamW(model.parameters(), lr=1e-2), model.module.model.norm.weight.clone()
+    optimizer, start = (
+        torch.optim.AdamW(model.parameters(), lr=1e-2),
+        model.module.model.norm.weight.clone(),
+    )
     for step in range(12):
         backward(model, 100 * mesh.dp_rank + step)
         optimizer.step()
@@ -135,7 +144,9 @@ def on_three_replicas(mesh, dtype):
     assert not torch.equal(start, model.module.model.norm.weight)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)]
+)
 def test_replicas_that_add_up_their_gradients_in_different_orders_are_not_refused(dtype):
     run_ranks(6, on_three_replicas, dtype, tp=2)
 
@@ -154,7 +165,10 @@ def initialise(module):
 def initialised(mesh, target):
     def build(mesh):
         torch.manual_seed(0)
-        layers = tpa.parallel.VocabParallelEmbedding(11, 24, mesh=mesh), tpa.MultiHeadAttention(24, 4, mesh=mesh)
+        layers = (
+            tpa.parallel.VocabParallelEmbedding(11, 24, mesh=mesh),
+            tpa.MultiHeadAttention(24, 4, mesh=mesh),
+        )
         model = target.put(nn.ModuleList([*layers, nn.Linear(24, 3)]))
         torch.manual_seed(3)
         return model.apply(initialise)

@@ -18,7 +18,9 @@ from tests.training import adam, micro_batches
 
 
 def needs(module, *values):
-    return pytest.param(*values, marks=pytest.mark.skipif(not find_spec(module), reason=f"needs {module}"))
+    return pytest.param(
+        *values, marks=pytest.mark.skipif(not find_spec(module), reason=f"needs {module}")
+    )
 
 
 def wrap(model, how, folder):
@@ -30,7 +32,9 @@ def wrap(model, how, folder):
         accelerate.Accelerator(cpu=True).prepare(model)
     elif how == "Trainer":
         rows = [{"input_ids": ids, "labels": ids} for ids in tokens(4, 8)]
-        transformers.Trainer(model, transformers.TrainingArguments(folder, use_cpu=True), train_dataset=rows).train()
+        transformers.Trainer(
+            model, transformers.TrainingArguments(folder, use_cpu=True), train_dataset=rows
+        ).train()
     else:
         import deepspeed
 

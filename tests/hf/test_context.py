@@ -12,7 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tp_attention as tpa
 from tests.architectures import small_pair
-from tests.models import assert_generates, cast, close, gradients, left_padded, model_pair, tiny_config, tokens
+from tests.models import (
+    assert_generates,
+    cast,
+    close,
+    gradients,
+    left_padded,
+    model_pair,
+    tiny_config,
+    tokens,
+)
 from tests.ranks import run_ranks, traced
 from tests.targets import Slow, cases
 from tp_attention.attention import context
@@ -78,16 +87,25 @@ def hosted(mesh, family):
     model, reference = small_pair(mesh, family, mesh.tp_size > 1, **routed)
     enable_recomputation(model)
     batch = left_padded(13, (0, 6))
-    close(loss_and_gradients(model, batch, tpa.full_gradients), loss_and_gradients(reference, batch), 1e-4)
+    close(
+        loss_and_gradients(model, batch, tpa.full_gradients),
+        loss_and_gradients(reference, batch),
+        1e-4,
+    )
     reference.config.output_router_logits = False  # its `generate` fails otherwise
-    text = model.eval().generate(**batch, max_new_tokens=3, past_key_values=tpa.ShardedCache(model, 16, 2))
+    text = model.eval().generate(
+        **batch, max_new_tokens=3, past_key_values=tpa.ShardedCache(model, 16, 2)
+    )
     assert torch.equal(text, reference.eval().generate(**batch, max_new_tokens=3))
 
 
 @pytest.mark.parametrize(
     ("tp", "family"),
     [(1, "gpt_oss")]
-    + [pytest.param(2, each, marks=pytest.mark.slow) for each in ("qwen3_moe", "deepseek_v3", "ministral3", "olmo3")],
+    + [
+        pytest.param(2, each, marks=pytest.mark.slow)
+        for each in ("qwen3_moe", "deepseek_v3", "ministral3", "olmo3")
+    ],
 )
 def test_experts_sinks_and_latent_attention_pass_the_probe_and_match(tp, family):
     run_ranks(2 * tp, hosted, family, cp=2)
@@ -98,7 +116,10 @@ def compiled(mesh):
     model.compile(backend="aot_eager")
     batch = {"input_ids": tokens(2, 13)}
     for _ in range(2):
-        close(loss_and_gradients(model, batch, tpa.full_gradients), loss_and_gradients(reference, batch))
+        close(
+            loss_and_gradients(model, batch, tpa.full_gradients),
+            loss_and_gradients(reference, batch),
+        )
 
 
 @pytest.mark.slow
@@ -141,7 +162,10 @@ def test_logits_hidden_states_logprobs_embeddings_masks_and_other_heads_are_whol
 
 def own_module(mesh):
     whole = tpa.GroupedQueryAttention(tiny_config()).double()
-    attention, x = tpa.parallelize(copy.deepcopy(whole), mesh), torch.randn(2, 11, 36, dtype=torch.float64)
+    attention, x = (
+        tpa.parallelize(copy.deepcopy(whole), mesh),
+        torch.randn(2, 11, 36, dtype=torch.float64),
+    )
     results = []
     for each in (attention, whole):
         with traced() as calls:
@@ -202,13 +226,21 @@ def traffic(mesh):
 def test_only_k_and_v_of_a_ranks_heads_travel_and_no_other_ranks_stay():
     own = 2 * 20 * 8 * 4  # K and V of 20 tokens, for one head of 8 in float32
     backward = [("all_gather", own), ("reduce_scatter", 2 * own)]
-    assert run_ranks(4, traffic, cp=2)[0] == [("all_gather", own)] * 2 + [("all_reduce", 4)] + backward * 2
+    assert (
+        run_ranks(4, traffic, cp=2)[0]
+        == [("all_gather", own)] * 2 + [("all_reduce", 4)] + backward * 2
+    )
 
 
 @pytest.mark.parametrize("cp", [2, 3, 7, 8])
 def test_every_rank_has_as_many_causal_pairs_as_the_others(cp):
     seen = torch.arange(1, 4100)[None]
-    pairs = torch.stack([cuts.Cut(4099, Group(tuple(range(cp)), rank)).take(seen, 0).sum() for rank in range(cp)])
+    pairs = torch.stack(
+        [
+            cuts.ContextSplit(4099, Group(tuple(range(cp)), rank)).take(seen, 0).sum()
+            for rank in range(cp)
+        ]
+    )
     assert pairs.sum() == seen.sum() and pairs.max() <= 1.02 * pairs.double().mean()
 
 
@@ -239,16 +271,27 @@ def inference(mesh, target, family, heads, path):
         if other is not None:
             other.load(path)
         mask = torch.cat([batch["attention_mask"], torch.ones(2, 4, dtype=torch.long)], 1)
-        assert_generates(target, model, reference, {"input_ids": text, "attention_mask": mask}, 2, other)
+        assert_generates(
+            target, model, reference, {"input_ids": text, "attention_mask": mask}, 2, other
+        )
     engine, prompts = tpa.Engine(model, 96), [text[0, :9].tolist(), text[0, :13].tolist(), [5]]
-    for prompt, completion in zip(prompts, engine.generate(prompts, 3, temperature=1.0), strict=True):
+    for prompt, completion in zip(
+        prompts, engine.generate(prompts, 3, temperature=1.0), strict=True
+    ):
         ids = torch.tensor([prompt + completion.token_ids])
 
         def logprobs(dtype, ids=ids):
-            return cast(reference, dtype)(ids).logits[0, -4:-1].float().log_softmax(1)[range(3), ids[0, -3:]]
+            return (
+                cast(reference, dtype)(ids)
+                .logits[0, -4:-1]
+                .float()
+                .log_softmax(1)[range(3), ids[0, -3:]]
+            )
 
         target.check(torch.tensor(completion.logprobs), logprobs)
-    return sum(layer.states.numel() for layer in cache.store.layers if not layer.window), engine.nbytes
+    return sum(
+        layer.states.numel() for layer in cache.store.layers if not layer.window
+    ), engine.nbytes
 
 
 @cases(
@@ -257,7 +300,9 @@ def inference(mesh, target, family, heads, path):
     interpreted=[Slow((1, 2, "gemma2", (2, 1)))],
     gpu_float32=[(1, 2, "qwen2", (6, 2))],
 )
-def test_a_cache_and_an_engine_store_each_token_once_over_all_ranks(target, tp, cp, family, heads, tmp_path):
+def test_a_cache_and_an_engine_store_each_token_once_over_all_ranks(
+    target, tp, cp, family, heads, tmp_path
+):
     found = target.run(tp * cp, partial(inference, path=tmp_path / "cache"), family, heads, cp=cp)
     token = 2 * heads[1] * 8
     assert sum(cache for cache, _ in found) == (2 if family == "llama" else 1) * 2 * 24 * token

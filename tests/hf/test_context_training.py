@@ -22,12 +22,19 @@ needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs D
 
 @cases(
     "tp cp dp fsdp split",
-    [(1, 2, 2, False, False), (2, 2, 1, True, True), Slow((1, 3, 2, True, False)), Slow((2, 2, 2, False, True))],
+    [
+        (1, 2, 2, False, False),
+        (2, 2, 1, True, True),
+        Slow((1, 3, 2, True, False)),
+        Slow((2, 2, 2, False, True)),
+    ],
     gpu=[(1, 2, 1, True, False)],
 )
 def test_clipped_steps_under_ddp_and_fsdp2_match(target, tp, cp, dp, fsdp, split):
     initial = test_training.build("qwen3").state_dict()
-    for found in target.run(tp * cp * dp, test_training.sharded, "qwen3", fsdp, split, 2, tp=tp, cp=cp):
+    for found in target.run(
+        tp * cp * dp, test_training.sharded, "qwen3", fsdp, split, 2, tp=tp, cp=cp
+    ):
         assert_trained_alike(target, found, partial(test_training.one_process, "qwen3", 2), initial)
 
 
@@ -75,7 +82,9 @@ def test_under_zero_3_replicas_may_run_an_mlp_in_different_numbers_of_pieces():
 def test_a_checkpoint_moves_between_layouts(tmp_path):
     unbroken = CPU.run(4, test_checkpoint.go_on, tmp_path, True, True, tp=1, cp=2)[0]
     for size, tp, cp, fsdp in [(1, 1, 1, False), (4, 2, 2, False), (3, 1, 3, True)]:
-        history, state, _ = CPU.run(size, test_checkpoint.go_on, tmp_path, fsdp, False, tp=tp, cp=cp)[-1]
+        history, state, _ = CPU.run(
+            size, test_checkpoint.go_on, tmp_path, fsdp, False, tp=tp, cp=cp
+        )[-1]
         close(history, unbroken[0])
         close(state, unbroken[1])
 
@@ -83,7 +92,8 @@ def test_a_checkpoint_moves_between_layouts(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("peft"), reason="needs PEFT")
 @pytest.mark.parametrize(
-    ("family", "wrapper"), [("phi3", "ddp"), ("tied", "fsdp"), pytest.param("tied", "zero", marks=needs_deepspeed)]
+    ("family", "wrapper"),
+    [("phi3", "ddp"), ("tied", "fsdp"), pytest.param("tied", "zero", marks=needs_deepspeed)],
 )
 def test_lora_matches(family, wrapper, tmp_path):
     from tests.hf import test_lora
@@ -97,7 +107,14 @@ def test_lora_matches(family, wrapper, tmp_path):
 @pytest.mark.parametrize("stage", [None, pytest.param(3, marks=needs_deepspeed)])
 def test_trainer_matches(stage, tmp_path):
     expected = run_ranks(1, test_trainer.run, tmp_path / "one")[0]
-    work = (test_trainer.run, tmp_path) if stage is None else (test_trainer.under_zero, tmp_path, stage)
+    work = (
+        (test_trainer.run, tmp_path)
+        if stage is None
+        else (test_trainer.under_zero, tmp_path, stage)
+    )
     history, loss, counts, state = run_ranks(4, *work, tp=1, cp=2)[-1]
-    close({"history": history, "loss": loss} | state, {"history": expected[0], "loss": expected[1]} | expected[3])
+    close(
+        {"history": history, "loss": loss} | state,
+        {"history": expected[0], "loss": expected[1]} | expected[3],
+    )
     assert counts == expected[2]

@@ -28,7 +28,15 @@ def text(length, seed=1):
 def related(length=13):
     """Prompts that share prefixes of several depths, one inside another, two equal, and one of a single token."""
     document = text(length)
-    return [[*document, 1, 2, 3], text(7, 2), [*document, 1, 4], document[:6], [*document, 5], text(7, 2), [9]]
+    return [
+        [*document, 1, 2, 3],
+        text(7, 2),
+        [*document, 1, 4],
+        document[:6],
+        [*document, 5],
+        text(7, 2),
+        [9],
+    ]
 
 
 @torch.no_grad()
@@ -36,20 +44,35 @@ def assert_exact(target, reference, prompts, completions, is_greedy=True):
     def logprobs(dtype):
         model = cast(reference, dtype)
         return [
-            model(torch.tensor([prompt + each.token_ids[:-1]])).logits[0, len(prompt) - 1 :].double().log_softmax(-1)
+            model(torch.tensor([prompt + each.token_ids[:-1]]))
+            .logits[0, len(prompt) - 1 :]
+            .double()
+            .log_softmax(-1)
             for prompt, each in zip(prompts, completions, strict=True)
         ]
 
     chosen = torch.tensor([token for each in completions for token in each.token_ids])
     found = torch.tensor([logprob for each in completions for logprob in each.logprobs])
-    target.check(found, lambda dtype: torch.cat(logprobs(dtype)).gather(1, chosen[:, None])[:, 0].float())
-    assert target.is_narrow or not is_greedy or torch.equal(chosen, torch.cat(logprobs(None)).argmax(1))
+    target.check(
+        found, lambda dtype: torch.cat(logprobs(dtype)).gather(1, chosen[:, None])[:, 0].float()
+    )
+    assert (
+        target.is_narrow
+        or not is_greedy
+        or torch.equal(chosen, torch.cat(logprobs(None)).argmax(1))
+    )
 
 
 def families(mesh, target, names, heads):
     for family in names:
-        model, reference = model_pair(mesh, family, heads, head_dim=64 if target.device == "cuda" else 8)
-        engine, prompts, counts = tpa.Engine(target.put(model), 200), related(), [3, 2, 4, 1, 3, 3, 4]
+        model, reference = model_pair(
+            mesh, family, heads, head_dim=64 if target.device == "cuda" else 8
+        )
+        engine, prompts, counts = (
+            tpa.Engine(target.put(model), 200),
+            related(),
+            [3, 2, 4, 1, 3, 3, 4],
+        )
         engine.chunk_size = 9
         with replay.counted() as counts_of:
             completions = engine.generate(prompts, counts)
@@ -60,27 +83,51 @@ def families(mesh, target, names, heads):
         later = [prompts[2] + completions[2].token_ids + [7], prompts[0]]
         # Together: a few numbers would not show what error the reference makes in 16 bits.
         assert_exact(target, reference, prompts + later, completions + engine.generate(later, 2))
-        assert engine.prefilled_tokens == 26 + 2 + 1  # the last token of the answer was never fed; nor are logits kept
+        assert (
+            engine.prefilled_tokens == 26 + 2 + 1
+        )  # the last token of the answer was never fed; nor are logits kept
     return engine.nbytes
 
 
 @cases(
     "ranks names heads",
-    [Slow((1, ["llama", "phi3"], (6, 2))), (2, ["gemma2", "olmo2"], (6, 2)), (3, list(FAMILIES), (10, 2))],
+    [
+        Slow((1, ["llama", "phi3"], (6, 2))),
+        (2, ["gemma2", "olmo2"], (6, 2)),
+        (3, list(FAMILIES), (10, 2)),
+    ],
     interpreted=[Slow((2, ["gemma2"], (6, 1)))],
     gpu=[(1, ["llama", "gemma2"], (8, 2))],
     gpu_float32=[(3, ["qwen3"], (10, 2))],
-    gpu_bfloat16=[(2, ["mistral"], (8, 1)), (1, ["phi3", "olmo2", "granite", "gemma3_text"], (4, 4))],
+    gpu_bfloat16=[
+        (2, ["mistral"], (8, 1)),
+        (1, ["phi3", "olmo2", "granite", "gemma3_text"], (4, 4)),
+    ],
 )
-def test_each_prompt_gets_what_transformers_gives_it_alone_and_a_prefix_is_computed_once(target, ranks, names, heads):
+def test_each_prompt_gets_what_transformers_gives_it_alone_and_a_prefix_is_computed_once(
+    target, ranks, names, heads
+):
     sizes = target.run(ranks, families, names, heads)
-    whole = 2 * 2 * heads[1] * 200 * (64 if target.device == "cuda" else 8) * (2 if target.is_narrow else 4)
+    whole = (
+        2
+        * 2
+        * heads[1]
+        * 200
+        * (64 if target.device == "cuda" else 8)
+        * (2 if target.is_narrow else 4)
+    )
     assert sum(sizes) == whole
 
 
 def crowded(mesh, target, family, scale, seed):
-    model, reference = model_pair(mesh, family, (4, 1), head_dim=64 if target.device == "cuda" else 8)
-    engine, random, earlier = tpa.Engine(target.put(model), 41 * scale), np.random.default_rng(seed), [[]]
+    model, reference = model_pair(
+        mesh, family, (4, 1), head_dim=64 if target.device == "cuda" else 8
+    )
+    engine, random, earlier = (
+        tpa.Engine(target.put(model), 41 * scale),
+        np.random.default_rng(seed),
+        [[]],
+    )
     engine.chunk_size = 16 * scale
     for _ in range(1 if target.interpreted else 3):
         prompts = []
@@ -88,14 +135,28 @@ def crowded(mesh, target, family, scale, seed):
             start = earlier[random.integers(len(earlier))][: random.integers(20 * scale)]
             prompts.append(start + random.integers(1, 4, random.integers(1, 12 * scale)).tolist())
             earlier.append(prompts[-1])
-        counts = random.integers(1, 4 if target.interpreted else min(9 * scale, 80), len(prompts)).tolist()
-        completions = engine.generate(prompts, counts, n=2, temperature=1.0, stop_token_ids=range(20, 20 + 9 // scale))
-        assert_exact(target, reference, [prompt for prompt in prompts for _ in "ab"], completions, is_greedy=False)
+        counts = random.integers(
+            1, 4 if target.interpreted else min(9 * scale, 80), len(prompts)
+        ).tolist()
+        completions = engine.generate(
+            prompts, counts, n=2, temperature=1.0, stop_token_ids=range(20, 20 + 9 // scale)
+        )
+        assert_exact(
+            target,
+            reference,
+            [prompt for prompt in prompts for _ in "ab"],
+            completions,
+            is_greedy=False,
+        )
         for completion, count in zip(completions, np.repeat(counts, 2), strict=True):
             stops = [20 <= token < 20 + 9 // scale for token in completion.token_ids]
-            assert not any(stops[:-1]) and completion.finish_reason == ("stop" if stops[-1] else "length")
+            assert not any(stops[:-1]) and completion.finish_reason == (
+                "stop" if stops[-1] else "length"
+            )
             assert stops[-1] or len(stops) == count
-        earlier += [prompt + each.token_ids for prompt, each in zip(prompts, completions[::2], strict=True)]
+        earlier += [
+            prompt + each.token_ids for prompt, each in zip(prompts, completions[::2], strict=True)
+        ]
 
 
 @cases(
@@ -115,7 +176,9 @@ def in_fp8(mesh, target):
     assert engine.nbytes == 2 * 2 * 90 // mesh.tp_size * 65
     errors = []
     for prompt, each in zip(prompts, engine.generate(prompts, 3), strict=True):
-        exact = reference(torch.tensor([prompt + each.token_ids[:-1]])).logits[0, -3:].log_softmax(-1)
+        exact = (
+            reference(torch.tensor([prompt + each.token_ids[:-1]])).logits[0, -3:].log_softmax(-1)
+        )
         errors.append(exact[range(3), each.token_ids] - torch.tensor(each.logprobs))
     assert 0 < torch.cat(errors).abs().mean() < 0.1
 
@@ -129,8 +192,16 @@ def ropes(mesh, target, family, kind):
     scaling = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
     options = {"max_position_embeddings": 12, "head_dim": 8, "hidden_size": 32}
     if kind == "longrope":
-        scaling |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 12}
-        options |= {"max_position_embeddings": 48, "original_max_position_embeddings": 12, "partial_rotary_factor": 1.0}
+        scaling |= {
+            "short_factor": [1.0] * 4,
+            "long_factor": [3.0] * 4,
+            "original_max_position_embeddings": 12,
+        }
+        options |= {
+            "max_position_embeddings": 48,
+            "original_max_position_embeddings": 12,
+            "partial_rotary_factor": 1.0,
+        }
     model, reference = model_pair(mesh, family, (4, 2), rope_parameters=scaling, **options)
     engine, document = tpa.Engine(target.put(model), 150), text(19)
     engine.chunk_size = 5
@@ -140,10 +211,18 @@ def ropes(mesh, target, family, kind):
         for prompt, completion in zip(prompts, completions, strict=True):
             options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
             ids = torch.tensor([prompt])  # Phi-3 starts over, which is the same as keeping nothing
-            out = copy.deepcopy(reference).generate(ids, attention_mask=ids >= 0, use_cache=family != "phi3", **options)
+            out = copy.deepcopy(reference).generate(
+                ids, attention_mask=ids >= 0, use_cache=family != "phi3", **options
+            )
             assert completion.token_ids == out.sequences[0, -4:].tolist()
-            close(torch.tensor(completion.logprobs), torch.cat(out.logits).log_softmax(1).amax(1), 1e-4)
-        prompts = [prompt + each.token_ids for prompt, each in zip(prompts, completions, strict=True)]
+            close(
+                torch.tensor(completion.logprobs),
+                torch.cat(out.logits).log_softmax(1).amax(1),
+                1e-4,
+            )
+        prompts = [
+            prompt + each.token_ids for prompt, each in zip(prompts, completions, strict=True)
+        ]
 
 
 @cases(
@@ -162,7 +241,9 @@ def test_a_step_reads_a_shared_prefix_once_and_computes_no_padding():
     engine, document = tpa.Engine(model, 200 + 8 * 6), text(200)
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
     original = Layer.read
-    with mock.patch.object(Layer, "read", lambda *args: read.append((len(fed), args[2])) or original(*args)):
+    with mock.patch.object(
+        Layer, "read", lambda *args: read.append((len(fed), args[2])) or original(*args)
+    ):
         engine.generate([[*document, first] for first in range(1, 5)], [3, 3, 3, 2], n=2)
     assert fed == [204, 8, 6]
     assert sum(slots.stop - slots.start for step, slots in read if step == 2) == 204 + 8
@@ -170,15 +251,26 @@ def test_a_step_reads_a_shared_prefix_once_and_computes_no_padding():
 
 def sampled(mesh, target, others):
     engine = tpa.Engine(target.put(tpa.parallelize(tiny_model(heads=(10, 2)), mesh)), 300)
-    prompts = [*related()[: min(others, 1) if target.interpreted else others], text(5, 3), text(5, 3)]
+    prompts = [
+        *related()[: min(others, 1) if target.interpreted else others],
+        text(5, 3),
+        text(5, 3),
+    ]
     count = 2 if target.interpreted else 6
     found = [
-        [each.token_ids for each in engine.generate(prompts, count, n=2, temperature=1.3, **options)[-4:]]
+        [
+            each.token_ids
+            for each in engine.generate(prompts, count, n=2, temperature=1.3, **options)[-4:]
+        ]
         for options in ({"seed": 1}, {"seed": 2}, {"seed": 1, "top_k": 9, "top_p": 0.8}, {})
     ]
     with traced() as calls:
         engine.generate([[1]], 2)
-    assert {size for name, _, size in calls if name == "all_gather"} <= {4 * 4, 4 * 8 * 3, 4 * 8 * 5}  # or queries
+    assert {size for name, _, size in calls if name == "all_gather"} <= {
+        4 * 4,
+        4 * 8 * 3,
+        4 * 8 * 5,
+    }  # or queries
     return found
 
 
@@ -196,18 +288,30 @@ def test_samples_depend_on_the_seed_and_the_prompt_alone(target, ranks):
     [(1.0, 0, 1.0, 0), (0.5, 9, 1.0, 0), (2.0, 0, 0.7, 0), (1.5, 12, 0.9, 0), (1.5, 0, 0.9, 0.3)],
     gpu_float32=[(1.5, 12, 0.9, 0.1)],
 )
-def test_samples_follow_the_distribution_that_transformers_draws_from(target, temperature, top_k, top_p, min_p):
+def test_samples_follow_the_distribution_that_transformers_draws_from(
+    target, temperature, top_k, top_p, min_p
+):
     logits, count = torch.randn(1, 40), 40_000
     warped = transformers.TopKLogitsWarper(top_k or 40)(None, logits / temperature)
     warped = transformers.TopPLogitsWarper(top_p)(None, warped)
     expected = transformers.MinPLogitsWarper(min_p)(None, warped).softmax(1)[0] * count
     steps = target.put(torch.arange(count))
     for keys, positions in ((steps * 0 + 5, steps), (steps << 20, steps * 0)):
-        rows, sampling = target.put(logits).expand(count, -1), Sampling(temperature, top_p, top_k, min_p)
-        chosen, logprobs = Vocabulary(Group(), (range(40),)).choose(rows, sampling, keys, positions, rows).cpu()
+        rows, sampling = (
+            target.put(logits).expand(count, -1),
+            Sampling(temperature, top_p, top_k, min_p),
+        )
+        chosen, logprobs = (
+            Vocabulary(Group(), (range(40),)).choose(rows, sampling, keys, positions, rows).cpu()
+        )
         found, allowed = chosen.long().bincount(minlength=40), expected > 0
-        assert not found[~allowed].any() and ((found - expected) ** 2 / expected)[allowed].sum() < 80
-        assert abs((chosen[1:] == chosen[:-1]).float().mean() - (expected / count).square().sum()) < 0.01
+        assert (
+            not found[~allowed].any() and ((found - expected) ** 2 / expected)[allowed].sum() < 80
+        )
+        assert (
+            abs((chosen[1:] == chosen[:-1]).float().mean() - (expected / count).square().sum())
+            < 0.01
+        )
         close(logprobs, logits[0].log_softmax(0)[chosen.long()])
 
 
@@ -216,7 +320,10 @@ def changed(mesh, target):
 
     model, reference = model_pair(mesh, "qwen2", (4, 2), sequence_parallel=True)
     settings = peft.LoraConfig(r=2, target_modules=["k_proj", "o_proj"], init_lora_weights=False)
-    model, reference = tpa.get_peft_model(target.put(model), settings).eval(), peft.get_peft_model(reference, settings)
+    model, reference = (
+        tpa.get_peft_model(target.put(model), settings).eval(),
+        peft.get_peft_model(reference, settings),
+    )
     tpa.load_full_state_dict(model, reference.state_dict())
     engine, prompts = tpa.Engine(model, 99), related()[:2]
 
@@ -237,7 +344,9 @@ def changed(mesh, target):
         failing = mock.Mock(side_effect=[None] * (calls - 1) + [KeyboardInterrupt])
         original = scheduler.Scheduler._choose
         with (
-            mock.patch.object(scheduler.Scheduler, "_choose", lambda *args: failing() or original(*args)),  # noqa: B023
+            mock.patch.object(
+                scheduler.Scheduler, "_choose", lambda *args: failing() or original(*args)
+            ),  # noqa: B023
             pytest.raises(KeyboardInterrupt),
         ):
             engine.generate([text(90, 5)], 9)
@@ -257,12 +366,18 @@ def test_the_models_end_tokens_stop_unless_others_are_given_and_the_pool_grows(m
     model.generation_config.eos_token_id, end = free[2], free.index(free[2]) + 1
     stopped, none = engine.generate([text(30)] * 2, [5, 0])
     assert (stopped.token_ids, stopped.finish_reason, none.token_ids) == (free[:end], "stop", [])
-    assert engine.generate([text(30)], 5, stop_token_ids=[])[0].token_ids == free and engine.generate([]) == []
+    assert (
+        engine.generate([text(30)], 5, stop_token_ids=[])[0].token_ids == free
+        and engine.generate([]) == []
+    )
     assert engine.max_tokens >= 35
 
 
 def test_prompts_with_a_long_prefix_meet_in_a_pool_that_holds_one_document():
-    engine, documents = tpa.Engine(tpa.parallelize(tiny_model(), tpa.Mesh()), 150), [text(140, 1), text(140, 2)]
+    engine, documents = (
+        tpa.Engine(tpa.parallelize(tiny_model(), tpa.Mesh()), 150),
+        [text(140, 1), text(140, 2)],
+    )
     engine.generate([[*document, question] for question in (1, 2, 3) for document in documents], 3)
     assert engine.prefilled_tokens == 2 * 143
 
@@ -271,7 +386,11 @@ def refusals(mesh):
     model = tpa.parallelize(tiny_model(), mesh)
     engine = tpa.Engine(model, 20)
     for prompts, options, message in (
-        ([[1], text(17)], {}, "prompt 1 can never fit: its 17 tokens and 4 new ones exceed max_tokens=20"),
+        (
+            [[1], text(17)],
+            {},
+            "prompt 1 can never fit: its 17 tokens and 4 new ones exceed max_tokens=20",
+        ),
         ([[1], []], {}, "prompt 1 is empty"),
         ([1, 2], {}, "prompt 0 must be a list of token ids"),
         (["Hello"], {}, "prompt 0 must be a list of token ids"),
@@ -314,7 +433,10 @@ def test_more_samples_than_seats_share_their_prompt(monkeypatch):
     monkeypatch.setattr(scheduler, "MOST_SEQUENCES", 4)
     engine = tpa.Engine(tpa.parallelize(tiny_model(), tpa.Mesh()), 99)
     completions = engine.generate([text(30)], 3, n=10, temperature=0.5)
-    assert Counter(len(each.token_ids) for each in completions) == {3: 10} and engine.prefilled_tokens == 30 + 2
+    assert (
+        Counter(len(each.token_ids) for each in completions) == {3: 10}
+        and engine.prefilled_tokens == 30 + 2
+    )
 
 
 def as_shipped(mesh, target):
@@ -323,7 +445,10 @@ def as_shipped(mesh, target):
 
     def assert_same(**options):
         found = [each.token_ids for each in engine.generate(prompts, 8, **options)]
-        expected = [reference.generate(torch.tensor([each]), max_new_tokens=8, **options) for each in prompts]
+        expected = [
+            reference.generate(torch.tensor([each]), max_new_tokens=8, **options)
+            for each in prompts
+        ]
         assert found == [each[0, -8:].tolist() for each in expected]
         return found
 
@@ -341,12 +466,23 @@ def as_shipped(mesh, target):
         engine.generate(prompts, 8, temperature=5.0)
     model.generation_config.typical_p = None
     assert [each.token_ids for each in engine.generate(prompts, 8, temperature=5.0)] == greedy
-    assert [each.token_ids for each in engine.generate(prompts, 8, temperature=5.0, top_k=0)] != greedy
-    for name, value in {"no_repeat_ngram_size": 2, "forced_eos_token_id": 0, "bad_words_ids": [[3]]}.items():
-        with mock.patch.object(model.generation_config, name, value), pytest.raises(ValueError, match=name):
+    assert [
+        each.token_ids for each in engine.generate(prompts, 8, temperature=5.0, top_k=0)
+    ] != greedy
+    for name, value in {
+        "no_repeat_ngram_size": 2,
+        "forced_eos_token_id": 0,
+        "bad_words_ids": [[3]],
+    }.items():
+        with (
+            mock.patch.object(model.generation_config, name, value),
+            pytest.raises(ValueError, match=name),
+        ):
             engine.generate(prompts, 8)
 
 
 @cases("ranks", [2, 3], gpu_float32=[1])
-def test_the_generation_config_is_applied_or_refused_by_name_and_arguments_override_it(target, ranks):
+def test_the_generation_config_is_applied_or_refused_by_name_and_arguments_override_it(
+    target, ranks
+):
     target.run(ranks, as_shipped)

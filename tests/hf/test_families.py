@@ -9,7 +9,17 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import tp_attention as tpa
-from tests.models import FAMILIES, assert_generates, cast, close, gradients, left_padded, model_pair, tiny_model, tokens
+from tests.models import (
+    FAMILIES,
+    assert_generates,
+    cast,
+    close,
+    gradients,
+    left_padded,
+    model_pair,
+    tiny_model,
+    tokens,
+)
 from tests.ranks import run_ranks
 from tests.targets import CPU, cases
 from tp_attention.attention.core import attend as core
@@ -34,7 +44,9 @@ def against_transformers(mesh, target, family, head_dim):
         size, whole = (sum(p.numel() for p in m.parameters()) for m in (model, reference))
         assert size < 1.4 * whole / mesh.tp_size
         found = trained(target.put(model), tpa.full_gradients, target)
-        target.check(found, lambda dtype, reference=reference: trained(cast(reference, dtype), gradients))
+        target.check(
+            found, lambda dtype, reference=reference: trained(cast(reference, dtype), gradients)
+        )
         for cache in (None, tpa.ShardedCache(model, 17, 2)):
             assert_generates(target, model.eval(), reference, left_padded(11), 6, cache)
 
@@ -43,7 +55,10 @@ def against_transformers(mesh, target, family, head_dim):
     "ranks family head_dim",
     [(ranks, family, 8) for family in FAMILIES for ranks in (2, 3, 4)],
     interpreted=[(1, family, 8) for family in ("gemma3_text", "olmo2", "granite")],
-    gpu=[(1, family, size) for family, size in zip(FAMILIES, (128, 128, 64, 128, 256, 256, 96, 80, 64), strict=True)],
+    gpu=[
+        (1, family, size)
+        for family, size in zip(FAMILIES, (128, 128, 64, 128, 256, 256, 96, 80, 64), strict=True)
+    ],
     gpu_bfloat16=[(3, "olmo2", 64)],
 )
 def test_logits_gradients_and_tokens_match_transformers(target, ranks, family, head_dim):
@@ -62,11 +77,17 @@ def uneven_rows(mesh, target, family, packed):
     def apart(dtype):
         whole = cast(reference, dtype).train()
         documents = zip(*(x.split(lengths, 1) for x in (ids, mask, labels)), strict=True)
-        loss = sum(whole(i, m, labels=wanted, num_items_in_batch=count).loss for i, m, wanted in documents)
+        loss = sum(
+            whole(i, m, labels=wanted, num_items_in_batch=count).loss for i, m, wanted in documents
+        )
         loss.backward()
         return {"loss": loss} | gradients(whole)
 
-    loss = target.put(model).train()(**target.put(batch | {"position_ids": positions, "labels": labels})).loss
+    loss = (
+        target.put(model)
+        .train()(**target.put(batch | {"position_ids": positions, "labels": labels}))
+        .loss
+    )
     loss.backward()
     target.check({"loss": loss} | tpa.full_gradients(model), apart)
 
@@ -82,7 +103,9 @@ def test_padded_and_packed_rows_train_like_their_documents_apart(target, ranks, 
 def round_trip(mesh, folder):
     model = tpa.from_pretrained(folder / "in", mesh)
     assert model.model.layers[0].mlp.up_proj.weight.shape[0] <= 17
-    assert (model.lm_head.weight is model.model.embed_tokens.weight) == model.config.tie_word_embeddings
+    assert (
+        model.lm_head.weight is model.model.embed_tokens.weight
+    ) == model.config.tie_word_embeddings
     model.save_pretrained(folder / "out")
     model.save_pretrained(folder / "out", max_shard_size="20KB")
     return model(tokens(1, 9)).logits.detach(), tpa.full_state_dict(model)
@@ -95,14 +118,19 @@ def test_a_checkpoint_loads_in_slices_and_saves_as_one_that_transformers_loads(f
     logits, state = run_ranks(3, round_trip, tmp_path)[2]
     close(logits, reference(tokens(1, 9)).logits)
     close(state, dict(reference.state_dict()))
-    loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
     assert not any(report.values()) and not (tmp_path / "out" / "model.safetensors").exists()
     close(dict(loaded.state_dict()), state)
 
 
 def other_heads(mesh, folder):
     batch = left_padded()
-    for kind, extra in ((AutoModel, {}), (AutoModelForSequenceClassification, {"labels": torch.tensor([0, 1])})):
+    for kind, extra in (
+        (AutoModel, {}),
+        (AutoModelForSequenceClassification, {"labels": torch.tensor([0, 1])}),
+    ):
         model, reference = model_pair(mesh, "qwen3", kind=kind, sequence_parallel=True)
         ours, theirs = (m.train()(**batch, **extra)[0] for m in (model, reference))
         ours, theirs = (ours, theirs) if extra else (ours[:, -1], theirs[:, -1])
@@ -113,7 +141,9 @@ def other_heads(mesh, folder):
     close(base(tokens(1, 5))[0], tiny_model().model(tokens(1, 5))[0])
     torch.manual_seed(mesh.rank)
     with pytest.warns(UserWarning, match="score.weight"):
-        classifier = tpa.from_pretrained(folder, mesh, model_class=AutoModelForSequenceClassification, num_labels=3)
+        classifier = tpa.from_pretrained(
+            folder, mesh, model_class=AutoModelForSequenceClassification, num_labels=3
+        )
     return classifier(**batch).logits.detach()
 
 
@@ -130,7 +160,10 @@ def untrained(mesh):
 def test_one_seed_gives_the_same_untrained_model_at_every_size():
     whole = run_ranks(1, untrained)[0]
     close(run_ranks(3, untrained)[0], whole)
-    assert whole["model.layers.0.self_attn.q_norm.weight"].eq(1).all() and 0.015 < whole["lm_head.weight"].std() < 0.025
+    assert (
+        whole["model.layers.0.self_attn.q_norm.weight"].eq(1).all()
+        and 0.015 < whole["lm_head.weight"].std() < 0.025
+    )
 
 
 def own_family(mesh):
@@ -149,7 +182,10 @@ def test_users_can_register_a_family():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mine", "auto_map": {"AutoConfig": "evil.Config"}}, "'mine' is not supported"),
+        (
+            {"model_type": "mine", "auto_map": {"AutoConfig": "evil.Config"}},
+            "'mine' is not supported",
+        ),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         ({"is_causal": False}, "bidirectional"),
         ({"intermediate_size": 60}, "gate_proj.weight has shape"),
@@ -173,13 +209,23 @@ def test_options_that_cannot_be_honoured_are_refused_by_name():
     for call, message in [
         (lambda: model(ids, output_attentions=True), "output_attentions"),
         (
-            lambda: model.generate(ids, max_new_tokens=1, output_attentions=True, return_dict_in_generate=True),
+            lambda: model.generate(
+                ids, max_new_tokens=1, output_attentions=True, return_dict_in_generate=True
+            ),
             "output_att",
         ),
-        (lambda: model(ids, attention_mask=torch.ones(1, 3)), r"attention_mask has shape \(1, 3\); expected \(1, 4\)"),
+        (
+            lambda: model(ids, attention_mask=torch.ones(1, 3)),
+            r"attention_mask has shape \(1, 3\); expected \(1, 4\)",
+        ),
         (lambda: model.resize_token_embeddings(200), "resize"),
         (lambda: tpa.parallelize(model, tpa.Mesh()), "sharded already"),
-        (lambda: tpa.parallelize(transformers.GPT2Model(transformers.GPT2Config(n_layer=0)), tpa.Mesh()), "gpt2"),
+        (
+            lambda: tpa.parallelize(
+                transformers.GPT2Model(transformers.GPT2Config(n_layer=0)), tpa.Mesh()
+            ),
+            "gpt2",
+        ),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -191,7 +237,9 @@ def forward_options(mesh):
     for options in ({"attention_mask": mask}, {"logits_to_keep": 2}, {"labels": ids}):
         close(model(ids, **options).logits, reference(ids, **options).logits)
     close(model(ids, labels=ids, return_dict=False)[0], reference(ids, labels=ids).loss)
-    close(*(torch.stack(m(ids, output_hidden_states=True).hidden_states) for m in (model, reference)))
+    close(
+        *(torch.stack(m(ids, output_hidden_states=True).hidden_states) for m in (model, reference))
+    )
     apart = torch.cat([reference(part).logits for part in ids.split([7, 2], 1)], 1)
     close(model(ids, position_ids=torch.arange(9)[None] % 7).logits, apart)
     padded = left_padded(9, (0, 2))["attention_mask"]

@@ -28,12 +28,19 @@ def test_the_config_may_name_the_weights(size, tmp_path):
     model = tpa.from_pretrained(tmp_path, tpa.Mesh())
     close(tpa.full_state_dict(model), dict(other.state_dict()))
     model.save_pretrained(tmp_path / "saved")
-    close(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "saved").state_dict()), dict(other.state_dict()))
+    close(
+        dict(AutoModelForCausalLM.from_pretrained(tmp_path / "saved").state_dict()),
+        dict(other.state_dict()),
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("../model.safetensors", "outside"), ("model.bin", "only safetensors"), ("gone.safetensors", "has no gone")],
+    [
+        ("../model.safetensors", "outside"),
+        ("model.bin", "only safetensors"),
+        ("gone.safetensors", "has no gone"),
+    ],
 )
 def test_a_bad_name_is_refused(name, message, tmp_path):
     tiny_model().save_pretrained(tmp_path)
@@ -50,10 +57,17 @@ def test_generation_settings_may_stand_in_the_config(tmp_path):
     configure(tmp_path, repetition_penalty=3.0, temperature=0.7)
     expected = AutoModelForCausalLM.from_pretrained(tmp_path).generate(ids, max_new_tokens=12)
     model = tpa.from_pretrained(tmp_path, tpa.Mesh())
-    assert torch.equal(model.generate(ids, max_new_tokens=12), expected) and not torch.equal(plain, expected)
+    assert torch.equal(model.generate(ids, max_new_tokens=12), expected) and not torch.equal(
+        plain, expected
+    )
     assert tpa.Engine(model, 64).generate(ids.tolist(), 12)[0].token_ids == expected[0, 9:].tolist()
     model.save_pretrained(tmp_path / "saved")
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "saved").generation_config.repetition_penalty == 3
+    assert (
+        AutoModelForCausalLM.from_pretrained(
+            tmp_path / "saved"
+        ).generation_config.repetition_penalty
+        == 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,9 +103,13 @@ def adapted(mesh, folder, tied):
 
 
 @pytest.mark.parametrize(("tied", "copied"), [(True, None), (False, None), (False, ["lm_head"])])
-def test_an_adapters_embeddings_replace_the_models_and_are_saved_with_it_again(tied, copied, tmp_path):
+def test_an_adapters_embeddings_replace_the_models_and_are_saved_with_it_again(
+    tied, copied, tmp_path
+):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, modules_to_save=copied)
+    config = peft.LoraConfig(
+        target_modules=["q_proj"], init_lora_weights=False, modules_to_save=copied
+    )
     reference = peft.get_peft_model(tiny_model(tie_word_embeddings=tied), config)
     for layer in (reference.get_input_embeddings(), reference.get_output_embeddings()):
         layer.weight.data *= 1.5

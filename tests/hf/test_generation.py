@@ -26,13 +26,16 @@ def modes(mesh, family):
             {"use_cache": False},
         ):
             torch.manual_seed(mesh.rank)
-            assert torch.equal(model.generate(**batch, max_new_tokens=7, **options, **cache), expected), (
+            assert torch.equal(
+                model.generate(**batch, max_new_tokens=7, **options, **cache), expected
+            ), (
                 options,
                 cache,
             )
     embeds = {"inputs_embeds": torch.ones(1, 3, 42).cumsum(2).sin(), "max_new_tokens": 4}
     assert torch.equal(
-        model.generate(**embeds, past_key_values=tpa.ShardedCache(model, 9)), reference.generate(**embeds)
+        model.generate(**embeds, past_key_values=tpa.ShardedCache(model, 9)),
+        reference.generate(**embeds),
     )
 
 
@@ -56,14 +59,19 @@ def stopping(mesh):
     model, reference = model_pair(mesh)
     ids, streamer = tokens(1, 4), Collect()
     expected = reference.generate(ids, max_new_tokens=9)[0].tolist()
-    out = model.generate(ids, max_new_tokens=9, eos_token_id=expected[6], streamer=None if mesh.rank else streamer)
+    out = model.generate(
+        ids, max_new_tokens=9, eos_token_id=expected[6], streamer=None if mesh.rank else streamer
+    )
     assert out[0].tolist() == expected[: expected.index(expected[6], 4) + 1]
     assert mesh.rank or streamer.pieces == out[0].tolist()
     assert model.generate(ids, max_new_tokens=9, max_time=1e-9 if mesh.rank else 99).shape[1] == 5
     at_seven = [lambda ids, scores: torch.tensor([ids.shape[1] >= 7])] if mesh.rank else []
     assert model.generate(ids, max_new_tokens=9, stopping_criteria=at_seven).shape[1] == 7
     looked_up = model.generate(
-        ids, max_new_tokens=9, prompt_lookup_num_tokens=2, past_key_values=tpa.ShardedCache(model, 20)
+        ids,
+        max_new_tokens=9,
+        prompt_lookup_num_tokens=2,
+        past_key_values=tpa.ShardedCache(model, 20),
     )
     assert looked_up[0].tolist() == expected
     for options, difference in [
@@ -110,15 +118,23 @@ def steady_step(mesh, heads):
     traces = []
     for count in (2, 3):
         with traced() as calls:
-            model.generate(tokens(1, 4), max_new_tokens=count, past_key_values=tpa.ShardedCache(model, 9))
+            model.generate(
+                tokens(1, 4), max_new_tokens=count, past_key_values=tpa.ShardedCache(model, 9)
+            )
         traces.append(calls)
     return [(name, size) for name, _, size in traces[1][len(traces[0]) :]]
 
 
-@pytest.mark.parametrize(("heads", "dealing"), [((4, 2), []), ((4, 1), [("all_gather", 64), ("all_to_all", 144)])])
+@pytest.mark.parametrize(
+    ("heads", "dealing"), [((4, 2), []), ((4, 1), [("all_gather", 64), ("all_to_all", 144)])]
+)
 def test_a_decode_step_makes_the_fewest_collectives(heads, dealing):
     hidden = ("all_reduce", 32 * 4)
-    assert run_ranks(2, steady_step, heads)[0] == [hidden, *[*dealing, hidden, hidden] * 2, ("all_gather", 51 * 4)]
+    assert run_ranks(2, steady_step, heads)[0] == [
+        hidden,
+        *[*dealing, hidden, hidden] * 2,
+        ("all_gather", 51 * 4),
+    ]
 
 
 LONG = {"rope_type": "longrope", "short_factor": [1.0] * 2, "long_factor": [9.0] * 2}
@@ -128,9 +144,16 @@ LONG = {"rope_type": "longrope", "short_factor": [1.0] * 2, "long_factor": [9.0]
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_length_dependent_rope_is_right_across_its_limit_and_in_chunks(family, length):
     if family == "llama":
-        changes = {"max_position_embeddings": 12, "rope_parameters": {"rope_type": "dynamic", "factor": 8.0}}
+        changes = {
+            "max_position_embeddings": 12,
+            "rope_parameters": {"rope_type": "dynamic", "factor": 8.0},
+        }
     else:
-        changes = {"original_max_position_embeddings": 12, "rope_parameters": LONG, "hidden_size": 48}
+        changes = {
+            "original_max_position_embeddings": 12,
+            "rope_parameters": LONG,
+            "hidden_size": 48,
+        }
     model, reference = model_pair(tpa.Mesh(), family, **changes)
     ids = tokens(1, length)
     expected = reference.generate(ids, max_new_tokens=6, use_cache=family == "llama", **LOGITS)
@@ -155,7 +178,12 @@ def test_a_static_cache_gets_neither_a_compiled_model_nor_a_built_mask():
         with each.register_forward_pre_hook(
             lambda _, args, kw: masks.append(kw["attention_mask"].ndim), with_kwargs=True
         ):
-            each.generate(**left_padded(), max_new_tokens=2, cache_implementation="static", compile_config=config)
+            each.generate(
+                **left_padded(),
+                max_new_tokens=2,
+                cache_implementation="static",
+                compile_config=config,
+            )
         assert (bool(compiled), masks.pop()) == ((False, 2) if each is model else (True, 4))
 
 
@@ -163,10 +191,14 @@ def guessed(mesh, family):
     model, reference = model_pair(mesh, family)
     ids = torch.cat([tokens(1, 4)] * 3, 1)
     similar = copy.deepcopy(reference)
-    similar.lm_head.weight.data += torch.randn_like(similar.lm_head.weight) * 0.05  # right only sometimes
+    similar.lm_head.weight.data += (
+        torch.randn_like(similar.lm_head.weight) * 0.05
+    )  # right only sometimes
     ways = [{"prompt_lookup_num_tokens": 3}, {"prompt_lookup_num_tokens": 9}]
     for assistant in (tpa.parallelize(similar, mesh), tiny_model()):
-        assistant.generation_config.update(num_assistant_tokens=7, assistant_confidence_threshold=0.0)
+        assistant.generation_config.update(
+            num_assistant_tokens=7, assistant_confidence_threshold=0.0
+        )
         ways.append({"assistant_model": assistant})
     for count in (2, 21):
         expected, passes = reference.generate(ids, max_new_tokens=count), []
@@ -181,7 +213,8 @@ def guessed(mesh, family):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "family"), [(1, "mistral"), pytest.param(3, "qwen2", marks=pytest.mark.slow), (2, "llama")]
+    ("ranks", "family"),
+    [(1, "mistral"), pytest.param(3, "qwen2", marks=pytest.mark.slow), (2, "llama")],
 )
 def test_guesses_give_greedys_tokens_past_a_window_and_up_to_a_full_cache(ranks, family):
     run_ranks(ranks, guessed, family)
@@ -201,12 +234,21 @@ def smol():
     reference = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     chat = [{"role": "user", "content": "Why is the sky blue?"}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
-    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")[
+        "input_ids"
+    ]
     with torch.no_grad():
-        return ids, reference(ids).logits, reference.generate(ids, max_new_tokens=32), 4 * reference.num_parameters()
+        return (
+            ids,
+            reference(ids).logits,
+            reference.generate(ids, max_new_tokens=32),
+            4 * reference.num_parameters(),
+        )
 
 
-@pytest.mark.parametrize("ranks", [*(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (1, 2, 3)), 4])
+@pytest.mark.parametrize(
+    "ranks", [*(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (1, 2, 3)), 4]
+)
 def test_smollm2_matches_transformers_and_is_really_split(ranks, smol):
     ids, expected_logits, expected, weight_bytes = smol
     for logits, out, weights, cache in run_ranks(ranks, real_model, ids):

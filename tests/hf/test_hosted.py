@@ -32,7 +32,9 @@ def assert_engine_scores(target, model, reference, prompts):
     def alone(dtype):
         found = []
         for prompt, completion in zip(prompts, completions, strict=True):
-            logits = cast(reference, dtype)(torch.tensor([prompt + completion.token_ids[:-1]])).logits[0, -3:]
+            logits = cast(reference, dtype)(
+                torch.tensor([prompt + completion.token_ids[:-1]])
+            ).logits[0, -3:]
             found.append(logits.float().log_softmax(1)[range(3), completion.token_ids])
         return torch.stack(found)
 
@@ -41,9 +43,16 @@ def assert_engine_scores(target, model, reference, prompts):
 
 def against_own_code(mesh, target, family, split):
     # In 16 bits a router would tip another way than the reference's, so there it picks every expert.
-    everyone = {"num_experts_per_tok": 6, "topk_group": 2} if target.is_narrow and family in EXPERTS else {}
+    everyone = (
+        {"num_experts_per_tok": 6, "topk_group": 2}
+        if target.is_narrow and family in EXPERTS
+        else {}
+    )
     model, reference = small_pair(mesh, family, split, **CHANGES.get(family, {}), **everyone)
-    batch, routing = left_padded(20, (0, 3)), {"output_router_logits": True} if family in EXPERTS else {}
+    batch, routing = (
+        left_padded(20, (0, 3)),
+        {"output_router_logits": True} if family in EXPERTS else {},
+    )
     batch["labels"] = batch["input_ids"].where(batch["attention_mask"].cumsum(1) > 1, -100)
 
     def trained(model, gradients_of, target=CPU):
@@ -53,7 +62,8 @@ def against_own_code(mesh, target, family, split):
         return {"loss": out.loss} | balance | gradients_of(model)
 
     target.check(
-        trained(target.put(model), tpa.full_gradients, target), lambda d: trained(cast(reference, d), gradients)
+        trained(target.put(model), tpa.full_gradients, target),
+        lambda d: trained(cast(reference, d), gradients),
     )
     sharded = tpa.ShardedCache(model.eval(), 24, 2)
     sharded.chunk_size = 8
@@ -67,8 +77,17 @@ def against_own_code(mesh, target, family, split):
 @cases(
     "ranks family split",
     slow_unless(
-        [(3, "qwen2_moe", True), (3, "gpt_oss", False), (2, "deepseek_v3", True), (3, "olmo3", False)],
-        [(ranks, family, split) for ranks, split in [(3, True), (3, False), (2, True)] for family in EXPERTS]
+        [
+            (3, "qwen2_moe", True),
+            (3, "gpt_oss", False),
+            (2, "deepseek_v3", True),
+            (3, "olmo3", False),
+        ],
+        [
+            (ranks, family, split)
+            for ranks, split in [(3, True), (3, False), (2, True)]
+            for family in EXPERTS
+        ]
         + [(3, family, split) for family in [*DENSE, "cohere"] for split in (False, True)],
     ),
     gpu=[(1, family, False) for family in ("qwen3_moe", "gpt_oss", "deepseek_v3", "ministral3")],
@@ -103,20 +122,28 @@ def registered(mesh, family):
     model, state = small_model(small_config(family)), torch.get_rng_state()
     before = copy.deepcopy(model.state_dict())
     tpa.register_family(family, tpa.Family(qk_norm="head" if family == "exaone4" else None))
-    with pytest.raises(ValueError, match=rf"'{family}' is not supported as registered: the output of layer \d"):
+    with pytest.raises(
+        ValueError, match=rf"'{family}' is not supported as registered: the output of layer \d"
+    ):
         tpa.parallelize(model, mesh)
     close(dict(model.state_dict()), dict(before))
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("family", ["smollm3", "ministral3", "cohere", "cohere2", "exaone4", "ernie4_5", "helium"])
+@pytest.mark.parametrize(
+    "family", ["smollm3", "ministral3", "cohere", "cohere2", "exaone4", "ernie4_5", "helium"]
+)
 def test_a_family_that_is_registered_wrongly_is_refused_by_layer_and_nothing_changes(family):
     run_ranks(2 if family == "ministral3" else 1, registered, family)
 
 
 @pytest.mark.parametrize(
     ("family", "message"),
-    [("mamba", "state-space"), ("qwen3_next", "linear-attention"), ("gpt2", "not laid out like Llama")],
+    [
+        ("mamba", "state-space"),
+        ("qwen3_next", "linear-attention"),
+        ("gpt2", "not laid out like Llama"),
+    ],
 )
 def test_other_layers_are_refused_by_name_from_the_config_alone(family, message, tmp_path):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
@@ -125,7 +152,10 @@ def test_other_layers_are_refused_by_name_from_the_config_alone(family, message,
 
 
 def test_an_experts_width_is_split_in_multiples_of_eight_where_it_can_be():
-    sizes = [[len(part) for part in split_width(*case)] for case in [(40, 3), (2880, 7), (43, 2), (16, 3)]]
+    sizes = [
+        [len(part) for part in split_width(*case)]
+        for case in [(40, 3), (2880, 7), (43, 2), (16, 3)]
+    ]
     assert sizes == [[16, 16, 8], [416] * 3 + [408] * 4, [24, 19], [6, 5, 5]]
 
 
@@ -194,7 +224,9 @@ def two_steps(mesh, family, wrapper, folder):
     return history, tpa.full_state_dict(model)
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", *map(slow, ["gpt_oss", "deepseek_v3", "glm4", "olmo3"])])
+@pytest.mark.parametrize(
+    "family", ["qwen2_moe", *map(slow, ["gpt_oss", "deepseek_v3", "glm4", "olmo3"])]
+)
 def test_a_checkpoint_under_fsdp_goes_on_at_another_layout(family, tmp_path):
     run_ranks(4, two_steps, family, "fsdp", tmp_path / "run", tp=2)
     history, state = run_ranks(3, two_steps, family, "ddp", tmp_path / "run")[0]
@@ -204,7 +236,9 @@ def test_a_checkpoint_under_fsdp_goes_on_at_another_layout(family, tmp_path):
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "stage"), [("deepseek_v3", 3), ("qwen2_moe", 2), ("gpt_oss", 3), ("olmo3", 3)])
+@pytest.mark.parametrize(
+    ("family", "stage"), [("deepseek_v3", 3), ("qwen2_moe", 2), ("gpt_oss", 3), ("olmo3", 3)]
+)
 def test_deepspeed_matches_one_process(family, stage):
     history, state = run_ranks(4, two_steps, family, f"zero{stage}", None, tp=2)[0]
     close(history, one_process(family)[0])
@@ -245,14 +279,18 @@ def test_one_seed_gives_the_same_untrained_experts_at_every_size():
 
 
 def jittered(mesh):
-    model, reference = small_pair(mesh, "mixtral", router_jitter_noise=0.3, output_router_logits=True)
+    model, reference = small_pair(
+        mesh, "mixtral", router_jitter_noise=0.3, output_router_logits=True
+    )
     ids = tokens(2, 9)
     enable_recomputation(model)
     for each in (model, reference):
         torch.manual_seed(1)
         each.train()(ids, labels=ids).loss.backward()
     close(tpa.full_gradients(model), gradients(reference), 1e-4)
-    assert_generates(CPU, model.eval(), reference.eval(), left_padded(9), 2, tpa.ShardedCache(model, 12, 2))
+    assert_generates(
+        CPU, model.eval(), reference.eval(), left_padded(9), 2, tpa.ShardedCache(model, 12, 2)
+    )
     with torch.autocast("cpu", torch.bfloat16):
         narrow = model(ids, labels=ids).loss
     narrow.backward()

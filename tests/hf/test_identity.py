@@ -53,9 +53,16 @@ def save(model, path):
         pytest.param({"alpha": 8}, {"alpha": 16}, "lora_alpha", marks=needs_peft),
     ],
 )
-def test_a_saved_cache_is_refused_by_a_model_that_would_compute_another(both, other, message, tmp_path):
+def test_a_saved_cache_is_refused_by_a_model_that_would_compute_another(
+    both, other, message, tmp_path
+):
     save(build(**both), tmp_path / "kv")
-    harmless = {"attention_dropout": 0.5, "use_cache": False, "eos_token_id": 5, "initializer_range": 0.02}
+    harmless = {
+        "attention_dropout": 0.5,
+        "use_cache": False,
+        "eos_token_id": 5,
+        "initializer_range": 0.02,
+    }
     tpa.ShardedCache(build(**both | harmless), 16).load(tmp_path / "kv")
     with pytest.raises(ValueError, match=f"another model: .*{message}"):
         tpa.ShardedCache(build(**both | other), 16).load(tmp_path / "kv")
@@ -73,12 +80,18 @@ def test_a_model_is_known_at_any_size_on_any_device_and_in_bfloat16(target, rank
 
 
 def with_tensors(folder, **extra):
-    save_file(load_file(folder / "model.safetensors") | extra, folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        load_file(folder / "model.safetensors") | extra,
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
 
 
 def loaded_head(mesh, folder):
     model = tpa.from_pretrained(folder, mesh)
-    return model.lm_head.weight is model.model.embed_tokens.weight, tpa.full_state_dict(model)["lm_head.weight"]
+    return model.lm_head.weight is model.model.embed_tokens.weight, tpa.full_state_dict(model)[
+        "lm_head.weight"
+    ]
 
 
 @pytest.mark.parametrize("step", [0, 1])
@@ -87,7 +100,10 @@ def test_a_head_stays_tied_only_if_all_of_it_equals_the_embedding(step, tmp_path
     head = model.lm_head.weight.detach().clone()
     head[-1, -1] += step
     with_tensors(tmp_path, **{"lm_head.weight": head})
-    assert all(tied != step and torch.equal(found, head) for tied, found in run_ranks(2, loaded_head, tmp_path))
+    assert all(
+        tied != step and torch.equal(found, head)
+        for tied, found in run_ranks(2, loaded_head, tmp_path)
+    )
 
 
 def test_tensors_that_the_model_does_not_use_are_named(tmp_path):

@@ -47,7 +47,10 @@ def wrapped(mesh, wrapper):
     model, reference = model_pair(mesh, tie_word_embeddings=True)
     rows, scores.CHUNK = [tokens(1, 5 + 9 * replica, replica) for replica in range(2)], 200
     if wrapper == "zero":
-        config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "optimizer": {"type": "Adam", "params": {"torch_adam": True}},
+        }
         config["zero_optimization"] = {"stage": 3, "stage3_param_persistence_threshold": 0}
         engine = tpa.initialize_deepspeed(model=model, config=config)[0]
         engine.backward(tpa.token_logprobs(engine, rows[mesh.dp_rank]).mean())

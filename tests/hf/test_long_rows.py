@@ -49,8 +49,16 @@ def chunked(mesh, target, family):
     whole, scores.CHUNK = scores.CHUNK, 200 if target.device == "cpu" else 20
     model, reference = model_pair(mesh, family, tie_word_embeddings=family != "granite")
     ids = tokens(2, 40)
-    for labels, options in ((ids.where(ids % 3 > 0, -100), {}), (ids, {"shift_labels": ids, "num_items_in_batch": 7})):
-        found = step(target.put(model), *map(target.put, (ids, labels)), tpa.full_gradients, **target.put(options))
+    for labels, options in (
+        (ids.where(ids % 3 > 0, -100), {}),
+        (ids, {"shift_labels": ids, "num_items_in_batch": 7}),
+    ):
+        found = step(
+            target.put(model),
+            *map(target.put, (ids, labels)),
+            tpa.full_gradients,
+            **target.put(options),
+        )
         target.check(found, lambda dtype: step(cast(reference, dtype), ids, labels, **options))  # noqa: B023
     nothing = step(model, target.put(ids), target.put(0 * ids - 100), num_items_in_batch=1)
     assert "model.norm.weight" in nothing and not any(x.any() for x in nothing.values())
@@ -58,7 +66,9 @@ def chunked(mesh, target, family):
 
 
 @cases("ranks family", [(3, "gemma2"), (2, "granite")], gpu=[(1, "gemma2")])
-def test_the_loss_in_chunks_is_exact_with_softcaps_scales_ties_and_a_second_backward(target, ranks, family):
+def test_the_loss_in_chunks_is_exact_with_softcaps_scales_ties_and_a_second_backward(
+    target, ranks, family
+):
     target.run(ranks, chunked, family)
 
 
@@ -73,7 +83,9 @@ def costs(mesh):
         return counter.get_total_flops()
 
     model.train()
-    assert flops(100) - flops(10) in [90 * each * 2 * 36 * 1000 for each in (2, 3)]  # it may not know `addmm_`
+    assert flops(100) - flops(10) in [
+        90 * each * 2 * 36 * 1000 for each in (2, 3)
+    ]  # it may not know `addmm_`
     with torch.no_grad():
         expected = reference(ids, labels=ids)
         with loss_alone(), Largest(1000) as largest:
@@ -94,24 +106,35 @@ def pieces(mesh, target, split, offload):
     ids, whole = tokens(1, 131), dict(recompute.PIECE)
     recompute.PIECE[target.device] = 32
     enable_recomputation(target.put(model), offload)
-    with Largest(106 // mesh.tp_size) as largest, mock.patch.object(F, "silu", wraps=F.silu) as activation:
+    with (
+        Largest(106 // mesh.tp_size) as largest,
+        mock.patch.object(F, "silu", wraps=F.silu) as activation,
+    ):
         found = step(model, target.put(ids), target.put(ids), lambda _: {})
     found |= tpa.full_gradients(model)
     recompute.PIECE.clear(), recompute.PIECE.update(whole)
     target.check(found, lambda dtype: step(cast(reference, dtype), ids, ids))
     assert largest.rows <= 36
-    assert activation.call_count == 2 * 4 * 3  # for each layer and piece: forward, and once for each backward
+    assert (
+        activation.call_count == 2 * 4 * 3
+    )  # for each layer and piece: forward, and once for each backward
 
 
 @cases("ranks split offload", [(2, True, False), (2, False, True)], gpu=[(1, False, True)])
-def test_under_checkpointing_the_mlp_runs_in_pieces_and_no_more_often(target, ranks, split, offload):
+def test_under_checkpointing_the_mlp_runs_in_pieces_and_no_more_often(
+    target, ranks, split, offload
+):
     target.run(ranks, pieces, split, offload)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_step_with_context_parallelism_and_pieces_stays_on_the_device(family, monkeypatch):
     monkeypatch.setitem(recompute.PIECE, "meta", 2)
-    model = model_pair(tpa.Mesh(3, cp_size=2), family, sequence_parallel=True)[0].to("meta", torch.bfloat16).train()
+    model = (
+        model_pair(tpa.Mesh(3, cp_size=2), family, sequence_parallel=True)[0]
+        .to("meta", torch.bfloat16)
+        .train()
+    )
     enable_recomputation(model)
     ids = tokens(2, 19).to("meta")
     model(ids, labels=ids, position_ids=torch.arange(19)[None] % 6).loss.backward()

@@ -17,7 +17,12 @@ peft = pytest.importorskip("peft")
 
 
 def config(**changes):
-    options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    options = {
+        "r": 4,
+        "target_modules": "all-linear",
+        "init_lora_weights": False,
+        "task_type": "CAUSAL_LM",
+    }
     return peft.LoraConfig(**options | changes)
 
 
@@ -33,7 +38,9 @@ def adapt(get_peft_model, model, family):
     changes = {"own": own, "tied": {"modules_to_save": ["embed_tokens", "lm_head"]}}
     model = get_peft_model(model, config(**changes.get(family, {"rank_pattern": {"o_proj": 2}})))
     if get_peft_model is tpa.get_peft_model:
-        tpa.load_full_state_dict(model, adapt(peft.get_peft_model, base(family), family).state_dict())
+        tpa.load_full_state_dict(
+            model, adapt(peft.get_peft_model, base(family), family).state_dict()
+        )
     return model
 
 
@@ -58,7 +65,12 @@ def trained(mesh, target, folder, family, wrapper, split):
 @cases(
     "ranks wrapper family split",
     slow_unless(
-        [(4, "ddp", "own", False), (4, "ddp", "tied", True), (4, "fsdp", "phi3", True), (4, "zero", "llama", False)],
+        [
+            (4, "ddp", "own", False),
+            (4, "ddp", "tied", True),
+            (4, "fsdp", "phi3", True),
+            (4, "zero", "llama", False),
+        ],
         [
             (4, w, *model)
             for w in ("ddp", "fsdp", "zero")
@@ -68,11 +80,15 @@ def trained(mesh, target, folder, family, wrapper, split):
     gpu=[(1, "ddp", "llama", False), (1, "ddp", "tied", False)],
     gpu_bfloat16=[(2, "ddp", "phi3", True)],
 )
-def test_training_matches_one_process_and_plain_peft_loads_the_adapter(target, ranks, wrapper, family, split, tmp_path):
+def test_training_matches_one_process_and_plain_peft_loads_the_adapter(
+    target, ranks, wrapper, family, split, tmp_path
+):
     if wrapper == "zero" and not find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed")
     history = target.run(ranks, trained, tmp_path, family, wrapper, split, tp=min(ranks, 2))[0]
-    state = dict(peft.PeftModel.from_pretrained(base(family), tmp_path, torch_device="cpu").state_dict())
+    state = dict(
+        peft.PeftModel.from_pretrained(base(family), tmp_path, torch_device="cpu").state_dict()
+    )
     initial = adapt(peft.get_peft_model, base(family), family).state_dict()
     assert_trained_alike(target, (history, state), partial(one_process, family), initial)
 
@@ -95,7 +111,10 @@ def loaded(mesh, folder, family):
 @pytest.mark.parametrize("family", ["llama", "phi3", "tied"])
 def test_a_plain_adapter_loads_costs_no_collective_generates_and_merges(family, tmp_path):
     reference = adapt(peft.get_peft_model, base(family), family).eval()
-    for name, parameter in reference.named_parameters():  # as after training, the copies are no longer tied
+    for (
+        name,
+        parameter,
+    ) in reference.named_parameters():  # as after training, the copies are no longer tied
         parameter.data += 0.1 * torch.randn_like(parameter) * ("modules_to_save" in name)
     reference.save_pretrained(tmp_path)
     logits, out, state = run_ranks(3, loaded, tmp_path, family)[0]
@@ -103,27 +122,38 @@ def test_a_plain_adapter_loads_costs_no_collective_generates_and_merges(family, 
     assert torch.equal(out, reference.generate(tokens(1, 6), max_new_tokens=5))
     close(state, dict(reference.merge_and_unload().state_dict()))
     close(
-        AutoModelForCausalLM.from_pretrained(tmp_path / "merged", attn_implementation="eager")(tokens(1, 6)).logits,
+        AutoModelForCausalLM.from_pretrained(tmp_path / "merged", attn_implementation="eager")(
+            tokens(1, 6)
+        ).logits,
         logits,
     )
 
 
 def classifier(mesh, folder):
-    options = {"task_type": "SEQ_CLS", "lora_dropout": 0.3, "bias": "all", "target_modules": ["k_proj", "down_proj"]}
+    options = {
+        "task_type": "SEQ_CLS",
+        "lora_dropout": 0.3,
+        "bias": "all",
+        "target_modules": ["k_proj", "down_proj"],
+    }
     model = model_pair(mesh, heads=(6, 1), kind=AutoModelForSequenceClassification)[0]
     torch.manual_seed(mesh.rank)
     model = tpa.get_peft_model(model, config(**options)).train()
     model(**left_padded(), labels=torch.tensor([0, 1])).loss.backward()
     adam(model).step()
     model.save_pretrained(folder)
-    again = tpa.load_adapter(model_pair(mesh, heads=(6, 1), kind=AutoModelForSequenceClassification)[0], folder)
+    again = tpa.load_adapter(
+        model_pair(mesh, heads=(6, 1), kind=AutoModelForSequenceClassification)[0], folder
+    )
     close(again(**left_padded()).logits, model.eval()(**left_padded()).logits)
     return again(**left_padded()).logits.detach()
 
 
 def test_a_classifier_with_dropout_biases_and_its_own_head_round_trips(tmp_path):
     first, second = run_ranks(2, classifier, tmp_path)
-    plain = peft.PeftModel.from_pretrained(tiny_model(heads=(6, 1), kind=AutoModelForSequenceClassification), tmp_path)
+    plain = peft.PeftModel.from_pretrained(
+        tiny_model(heads=(6, 1), kind=AutoModelForSequenceClassification), tmp_path
+    )
     close(first, plain(**left_padded()).logits)
     assert torch.equal(first, second)
 

@@ -23,9 +23,15 @@ def on_meta(family, split=False):
 def test_a_training_step_stays_on_the_device(family):
     ids, model = tokens(2, 9).to("meta"), on_meta(family, len(family) % 2 == 0).train()
     # Padding and documents are found on the host, from tensors that may be there.
-    for more in ({}, {"attention_mask": left_padded()["attention_mask"]}, {"position_ids": torch.arange(9)[None] % 6}):
+    for more in (
+        {},
+        {"attention_mask": left_padded()["attention_mask"]},
+        {"position_ids": torch.arange(9)[None] % 6},
+    ):
         model(ids, labels=ids, **more).loss.backward()
-    assert tpa.clip_grad_norm_(model, 1.0).is_meta and all(p.grad.is_meta for p in model.parameters())
+    assert tpa.clip_grad_norm_(model, 1.0).is_meta and all(
+        p.grad.is_meta for p in model.parameters()
+    )
 
 
 @pytest.mark.parametrize("stored", [None, torch.float8_e4m3fn], ids=str)
@@ -36,7 +42,9 @@ def test_prefill_and_a_decode_step_stay_on_the_device(family, stored):
     cache = tpa.ShardedCache(model, 12, 2, stored)
     cache.chunk_size = 4
     for new, end in ((11, 11), (1, 12)):
-        out = model(tokens(2, new).to("meta"), mask[:, :end], past_key_values=cache, logits_to_keep=1)
+        out = model(
+            tokens(2, new).to("meta"), mask[:, :end], past_key_values=cache, logits_to_keep=1
+        )
     assert out.logits.is_meta and out.logits.shape == (2, 1, 101) and cache.get_seq_length() == 12
 
 

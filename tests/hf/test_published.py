@@ -33,8 +33,12 @@ def test_mxfp4_experts_load_as_transformers_dequantises_them(tmp_path):
     stored, expected = load_file(tmp_path / "model.safetensors"), dict(model.state_dict())
     for name in [name for name in stored if name.endswith("_proj")]:
         experts, inputs, outputs = stored.pop(name).shape
-        blocks = stored[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = stored[f"{name}_scales"] = torch.randint(118, 129, blocks.shape[:-1], dtype=torch.uint8)
+        blocks = stored[f"{name}_blocks"] = torch.randint(
+            256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8
+        )
+        scales = stored[f"{name}_scales"] = torch.randint(
+            118, 129, blocks.shape[:-1], dtype=torch.uint8
+        )
         expected[name] = convert_moe_packed_tensors(blocks, scales).float()
     rewrite(tmp_path, stored, {"quant_method": "mxfp4"})
     close(run_ranks(3, loaded, tmp_path)[0], expected, 1e-12)
@@ -48,12 +52,20 @@ def test_block_fp8_with_a_tensor_for_each_expert_loads_and_is_saved_in_that_form
     assert "model.layers.1.mlp.experts.5.up_proj.weight" in stored
     for name, x in expected.items():
         if "_proj" in name:
-            factors = stored[f"{name}_scale_inv"] = torch.rand(-(-len(x) // 12), -(-x.shape[1] // 32)) + 0.5
+            factors = stored[f"{name}_scale_inv"] = (
+                torch.rand(-(-len(x) // 12), -(-x.shape[1] // 32)) + 0.5
+            )
             stored[name] = x.to(torch.float8_e4m3fn)
-            expected[name] = stored[name].float() * factors.kron(torch.ones(12, 32))[: len(x), : x.shape[1]]
+            expected[name] = (
+                stored[name].float() * factors.kron(torch.ones(12, 32))[: len(x), : x.shape[1]]
+            )
     rewrite(tmp_path, stored, {"quant_method": "fp8", "weight_block_size": [12, 32]})
     run_ranks(3, loaded, tmp_path)
-    close({k: v for file in tmp_path.glob("out/*.safetensors") for k, v in load_file(file).items()}, expected, 1e-12)
+    close(
+        {k: v for file in tmp_path.glob("out/*.safetensors") for k, v in load_file(file).items()},
+        expected,
+        1e-12,
+    )
     index = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())
     assert index["weight_map"].keys() == expected.keys()
 
@@ -62,9 +74,17 @@ def test_block_fp8_with_a_tensor_for_each_expert_loads_and_is_saved_in_that_form
         ({"quant_method": "fp8", "weight_block_size": None}, "", "per-tensor fp8"),
         ({"quant_method": "fp8", "weight_block_size": [8, 8]}, "", "scale_inv has shape"),
         (None, "", "no scales"),
-        ({"quant_method": "fp8", "weight_block_size": [12, 32]}, "2.mlp.experts.3.up_proj", "experts 0 to 5"),
+        (
+            {"quant_method": "fp8", "weight_block_size": [12, 32]},
+            "2.mlp.experts.3.up_proj",
+            "experts 0 to 5",
+        ),
     ]:
-        rewrite(tmp_path, {name: x for name, x in stored.items() if not (lost and lost in name)}, settings)
+        rewrite(
+            tmp_path,
+            {name: x for name, x in stored.items() if not (lost and lost in name)},
+            settings,
+        )
         with pytest.raises(ValueError, match=message):
             tpa.from_pretrained(tmp_path, tpa.Mesh())
 
@@ -85,18 +105,29 @@ def text_only(mesh, family, folder):
         model.save_pretrained(folder)
     with pytest.warns(UserWarning, match="vision tower and multimodal projector are left out"):
         model.save_pretrained(folder / "out")
-    close(AutoModelForCausalLM.from_pretrained(folder / "out")(ids).logits, reference(ids).logits, 1e-4)
+    close(
+        AutoModelForCausalLM.from_pretrained(folder / "out")(ids).logits,
+        reference(ids).logits,
+        1e-4,
+    )
     if find_spec("peft"):
         import peft
 
-        model = tpa.get_peft_model(model, peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+        model = tpa.get_peft_model(
+            model, peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False)
+        )
         model.save_pretrained(folder / "adapter")
         expected = peft.PeftModel.from_pretrained(reference, folder / "adapter")(ids).logits
-        for each in (model, tpa.load_adapter(tpa.from_pretrained(folder, mesh), folder / "adapter")):
+        for each in (
+            model,
+            tpa.load_adapter(tpa.from_pretrained(folder, mesh), folder / "adapter"),
+        ):
             close(each(ids).logits, expected, 1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "mistral3"])
-def test_the_text_model_of_a_multimodal_checkpoint_runs_and_says_what_it_leaves_out(family, tmp_path):
+def test_the_text_model_of_a_multimodal_checkpoint_runs_and_says_what_it_leaves_out(
+    family, tmp_path
+):
     multimodal(family).save_pretrained(tmp_path)
     run_ranks(2, text_only, family, tmp_path)

@@ -32,7 +32,9 @@ def reasons_given():
 
 
 def replayed(mesh, target, family, path):
-    model, reference = model_pair(mesh, family, (4, 1), head_dim=64 if target.device == "cuda" else 8)
+    model, reference = model_pair(
+        mesh, family, (4, 1), head_dim=64 if target.device == "cuda" else 8
+    )
     cache, padded = tpa.ShardedCache(target.put(model), 30, 3), left_padded(11)
     cache.chunk_size = 4
     with replay.counted() as counts, reasons_given() as reasons:
@@ -43,12 +45,19 @@ def replayed(mesh, target, family, path):
             assert_generates(target, model, reference, left_padded(7, (2, 0)), 3, cache)
         cache.load(path)
         mask = torch.cat([padded["attention_mask"], torch.ones(2, 4, dtype=torch.long)], 1)
-        assert_generates(target, model, reference, {"input_ids": text, "attention_mask": mask}, 2, cache)
+        assert_generates(
+            target, model, reference, {"input_ids": text, "attention_mask": mask}, 2, cache
+        )
         shown = dict(counts)
         cache.reset()
-        assert_generates(target, model, reference, {"input_ids": tokens(1, 3)}, 4, cache)  # fewer rows, no padding
+        assert_generates(
+            target, model, reference, {"input_ids": tokens(1, 3)}, 4, cache
+        )  # fewer rows, no padding
     assert not reasons
-    assert not target.replays or (shown, counts) == ({"captures": 1, "replays": 7}, {"captures": 2, "replays": 10})
+    assert not target.replays or (shown, counts) == (
+        {"captures": 1, "replays": 7},
+        {"captures": 2, "replays": 10},
+    )
 
 
 @cases(
@@ -58,7 +67,9 @@ def replayed(mesh, target, family, path):
     gpu_float32=[(3, "qwen2")],
     gpu_bfloat16=[(2, "gemma2")],
 )
-def test_steps_replay_and_a_later_call_on_the_same_cache_captures_nothing(target, ranks, family, tmp_path):
+def test_steps_replay_and_a_later_call_on_the_same_cache_captures_nothing(
+    target, ranks, family, tmp_path
+):
     target.run(ranks, replayed, family, tmp_path / "cache")
 
 
@@ -74,7 +85,9 @@ def fused(mesh, target, family):
     first, second = (layer.mlp.down_proj.weight for layer in model.model.layers)
     assert fused_layers() == {first, second} or not target.replays
     for each in (model, reference):
-        each.model.layers[0].post_attention_layernorm.register_forward_hook(lambda _, args, out: out * 2)
+        each.model.layers[0].post_attention_layernorm.register_forward_hook(
+            lambda _, args, out: out * 2
+        )
     assert fused_layers() == {second} or not target.replays
 
 
@@ -90,12 +103,19 @@ def test_one_sequence_goes_through_fused_layers_but_for_one_that_is_watched(targ
 
 def beams_and_fp8(mesh, target):
     model, reference = model_pair(mesh, "qwen2", (4, 1), head_dim=64)
-    ids, options = tokens(1, 7), {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    ids, options = (
+        tokens(1, 7),
+        {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True},
+    )
     caches = tpa.ShardedCache(target.put(model), 12, 2), tpa.ShardedCache(model, 12, 1, FP8)
     with replay.counted() as counts:
-        beams = model.generate(target.put(ids), max_new_tokens=4, num_beams=2, past_key_values=caches[0])
+        beams = model.generate(
+            target.put(ids), max_new_tokens=4, num_beams=2, past_key_values=caches[0]
+        )
         out = model.generate(target.put(ids), past_key_values=caches[1], **options)
-    assert target.is_narrow or torch.equal(beams.cpu(), reference.generate(ids, max_new_tokens=4, num_beams=2))
+    assert target.is_narrow or torch.equal(
+        beams.cpu(), reference.generate(ids, max_new_tokens=4, num_beams=2)
+    )
     exact = reference(out.sequences[:, :-1].cpu()).logits[0, -4:]
     assert 0 < (torch.cat(out.logits).cpu() - exact).norm() < 0.1 * exact.norm()
     assert not target.replays or counts["replays"] == 6
@@ -125,7 +145,10 @@ def changes(mesh, target):
         each.lm_head.weight.data = each.lm_head.weight.data.flip(0)
     assert captures() == 1
     config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
-    model, reference = tpa.get_peft_model(model, config), peft.get_peft_model(reference, config).eval()
+    model, reference = (
+        tpa.get_peft_model(model, config),
+        peft.get_peft_model(reference, config).eval(),
+    )
     tpa.load_full_state_dict(model, reference.state_dict())
     assert (captures(), captures()) == (1, 0)
     with model.disable_adapter(), reference.disable_adapter():
@@ -175,7 +198,9 @@ def obstacles(mesh, target):
 
 
 @cases("", interpreted=[()], gpu_float32=[()])
-def test_each_reason_for_decoding_without_a_graph_is_said_once_and_a_failed_capture_harms_nothing(target):
+def test_each_reason_for_decoding_without_a_graph_is_said_once_and_a_failed_capture_harms_nothing(
+    target,
+):
     target.run(1, obstacles, apart=True)  # a failed capture could spoil the cases after it
 
 
@@ -189,7 +214,9 @@ def stalled(mesh, target):
         graph.Graph.is_done = lambda _: False
     elif mesh.rank == 1:
         graph.Graph.replay = lambda _: os._exit(time.sleep(20) or 0)
-    with pytest.raises(CollectiveError, match=r"decode step among ranks \[0, 1\] failed.*within 1 s"):
+    with pytest.raises(
+        CollectiveError, match=r"decode step among ranks \[0, 1\] failed.*within 1 s"
+    ):
         model.generate(ids, max_new_tokens=2, past_key_values=cache)
     mesh.close()
     return time.monotonic() - start

@@ -18,7 +18,10 @@ def feed(model, cache, batch, sizes):
     logits = []
     for size in sizes:
         start = cache.get_seq_length()
-        step = batch["input_ids"][:, start : start + size], batch["attention_mask"][:, : start + size]
+        step = (
+            batch["input_ids"][:, start : start + size],
+            batch["attention_mask"][:, : start + size],
+        )
         logits.append(model(*step, past_key_values=cache).logits)
     return torch.cat(logits, 1)
 
@@ -36,7 +39,8 @@ def spread(mesh, family, heads):
 
 
 @pytest.mark.parametrize(
-    ("family", "heads"), [("llama", (8, 1)), ("llama", (14, 2)), ("llama", (9, 3)), ("gemma2", (6, 1))]
+    ("family", "heads"),
+    [("llama", (8, 1)), ("llama", (14, 2)), ("llama", (9, 3)), ("gemma2", (6, 1))],
 )
 def test_any_mix_of_chunks_and_steps_matches_one_pass_and_no_token_is_stored_twice(family, heads):
     sizes = tuple(run_ranks(4, spread, family, heads, shared_memory=heads != (14, 2)))
@@ -44,10 +48,14 @@ def test_any_mix_of_chunks_and_steps_matches_one_pass_and_no_token_is_stored_twi
     if family == "llama":
         assert sum(sizes) <= 1.05 * 2 * 81 * per_token
     else:
-        assert sizes == ((5 + 21) * per_token,) * 4  # a window's 5 tokens, and a quarter of the others
+        assert (
+            sizes == ((5 + 21) * per_token,) * 4
+        )  # a window's 5 tokens, and a quarter of the others
 
 
-@mock.patch.object(Head, "forward", autospec=True, side_effect=Head.forward)  # a hook would turn reuse off
+@mock.patch.object(
+    Head, "forward", autospec=True, side_effect=Head.forward
+)  # a hook would turn reuse off
 def questions(mesh, head):
     model, reference = model_pair(mesh, heads=(4, 1))
     cache, document = tpa.ShardedCache(model, 24), tokens(1, 13)
@@ -56,7 +64,9 @@ def questions(mesh, head):
     for seed, crop in ((2, 13), (3, -7), (4, 13)):
         ids = torch.cat([document, tokens(1, 3, seed)], 1)
         expected = reference.generate(ids, max_new_tokens=5)
-        assert torch.equal(model.generate(ids, max_new_tokens=5, past_key_values=copy.deepcopy(cache)), expected)
+        assert torch.equal(
+            model.generate(ids, max_new_tokens=5, past_key_values=copy.deepcopy(cache)), expected
+        )
         assert torch.equal(model.generate(ids, max_new_tokens=5, past_key_values=cache), expected)
         cache.crop(crop)
     assert pieces == [4, 4, 4, 4, 3, 3]
@@ -101,15 +111,22 @@ def test_an_interrupted_pass_changes_nothing(family, where, new, past):
     cache, ids = tpa.ShardedCache(model, 40), tokens(1, 32)
     if past:
         model(ids[:, :past], past_key_values=cache)
-    with model.get_submodule(where).register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    with (
+        model.get_submodule(where).register_forward_pre_hook(interrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
         model(tokens(1, new, 7), past_key_values=cache)
     assert [layer.get_seq_length() for layer in cache.layers] == [past, past]
     assert_generates(CPU, model, reference, {"input_ids": ids}, 5, cache)
 
 
-@pytest.mark.parametrize(("family", "past", "left"), [("llama", 9, 9), ("mistral", 0, 0), ("mistral", 9, 29)])
+@pytest.mark.parametrize(
+    ("family", "past", "left"), [("llama", 9, 9), ("mistral", 0, 0), ("mistral", 9, 29)]
+)
 @torch.no_grad()
-def test_an_interrupted_prompt_takes_back_its_finished_chunks_unless_a_window_has_moved_on(family, past, left):
+def test_an_interrupted_prompt_takes_back_its_finished_chunks_unless_a_window_has_moved_on(
+    family, past, left
+):
     model, reference = model_pair(tpa.Mesh(), family)
     cache, ids = tpa.ShardedCache(model, 40), tokens(1, 32)
     cache.chunk_size = 4
@@ -173,15 +190,23 @@ def test_a_prompt_that_differs_behind_a_window_is_refused():
     model, reference = model_pair(tpa.Mesh(), "mistral")
     cache, first = tpa.ShardedCache(model, 40), tokens(1, 9)
     model.generate(first, max_new_tokens=3, past_key_values=cache)
-    with pytest.raises(ValueError, match=r"only the first 2 of the 11 tokens.*sliding window of 5.*reset"):
-        model.generate(torch.cat([first[:, :2], tokens(1, 14, 2)], 1), max_new_tokens=3, past_key_values=cache)
-    assert_generates(CPU, model, reference, {"input_ids": tokens(1, 14, 2)}, 3, cache)  # nothing in common
+    with pytest.raises(
+        ValueError, match=r"only the first 2 of the 11 tokens.*sliding window of 5.*reset"
+    ):
+        model.generate(
+            torch.cat([first[:, :2], tokens(1, 14, 2)], 1), max_new_tokens=3, past_key_values=cache
+        )
+    assert_generates(
+        CPU, model, reference, {"input_ids": tokens(1, 14, 2)}, 3, cache
+    )  # nothing in common
 
 
 @torch.no_grad()
 def test_a_prefix_is_computed_again_after_the_weights_have_changed_or_where_rope_depends_on_the_length():
     model, reference = model_pair(
-        tpa.Mesh(), max_position_embeddings=16, rope_parameters={"rope_type": "dynamic", "factor": 8.0}
+        tpa.Mesh(),
+        max_position_embeddings=16,
+        rope_parameters={"rope_type": "dynamic", "factor": 8.0},
     )
     cache, ids = tpa.ShardedCache(model, 40), tokens(1, 30)
     model.generate(ids, max_new_tokens=1, past_key_values=cache)
@@ -203,7 +228,9 @@ def test_chunks_and_steps_run_under_autocast_where_a_norm_widens_q_and_k():
 def test_misuse_is_refused():
     model, reference = model_pair(tpa.Mesh())
     with pytest.raises(ValueError, match="batch_size=1"):
-        model.generate(tokens(1, 3), max_new_tokens=2, num_beams=2, past_key_values=tpa.ShardedCache(model, 9))
+        model.generate(
+            tokens(1, 3), max_new_tokens=2, num_beams=2, past_key_values=tpa.ShardedCache(model, 9)
+        )
     with pytest.raises(RuntimeError, match="gradients do not flow"):
         model(tokens(1, 3), past_key_values=tpa.ShardedCache(model, 9)).logits.sum().backward()
     with pytest.raises(TypeError, match="cannot return them"):
@@ -241,7 +268,8 @@ def test_a_saved_cache_goes_on_at_another_size(target, dtype, sizes, tmp_path):
 
     if dtype == FP8:
         assert (
-            0 < (unbroken - one_pass(None)).norm() < 0.1 * one_pass(None).norm() and nbytes == 2 * 2 * 2 * (5 + 20) * 65
+            0 < (unbroken - one_pass(None)).norm() < 0.1 * one_pass(None).norm()
+            and nbytes == 2 * 2 * 2 * (5 + 20) * 65
         )
     else:
         target.check(unbroken, one_pass)

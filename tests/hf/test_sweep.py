@@ -69,7 +69,9 @@ def compare(mesh, reference, folder):
         assert_generates(FLOAT32, model, reference, left_padded(19), 3, cache, do_sample=False)
     prompts = [tokens(1, length)[0].tolist() for length in (19, 11)]
     for prompt, completion in zip(prompts, tpa.Engine(model, 64).generate(prompts, 3), strict=True):
-        logits = reference(torch.tensor([prompt + completion.token_ids])).logits[0, len(prompt) - 1 : -1]
+        logits = reference(torch.tensor([prompt + completion.token_ids])).logits[
+            0, len(prompt) - 1 : -1
+        ]
         close(torch.tensor(completion.logprobs), logits.log_softmax(1).amax(1), 1e-4)
     model.save_pretrained(folder / "out")
     if mesh.rank == 0:
@@ -77,7 +79,9 @@ def compare(mesh, reference, folder):
         before, after = (load_file(folder / name / "model.safetensors") for name in ("in", "out"))
         if before.keys() != after.keys():
             before, after = (reference if is_whole else loaded).state_dict(), loaded.state_dict()
-        assert not any(report.values()) and all(torch.equal(x, before[name]) for name, x in after.items()), report
+        assert not any(report.values()) and all(
+            torch.equal(x, before[name]) for name, x in after.items()
+        ), report
 
 
 def sweep(folder, model_types=CAUSAL):
@@ -86,7 +90,9 @@ def sweep(folder, model_types=CAUSAL):
     for model_type in model_types:
         try:
             first, *others = run_ranks(3, verdict, model_type, folder / model_type)
-            found[model_type] = first if others == [first] * 2 else f"WRONG: the ranks say {first} and {others}"
+            found[model_type] = (
+                first if others == [first] * 2 else f"WRONG: the ranks say {first} and {others}"
+            )
         except AssertionError as error:
             found[model_type] = f"WRONG: {error}"
     return found
@@ -95,9 +101,13 @@ def sweep(folder, model_types=CAUSAL):
 @pytest.mark.slow
 def test_every_causal_lm_is_right_or_refused_and_the_manual_lists_only_right_ones(tmp_path):
     found = sweep(tmp_path)
-    assert not (wrong := [f"{name} {why}" for name, why in found.items() if why and "WRONG" in why]), "\n".join(wrong)
+    assert not (
+        wrong := [f"{name} {why}" for name, why in found.items() if why and "WRONG" in why]
+    ), "\n".join(wrong)
     listed = set(re.search(r"```text\n(.*?)```", MANUAL.read_text(), re.S)[1].split())
-    assert len(listed) >= 55 and not {name: found[name] for name in listed & found.keys() if found[name]}
+    assert len(listed) >= 55 and not {
+        name: found[name] for name in listed & found.keys() if found[name]
+    }
 
 
 if __name__ == "__main__":

@@ -81,9 +81,13 @@ def on_target(mesh, target, *args):
     [("phi3", 2), ("qwen3_moe", 2), ("phi3 lora", 3), ("qwen3 adafactor", 2), ("own", 2)],
     gpu_float32=[("phi3", 2)],
 )
-def test_a_checkpoint_of_transformers_own_trainer_goes_on_as_it_would_there(target, kind, ranks, tmp_path):
+def test_a_checkpoint_of_transformers_own_trainer_goes_on_as_it_would_there(
+    target, kind, ranks, tmp_path
+):
     expected = run_ranks(1, train, tmp_path / "theirs", kind, False)[0]
-    found = target.run(ranks, on_target, tmp_path / "ours", kind, True, tmp_path / "theirs" / "checkpoint-2")[-1]
+    found = target.run(
+        ranks, on_target, tmp_path / "ours", kind, True, tmp_path / "theirs" / "checkpoint-2"
+    )[-1]
     close(found, expected, 2e-4)
 
 
@@ -91,7 +95,11 @@ def with_other_steps(mesh, folder, source, rows):
     for checkpoint in source:
         with pytest.raises(ValueError, match="another number of rows in a step"):
             train(mesh, folder, resume=checkpoint, rows=rows, gradient_accumulation_steps=2)
-    same = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1} if isinstance(rows, Stream) else {}
+    same = (
+        {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1}
+        if isinstance(rows, Stream)
+        else {}
+    )
     return [train(mesh, folder, resume=checkpoint, rows=rows, **same) for checkpoint in source]
 
 
@@ -117,7 +125,10 @@ def test_the_state_of_another_optimizer_is_refused(tmp_path):
 
 def test_neftunes_noise_and_the_count_of_operations_are_one_devices_under_cp(tmp_path):
     noisy = partial(train, neftune_noise_alpha=5.0, max_steps=1)
-    close(run_ranks(2, noisy, tmp_path / "ours", tp=1, cp=2)[0], run_ranks(1, noisy, tmp_path, "llama", False)[0])
+    close(
+        run_ranks(2, noisy, tmp_path / "ours", tp=1, cp=2)[0],
+        run_ranks(1, noisy, tmp_path, "llama", False)[0],
+    )
 
 
 def predicted(mesh, folder, workers):
@@ -143,21 +154,37 @@ def test_a_streamed_set_is_evaluated_as_a_list_is(tp, dp, workers, tmp_path):
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
-@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "stage", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(0, marks=pytest.mark.slow)]
+)
 def test_under_zero_a_lora_checkpoint_holds_no_frozen_weight_and_resumes(stage, tmp_path):
-    under_zero = partial(train, deepspeed={"zero_optimization": {"stage": stage, "reduce_bucket_size": 3000}})
+    under_zero = partial(
+        train, deepspeed={"zero_optimization": {"stage": stage, "reduce_bucket_size": 3000}}
+    )
     expected = run_ranks(2, under_zero, tmp_path, "qwen3 lora")[0]
     files = list(tmp_path.glob("checkpoint-2/*/*model_states.pt"))
     for saved in (torch.load(file, weights_only=False) for file in files):
-        assert all("lora_" in name for name in saved["module"]) and not saved["frozen_param_fragments"]
+        assert (
+            all("lora_" in name for name in saved["module"]) and not saved["frozen_param_fragments"]
+        )
     assert len(files) == 2
-    close(run_ranks(2, under_zero, tmp_path / "again", "qwen3 lora", True, tmp_path / "checkpoint-2")[0], expected)
+    close(
+        run_ranks(2, under_zero, tmp_path / "again", "qwen3 lora", True, tmp_path / "checkpoint-2")[
+            0
+        ],
+        expected,
+    )
 
 
 def with_two_schedules(mesh, folder):
     scheduler = {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}
     with pytest.raises(ValueError, match=r"lr_scheduler_type is cosine.*WarmupLR"):
-        train(mesh, folder, deepspeed={"scheduler": scheduler, "zero_optimization": {}}, lr_scheduler_type="cosine")
+        train(
+            mesh,
+            folder,
+            deepspeed={"scheduler": scheduler, "zero_optimization": {}},
+            lr_scheduler_type="cosine",
+        )
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")

@@ -40,20 +40,30 @@ def train(mesh, folder, output, names, extra=None):
             else transformers.AutoModelForCausalLM.from_pretrained(folder)
         )
         columns = ("prompt", "chosen", "rejected") if kind == "DPO" else ("prompt", "completion")
-        rows = datasets.Dataset.from_list([dict(zip(columns, pair, strict=False)) for pair in PAIRS])
+        rows = datasets.Dataset.from_list(
+            [dict(zip(columns, pair, strict=False)) for pair in PAIRS]
+        )
         arguments = getattr(trl, f"{kind}Config")(
             str(output), max_steps=3, per_device_train_batch_size=2 // mesh.dp_size, gradient_accumulation_steps=2,
             learning_rate=1e-2, adam_epsilon=1e-3, logging_steps=1, use_cpu=True, bf16=False, disable_tqdm=True,
             **RUNS[name] | (extra or {}),
         )  # fmt: skip
-        lora = {"peft_config": peft.LoraConfig(r=2, target_modules="all-linear")} if "LoRA" in name else {}
+        lora = (
+            {"peft_config": peft.LoraConfig(r=2, target_modules="all-linear")}
+            if "LoRA" in name
+            else {}
+        )
         trainer = getattr(ours if mesh.size > 1 else trl, f"{kind}Trainer")(
             model, args=arguments, train_dataset=rows, eval_dataset=rows.select(range(4)), **lora
         )
         trainer.train()
         logs = [row for row in trainer.state.log_history if "grad_norm" in row]
-        histories |= {f"{name} {key}": torch.tensor([float(row[key]) for row in logs]) for key in logs[0]}
-        if kind == "DPO":  # before the first update the two rewards are equal in theory, and rounding picks the winner
+        histories |= {
+            f"{name} {key}": torch.tensor([float(row[key]) for row in logs]) for key in logs[0]
+        }
+        if (
+            kind == "DPO"
+        ):  # before the first update the two rewards are equal in theory, and rounding picks the winner
             assert histories[f"{name} rewards/margins"][0].abs() < 1e-5
             histories[f"{name} rewards/accuracies"] = histories[f"{name} rewards/accuracies"][1:]
         histories[f"{name} evaluation"] = torch.tensor(trainer.evaluate()["eval_loss"])
@@ -72,11 +82,18 @@ def expected(offline_folder, tmp_path_factory):
     [(3, 1, 1, None), (2, 1, 2, None), (2, 1, 2, {"deepspeed": ZERO}), (1, 2, 1, None)],
     ids=str,
 )
-def test_losses_gradient_norms_and_metrics_match_one_process(tp, cp, dp, extra, expected, offline_folder, tmp_path):
+def test_losses_gradient_norms_and_metrics_match_one_process(
+    tp, cp, dp, extra, expected, offline_folder, tmp_path
+):
     found = run_ranks(tp * cp * dp, train, offline_folder, tmp_path, RUNS, extra, tp=tp, cp=cp)[-1]
     # TRL counts the padding there, which depends on the rows that share a device.
     by_device = "packed num_tokens" if dp > 1 else ()
-    close(*({name: x for name, x in each.items() if not name.endswith(by_device)} for each in (found, expected)))
+    close(
+        *(
+            {name: x for name, x in each.items() if not name.endswith(by_device)}
+            for each in (found, expected)
+        )
+    )
 
 
 @pytest.mark.slow
@@ -98,7 +115,9 @@ def precomputed(mesh, folder, data):
     for factor in (1, 3):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         model.lm_head.weight.data[-8:] *= factor  # which only the last rank holds
-        arguments = trl.DPOConfig(str(data / "run"), precompute_ref_log_probs=True, use_cpu=True, bf16=False)
+        arguments = trl.DPOConfig(
+            str(data / "run"), precompute_ref_log_probs=True, use_cpu=True, bf16=False
+        )
         rows = datasets.load_from_disk(data / "rows")
         trainer = DPOTrainer(tpa.parallelize(model, mesh), args=arguments, train_dataset=rows)
         found.append(torch.tensor(list(trainer.train_dataset["ref_chosen_logps"])))

@@ -12,7 +12,7 @@ from tests.models import close
 from tests.targets import cases
 from tp_attention.attention.core import attend as core
 from tp_attention.attention.core.masks import Mask
-from tp_attention.attention.core.parts import Scoring
+from tp_attention.attention.core.parts import ScoreSettings
 from tp_attention.attention.core.routes import Call, choose_routes
 from tp_attention.kernels import chip, sdpa
 from tp_attention.kernels.backends import choose_backend
@@ -44,7 +44,8 @@ def refusal(name, capability, dtype, size, masked, uneven_causal, dropout):
         "check_for_attn_mask": masked,
         "check_head_dim_size_flash": size > 256,
         "check_flash_causal_non_square_seqlens": uneven_causal,
-        "check_requires_grad_and_head_dim_gt192": is_consumer and (192 < size <= 224 or (size > 224 and dropout)),
+        "check_requires_grad_and_head_dim_gt192": is_consumer
+        and (192 < size <= 224 or (size > 224 and dropout)),
     }
     return next((check for check, refuses in refusals.items() if refuses), None)
 
@@ -54,11 +55,15 @@ def test_every_call_gets_a_kernel_that_pytorch_has_for_it_and_flash_wherever_tha
     flags = [(False, True)] * 3
     sizes = (64, 80, 128, 192, 200, 224, 232, 256, 512, 576)
     for dtype, size, masked, uneven, dropout in product((FP16, BF16, FP32), sizes, *flags):
-        backend = choose_backend(CHIPS[name], dtype, size, masked=masked, uneven_causal=uneven, dropout=dropout)
+        backend = choose_backend(
+            CHIPS[name], dtype, size, masked=masked, uneven_causal=uneven, dropout=dropout
+        )
         call = size, masked, uneven, dropout
         assert backend.name in ("flash", "efficient") and backend.dtype in (dtype, FP32)
         assert refusal(backend.name, CAPABILITIES[name], backend.dtype, *call) is None
-        assert (backend.name == "flash") == (refusal("flash", CAPABILITIES[name], dtype, *call) is None)
+        assert (backend.name == "flash") == (
+            refusal("flash", CAPABILITIES[name], dtype, *call) is None
+        )
         assert (backend.dtype != dtype) == ((name, dtype) == ("T4", BF16))
 
 
@@ -68,19 +73,44 @@ OWN_MASK = torch.ones(1, 1, 1, 1, dtype=torch.bool).expand(1, 1, 2048, 2048)
 TABLE = {
     "a prompt": ({}, Mask(0), "whole", "whole"),
     "a decode step": ({"queries": 1}, Mask(), "whole", "whole"),
-    "a step over shared tokens": ({"queries": 1, "with_lse": True}, Mask(), "tiles blocks", "tiles blocks"),
-    "a short padded batch": ({"queries": 65, "keys": 65}, Mask(0, given=PADDING[..., :65]), "whole", "whole"),
+    "a step over shared tokens": (
+        {"queries": 1, "with_lse": True},
+        Mask(),
+        "tiles blocks",
+        "tiles blocks",
+    ),
+    "a short padded batch": (
+        {"queries": 65, "keys": 65},
+        Mask(0, given=PADDING[..., :65]),
+        "whole",
+        "whole",
+    ),
     "a long padded batch": ({}, Mask(0, given=PADDING), "tiles blocks", "spans tiles blocks"),
     "a second turn": ({"with_lse": True}, Mask(), "tiles blocks", "spans tiles blocks"),
     "a window": ({"dtype": FP16}, Mask(0, 1024), "tiles blocks", "spans tiles blocks"),
     "a softcap": ({"softcap": True}, Mask(0), "blocks", "spans blocks"),
     "documents": ({}, Mask(0, documents=[[48, 2000]]), "documents", "spans documents"),
-    "documents with dropout": ({"dropout": True}, Mask(0, documents=[[48, 2000]]), "documents", "documents"),
+    "documents with dropout": (
+        {"dropout": True},
+        Mask(0, documents=[[48, 2000]]),
+        "documents",
+        "documents",
+    ),
     "padding with dropout": ({"dropout": True}, Mask(0, given=PADDING), "blocks", "blocks"),
     "a window in float32": ({"dtype": FP32}, Mask(0, 1024), "tiles blocks", "tiles blocks"),
     "float64, which has no kernel": ({"dtype": FP64}, Mask(0), "blocks", "blocks"),
-    "a latent": ({"head_size": 576, "value_size": 512, "with_lse": True}, Mask(), "tiles blocks", "tiles blocks"),
-    "an odd head": ({"head_size": 100, "value_size": 100}, Mask(0, 1024), "tiles blocks", "tiles blocks"),
+    "a latent": (
+        {"head_size": 576, "value_size": 512, "with_lse": True},
+        Mask(),
+        "tiles blocks",
+        "tiles blocks",
+    ),
+    "an odd head": (
+        {"head_size": 100, "value_size": 100},
+        Mask(0, 1024),
+        "tiles blocks",
+        "tiles blocks",
+    ),
     "a mask that a group would repeat": ({}, Mask(given=OWN_MASK), "tiles blocks", "tiles blocks"),
     "the same without groups": ({"group": 1}, Mask(given=OWN_MASK), "whole", "whole"),
     "a bias": ({}, Mask(0, bias=lambda *_: None), "blocks", "blocks"),
@@ -90,17 +120,29 @@ TABLE = {
 @pytest.mark.parametrize("work", TABLE)
 def test_each_work_has_its_routes_on_each_chip(work):
     changes, mask, on_t4, on_others = TABLE[work]
-    call = Call(BF16, batch=2, queries=2048, keys=2048, head_size=128, value_size=128, group=4)._replace(**changes)
-    found = {name: " ".join(choose_routes(each, call, mask, core.BLOCK)) for name, each in CHIPS.items()}
+    call = Call(
+        BF16, batch=2, queries=2048, keys=2048, head_size=128, value_size=128, group=4
+    )._replace(**changes)
+    found = {
+        name: " ".join(choose_routes(each, call, mask, core.BLOCK)) for name, each in CHIPS.items()
+    }
     assert found == dict.fromkeys(CHIPS, on_others) | {"T4": on_t4}
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("T4", BF16), ("T4", FP16), ("A100", FP32), ("H100", BF16)], ids=str)
-def test_a_gpus_layout_gives_the_same_result_and_never_has_a_mask_with_a_stride_of_zero(name, dtype, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("T4", BF16), ("T4", FP16), ("A100", FP32), ("H100", BF16)], ids=str
+)
+def test_a_gpus_layout_gives_the_same_result_and_never_has_a_mask_with_a_stride_of_zero(
+    name, dtype, monkeypatch
+):
     monkeypatch.setattr(chip, "CPU", CHIPS[name])
     for index, (q, k, _, mask, _, _) in enumerate(draws(80)):
         q, k = q.to(dtype), k.to(dtype)
-        given = mask.given if mask.given is None or mask.given.dtype == torch.bool else mask.given.to(dtype)
+        given = (
+            mask.given
+            if mask.given is None or mask.given.dtype == torch.bool
+            else mask.given.to(dtype)
+        )
         is_causal = given is None and index % 2 == 0
         is_shared = index % 5 == 0  # by the caller
         k = k[:, :1].expand_as(k) if is_shared else k
@@ -109,10 +151,21 @@ def test_a_gpus_layout_gives_the_same_result_and_never_has_a_mask_with_a_stride_
         assert call.q.dtype == call.k.dtype == call.v.dtype == call.backend.dtype
         assert call.backend.name == "flash" or call.q.shape[1] == call.k.shape[1]
         assert call.mask is None or (call.k.stride(1) and call.v.stride(1))
-        assert is_shared or call.k.untyped_storage().nbytes() == k.numel() * call.k.itemsize  # nothing is repeated
-        wide = [x.double() if x is not None and x.is_floating_point() else x for x in (q, k, given, call.mask)]
+        assert (
+            is_shared or call.k.untyped_storage().nbytes() == k.numel() * call.k.itemsize
+        )  # nothing is repeated
+        wide = [
+            x.double() if x is not None and x.is_floating_point() else x
+            for x in (q, k, given, call.mask)
+        ]
         out = F.scaled_dot_product_attention(
-            call.q.double(), call.k.double(), call.v.double(), wide[3], is_causal=is_causal, scale=0.3, enable_gqa=True
+            call.q.double(),
+            call.k.double(),
+            call.v.double(),
+            wide[3],
+            is_causal=is_causal,
+            scale=0.3,
+            enable_gqa=True,
         )
         seen = torch.ones(q.shape[2], k.shape[2]).tril().bool() if is_causal else wide[2]
         close(out.reshape(q.shape), formulas.attention(wide[0], wide[1], wide[1], seen, 0.3))
@@ -133,8 +186,12 @@ def test_the_private_ops_get_their_layouts_forward_and_backward(name, monkeypatc
     for q, k, v, mask, scoring, whole in draws(60, 12):
         tensors = {"q": q.float(), "k": k.float(), "v": v.float()}
         scoring = scoring._replace(softcap=None)
-        ours = formulas.with_gradients(lambda x: core._by_tiles(*x.values(), mask, scoring, False)[0], tensors)  # noqa: B023
-        exact = formulas.with_gradients(lambda x: formulas.attention(*x.values(), whole, scoring.scale), tensors)  # noqa: B023
+        ours = formulas.with_gradients(
+            lambda x: core._by_tiles(*x.values(), mask, scoring, False)[0], tensors
+        )  # noqa: B023
+        exact = formulas.with_gradients(
+            lambda x: formulas.attention(*x.values(), whole, scoring.scale), tensors
+        )  # noqa: B023
         close(ours, {name: x.float() for name, x in exact.items()})
 
 
@@ -144,7 +201,9 @@ def test_the_last_query_of_a_padded_batch_is_right_one_beyond_a_tile(target, que
     q, k = torch.randn(2, 8, queries, 64), torch.randn(2, 2, queries, 64)
     padding = (torch.arange(queries) >= torch.tensor([[0], [20]]))[:, None, None]
     with target.kernels():
-        out = core.attend(*map(target.put, (q, k, k)), Mask(0, given=target.put(padding)), Scoring(0.125))
+        out = core.attend(
+            *map(target.put, (q, k, k)), Mask(0, given=target.put(padding)), ScoreSettings(0.125)
+        )
 
     def formula(dtype):
         x = [each.to(dtype or q.dtype) for each in (q, k, k)]
@@ -178,6 +237,8 @@ def test_cudnn_is_left_out_unless_the_user_has_chosen_it_alone():
 def test_no_call_reaches_cudnn(target):
     q = target.put(torch.randn(1, 4, 64, 64)).requires_grad_()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        core.attend(q, q, q, Mask(0), Scoring(0.1)).sum().backward()
+        core.attend(q, q, q, Mask(0), ScoreSettings(0.1)).sum().backward()
     names = {event.name for event in profile.events()}
-    assert any("_flash_attention" in name for name in names) and not any("cudnn" in name for name in names)
+    assert any("_flash_attention" in name for name in names) and not any(
+        "cudnn" in name for name in names
+    )

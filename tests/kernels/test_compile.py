@@ -16,7 +16,14 @@ from tp_attention.kernels.verdicts import Verdict
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")]
 
 FP8, BF16, FP16, FP32 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32
-SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}  # for one block
+SHARED_BYTES = {
+    80: 166_912,
+    86: 101_376,
+    89: 101_376,
+    90: 232_448,
+    100: 232_448,
+    120: 101_376,
+}  # for one block
 SPARE_BYTES = 2048  # so that another release of Triton still fits
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100
 SPILLED_BYTES = 16  # for each thread: four registers
@@ -30,7 +37,9 @@ def decode(size, dtype, stored, pooled=False):
     q = torch.empty(rows, 4, 1, size, dtype=dtype)
     k = torch.empty(rows, 1, 1, size, dtype=dtype)
     states = torch.empty(2, 1, 1, 1 << 16, size, dtype=stored)
-    reads = ReadTables(rows, 17, 32, True, 1, 4, size * dtype.itemsize, 9, q.device) if pooled else None
+    reads = (
+        ReadTables(rows, 17, 32, True, 1, 4, size * dtype.itemsize, 9, q.device) if pooled else None
+    )
     append_and_attend(
         q,
         k,
@@ -77,7 +86,9 @@ def spilled_bytes(binary):
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
@@ -95,7 +106,9 @@ def compile_for(mesh, capability):
 
     binaries, run = [], triton.JITFunction.run
     triton.runtime.driver.set_active(Driver())
-    triton.JITFunction.run = lambda *args, **options: binaries.append(run(*args, **options | {"warmup": True}))
+    triton.JITFunction.run = lambda *args, **options: binaries.append(
+        run(*args, **options | {"warmup": True})
+    )
     chip.CPU = chip.Chip("cpu", divmod(capability, 10))
     decode_module.multiprocessors = lambda _: 148
     trial._judge = lambda *_: Verdict()
@@ -106,7 +119,9 @@ def compile_for(mesh, capability):
         launch(*args)
         for binary in binaries:
             columns = binary.metadata.tmem_size or 0
-            found.append((binary.name, args, binary.metadata.shared, columns, spilled_bytes(binary)))
+            found.append(
+                (binary.name, args, binary.metadata.shared, columns, spilled_bytes(binary))
+            )
         binaries.clear()
 
     for size in (64, 128, 256):  # SmolLM2, Llama and Gemma

@@ -29,7 +29,10 @@ def run_apart(target, ranks, work, *args, folder, switch=lambda rank: "1"):
     """In new processes, on machines of their own that have kept no verdicts."""
 
     def environment(rank):
-        return target.environment(ranks, rank) | {verdicts.FOLDER: str(folder / str(rank)), trial.SWITCH: switch(rank)}
+        return target.environment(ranks, rank) | {
+            verdicts.FOLDER: str(folder / str(rank)),
+            trial.SWITCH: switch(rank),
+        }
 
     return target.run(ranks, work, *args, apart=True, may_drop=True, env=environment)
 
@@ -89,7 +92,9 @@ def slowed(original):
 def never_captured(original):
     class Reading(original):
         def __init__(self, work, sibling=None):
-            super().__init__(lambda: work() * work().sum().item(), sibling)  # that spoils a real capture
+            super().__init__(
+                lambda: work() * work().sum().item(), sibling
+            )  # that spoils a real capture
 
     return Reading
 
@@ -132,11 +137,26 @@ FAULTS = {
     "wrong": (DECODE, with_negated_keys, "it differs from its twin", False),
     "too large": (DECODE, too_large, "shared memory, Required: 137216", False),
     "slow": (DECODE, slowed, "times as long as its twin", False),
-    "wrong matvec": ("kernels.jit.matvec:Projection.by_kernel", negated, "twin of the matvec kernel", True),
+    "wrong matvec": (
+        "kernels.jit.matvec:Projection.by_kernel",
+        negated,
+        "twin of the matvec kernel",
+        True,
+    ),
     "wrong rotary": ("kernels.jit.rotary:rotate", negated, "twin of the rotary kernel", True),
     "no graphs": ("kernels.graph:Graph", never_captured, "twin of the CUDA graph", False),
-    "failed capture": ("inference.runner:capture", in_steps_only(failing_at_the_end), "its capture failed", False),
-    "wrong replay": ("inference.runner:capture", in_steps_only(stale), "its replay differs", False),
+    "failed capture": (
+        "inference.graphs.runner:capture",
+        in_steps_only(failing_at_the_end),
+        "its capture failed",
+        False,
+    ),
+    "wrong replay": (
+        "inference.graphs.runner:capture",
+        in_steps_only(stale),
+        "its replay differs",
+        False,
+    ),
 }
 
 
@@ -147,7 +167,9 @@ def with_a_fault(mesh, target, fault):
     place, change, words, replays = FAULTS[fault]
     if mesh.rank == mesh.size - 1:
         replace(place, change)
-    model, reference = model_pair(mesh, heads=(4, 1), head_dim=16, num_hidden_layers=1, mlp_bias=False)
+    model, reference = model_pair(
+        mesh, heads=(4, 1), head_dim=16, num_hidden_layers=1, mlp_bias=False
+    )
     cache, ids = tpa.ShardedCache(target.put(model), 9), tokens(1, 4)
     with lines_said() as lines, replay.counted() as counts:
         text = assert_generates(target, model, reference, {"input_ids": ids}, 4, cache)
@@ -155,7 +177,10 @@ def with_a_fault(mesh, target, fault):
     assert mesh.device.type == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream()
     if mesh.size > 1:  # there the kernel and its twin lay the rows out otherwise
         completions = tpa.Engine(model, 64).generate([ids[0].tolist(), text[0, :5].tolist()], 3)
-        assert [each.token_ids for each in completions] == [text[0, 4:7].tolist(), text[0, 5:].tolist()]
+        assert [each.token_ids for each in completions] == [
+            text[0, 4:7].tolist(),
+            text[0, 5:].tolist(),
+        ]
     return [line for line in lines if words in line]
 
 
@@ -166,7 +191,10 @@ ON_ONE_OF_TWO = [(2, "too large"), (2, "failed capture")]
 @cases(
     "ranks fault",
     interpreted=[
-        *(case if case[1] in ("wrong", "too large", "slow", "failed capture") else Slow(case) for case in ON_ONE_RANK),
+        *(
+            case if case[1] in ("wrong", "too large", "slow", "failed capture") else Slow(case)
+            for case in ON_ONE_RANK
+        ),
         (2, "too large"),
         Slow((2, "failed capture")),
     ],
@@ -183,14 +211,21 @@ def under_an_inner_autocast(mesh, target):
     """Accelerate wraps `forward` so. The runner has then asked about float32 alone, for which the kernel is right."""
     if target.interpreted:
         replay.install(tried=True)
-    replace(DECODE, lambda original: lambda q, k, *rest: original(q, -k if q.itemsize == 2 else k, *rest))
+    replace(
+        DECODE,
+        lambda original: lambda q, k, *rest: original(q, -k if q.itemsize == 2 else k, *rest),
+    )
     model, _ = model_pair(mesh, heads=(4, 1), head_dim=16, num_hidden_layers=1)
     target.put(model).forward = torch.autocast(target.device, torch.float16)(model.forward)
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     ids = target.put(tokens(2, 4))
     with lines_said() as lines:
         ours = model.generate(ids, past_key_values=tpa.ShardedCache(model, 9, 2), **options)
-    close(torch.stack(ours.logits).float(), torch.stack(model.generate(ids, **options).logits).float(), 2e-2)
+    close(
+        torch.stack(ours.logits).float(),
+        torch.stack(model.generate(ids, **options).logits).float(),
+        2e-2,
+    )
     return lines
 
 
@@ -207,11 +242,17 @@ def training(mesh, target, broken):
     if broken == "flash":
         replace("kernels.jit.flash:attend_spans", with_negated_keys)
     else:
-        replace("attention.core:sdpa_backward", lambda original: lambda *args: [-x for x in original(*args)])
+        replace(
+            "attention.core.attend:sdpa_backward",
+            lambda original: lambda *args: [-x for x in original(*args)],
+        )
     core.BLOCK = 4
     dtype = torch.float16 if broken == "flash" else torch.float32
     model, reference = model_pair(mesh, heads=(2, 1), num_hidden_layers=1)
-    batch = {"input_ids": tokens(2, 9), "attention_mask": (torch.arange(9) < torch.tensor([[9], [6]])).long()}
+    batch = {
+        "input_ids": tokens(2, 9),
+        "attention_mask": (torch.arange(9) < torch.tensor([[9], [6]])).long(),
+    }
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     with lines_said() as lines, torch.autocast(target.device, dtype, enabled=broken == "flash"):
         model.to(target.device)(**target.put(batch)).loss.backward()
@@ -224,7 +265,9 @@ def training(mesh, target, broken):
 @cases("broken", ["ops"], interpreted=[Slow(["flash"])], gpu_float32=["ops", "flash"])
 def test_training_is_right_with_a_broken_attention_route(target, broken, tmp_path):
     ((line,),) = run_apart(target, 1, training, broken, folder=tmp_path)
-    assert ("the flash kernel" if broken == "flash" else "PyTorch's attention ops") in line and "differs" in line
+    assert (
+        "the flash kernel" if broken == "flash" else "PyTorch's attention ops"
+    ) in line and "differs" in line
 
 
 def switched_off(mesh, target):
@@ -242,13 +285,23 @@ def test_the_switch_turns_every_route_off_and_may_be_set_on_one_rank(target, tmp
     off, on = run_apart(target, 2, switched_off, folder=tmp_path, switch=str)
     assert set(off) == {"the decode kernel", "the rotary kernel", "PyTorch's attention ops"}
     assert set(off.values()) == {"TP_ATTENTION_KERNELS=0"}
-    assert on["the decode kernel"] == "on another rank, TP_ATTENTION_KERNELS=0" and not on["PyTorch's attention ops"]
+    assert (
+        on["the decode kernel"] == "on another rank, TP_ATTENTION_KERNELS=0"
+        and not on["PyTorch's attention ops"]
+    )
 
 
 def standing(mesh, target, changes):
     if target.interpreted:
         replay.install(tried=True)
-    kind = {"stored": target.dtype, "head_size": 24, "heads": 6, "kv_heads": 2, "spread": 0, "rotated": 24}
+    kind = {
+        "stored": target.dtype,
+        "head_size": 24,
+        "heads": 6,
+        "kv_heads": 2,
+        "spread": 0,
+        "rotated": 24,
+    }
     kind |= dict.fromkeys(["window", "softcap", "latent", "pooled"], False) | changes
     route = DecodeRoute(mesh.device, target.dtype, **kind)
     assert trial.why_dropped([route]) in (None, route.why_not())
@@ -272,7 +325,9 @@ def as_on_a_gpu(path):
 
     replay.install(tried=True)
     tile = matvec._tile
-    matvec._tile = lambda *args: tile(*args) | {"BLOCK_N": 256}  # the interpreter's time goes by the programs
+    matvec._tile = lambda *args: (
+        tile(*args) | {"BLOCK_N": 256}
+    )  # the interpreter's time goes by the programs
     step, steps = runner.DecodeRunner.step, []
 
     def noting(self, *args, **kwargs):
@@ -287,13 +342,27 @@ def as_on_a_gpu(path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not has_interpreter(), reason="needs Triton's interpreter")
-def test_generate_gives_transformers_tokens_for_smollm2_through_the_kernels_and_the_runner(tokenizer, tmp_path):
+def test_generate_gives_transformers_tokens_for_smollm2_through_the_kernels_and_the_runner(
+    tokenizer, tmp_path
+):
     prompt, count = "The sky is", 3
-    argv = "generate", "--model", SMOL, "--raw", "--prompt", prompt, "--max-new-tokens", count, "--json"
+    argv = (
+        "generate",
+        "--model",
+        SMOL,
+        "--raw",
+        "--prompt",
+        prompt,
+        "--max-new-tokens",
+        count,
+        "--json",
+    )
     result = command(*argv, before=partial(as_on_a_gpu, tmp_path / "seen"), target=INTERPRETED).json
 
     reference = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    expected = reference.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=count, do_sample=False)
+    expected = reference.generate(
+        **tokenizer(prompt, return_tensors="pt"), max_new_tokens=count, do_sample=False
+    )
     assert result["token_ids"] == expected[0, -count:].tolist()
     seen = json.loads((tmp_path / "seen").read_text())
     assert seen["obstacles"] == [None] * (count - 1)

@@ -27,7 +27,10 @@ class Doubling(Route):
     def cases(self, scratch):
         for rows in (64, 65):
             x = scratch.normal(rows, self.size)
-            yield Case(lambda x=x: with_gradients(self.fast, [x], x), lambda x=x: with_gradients(doubled, [x], x))
+            yield Case(
+                lambda x=x: with_gradients(self.fast, [x], x),
+                lambda x=x: with_gradients(doubled, [x], x),
+            )
 
 
 def doubled(x):
@@ -61,7 +64,9 @@ def on_ranks(size, work, folder_of, **environment):
     """Each rank has the folder of verdicts that `folder_of` gives, and its entry of each variable."""
 
     def own(rank):
-        return {verdicts.FOLDER: str(folder_of(rank))} | {name: values[rank] for name, values in environment.items()}
+        return {verdicts.FOLDER: str(folder_of(rank))} | {
+            name: values[rank] for name, values in environment.items()
+        }
 
     return run_ranks(size, work, timeout=20, env=own)
 
@@ -123,13 +128,18 @@ def test_verdicts_belong_to_one_chip_and_one_set_of_versions(monkeypatch):
     stored = json.loads(verdicts.path_for(CPU).read_text())
     assert stored["version"] == 1 and stored["machine"]["torch"] == torch.__version__
     versions = verdicts._versions()
-    for name, other in (("name_of", lambda _: "NVIDIA L4"), ("_versions", lambda: versions | {"triton": "9"})):
+    for name, other in (
+        ("name_of", lambda _: "NVIDIA L4"),
+        ("_versions", lambda: versions | {"triton": "9"}),
+    ):
         with another_run(), monkeypatch.context() as patch:
             patch.setattr(verdicts, name, other)
             assert trial.admits(route())
 
 
-@pytest.mark.parametrize("content", [b"", b'{"verdicts": {"doub', b"[]", b'{"verdicts": {"x": {"y": 1}}}', b"\xff"])
+@pytest.mark.parametrize(
+    "content", [b"", b'{"verdicts": {"doub', b"[]", b'{"verdicts": {"x": {"y": 1}}}', b"\xff"]
+)
 def test_a_damaged_file_is_written_anew(content):
     verdicts.path_for(CPU).write_bytes(content)
     assert trial.admits(route()) and verdicts.read(route()).reason is None
@@ -144,7 +154,9 @@ def test_a_folder_that_cannot_be_written_is_named_once(tmp_path, monkeypatch, ca
 
 
 @pytest.mark.parametrize(("fast", "twin"), [(no_memory, doubled), (doubled, cannot_launch)])
-def test_a_lack_of_memory_or_a_failing_twin_drops_the_route_for_this_run_alone(fast, twin, monkeypatch, caplog):
+def test_a_lack_of_memory_or_a_failing_twin_drops_the_route_for_this_run_alone(
+    fast, twin, monkeypatch, caplog
+):
     with monkeypatch.context() as patch:
         patch.setitem(globals(), "doubled", twin)
         assert not trial.admits(route(fast))
@@ -200,7 +212,9 @@ def test_a_route_that_sleeps_is_found_slow_by_the_real_clock(tmp_path):
 
 
 def racing(mesh):
-    measure.speedup = lambda *_: mesh.world.gather_objects(0.5 + mesh.rank)[mesh.rank]  # all have looked, and none kept
+    measure.speedup = lambda *_: mesh.world.gather_objects(0.5 + mesh.rank)[
+        mesh.rank
+    ]  # all have looked, and none kept
     return trial.admits(route())
 
 

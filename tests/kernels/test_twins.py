@@ -16,7 +16,7 @@ from tp_attention.attention.batch import Batch
 from tp_attention.attention.core import attend as core
 from tp_attention.attention.core import routes
 from tp_attention.attention.core.masks import Mask
-from tp_attention.attention.core.parts import Scoring
+from tp_attention.attention.core.parts import ScoreSettings
 from tp_attention.attention.core.trials import SpansRoute
 from tp_attention.kernels import cpu
 from tp_attention.kernels.chip import chip_of
@@ -33,13 +33,24 @@ def against_twin(mesh, target, family, heads, dtype, stored, head_dim, tolerance
     length = 300 if family == "llama" else 8  # several blocks and splits, or a window that wraps
     batch = target.put(left_padded(length + 2, (0, length - 2)))
     twin = tpa.ShardedCache(model, length + 5, 2, stored)
-    model(batch["input_ids"][:, :length], attention_mask=batch["attention_mask"][:, :length], past_key_values=twin)
+    model(
+        batch["input_ids"][:, :length],
+        attention_mask=batch["attention_mask"][:, :length],
+        past_key_values=twin,
+    )
     fused = copy.deepcopy(twin)
     twin.store.why_no_kernels = lambda: "it is the twin"
     assert fused.store.why_no_kernels() is None or not target.replays
     for end in (length + 1, length + 2):
-        step = {"input_ids": batch["input_ids"][:, end - 1 : end], "attention_mask": batch["attention_mask"][:, :end]}
-        close(model(**step, past_key_values=fused).logits, model(**step, past_key_values=twin).logits, tolerance)
+        step = {
+            "input_ids": batch["input_ids"][:, end - 1 : end],
+            "attention_mask": batch["attention_mask"][:, :end],
+        }
+        close(
+            model(**step, past_key_values=fused).logits,
+            model(**step, past_key_values=twin).logits,
+            tolerance,
+        )
 
 
 ONE_RANK = [
@@ -54,8 +65,14 @@ SEVERAL = [
 ]
 
 
-@cases("ranks family heads dtype stored head_dim tolerance", interpreted=ONE_RANK + SEVERAL, gpu_float32=ONE_RANK)
-def test_decoding_with_kernels_matches_the_twin(target, ranks, family, heads, dtype, stored, head_dim, tolerance):
+@cases(
+    "ranks family heads dtype stored head_dim tolerance",
+    interpreted=ONE_RANK + SEVERAL,
+    gpu_float32=ONE_RANK,
+)
+def test_decoding_with_kernels_matches_the_twin(
+    target, ranks, family, heads, dtype, stored, head_dim, tolerance
+):
     target.run(ranks, against_twin, family, heads, dtype, stored, head_dim, tolerance)
 
 
@@ -69,7 +86,9 @@ def ragged(mesh, target, window):
         positions = torch.tensor(lengths[:rows])[:, None] + torch.arange(new)
         with store.extend(rows, new) as placement:
             batch = Batch(target.put(positions), placement=placement)
-            out = attention.run(target.put(x[torch.arange(rows)[:, None], positions]), batch, None, 0)
+            out = attention.run(
+                target.put(x[torch.arange(rows)[:, None], positions]), batch, None, 0
+            )
         for row in range(rows):
             lengths[row] += new
             outs[row].append(out[row])
@@ -77,7 +96,9 @@ def ragged(mesh, target, window):
 
     def formula(dtype):
         tensors = formulas.leaves(weights | {"x": x}, dtype)
-        whole = formulas.grouped_query(tensors, tensors["x"], torch.arange(14)[None], formulas.causal(14, window), 8)
+        whole = formulas.grouped_query(
+            tensors, tensors["x"], torch.arange(14)[None], formulas.causal(14, window), 8
+        )
         return torch.cat([row[:length] for row, length in zip(whole, lengths, strict=True)])
 
     target.check(torch.cat([piece for row in outs for piece in row]), formula)
@@ -92,7 +113,9 @@ def rotating(mesh, target, size, width):
     if target.interpreted:
         replay.install(also=[RotaryRoute])
     positions, tensors = torch.randint(50, (2, 5)), {"x": torch.randn(2, 5, 11 * size + 8).double()}
-    rotation = Rotation.at(positions, base_frequencies(width, 1e4, torch.float64, "cpu"), torch.float64)
+    rotation = Rotation.at(
+        positions, base_frequencies(width, 1e4, torch.float64, "cpu"), torch.float64
+    )
 
     def heads(leaves):
         return leaves["x"][..., 8:].unflatten(2, (11, size)).transpose(1, 2)
@@ -102,7 +125,11 @@ def rotating(mesh, target, size, width):
         assert not target.replays or "_Rotate" in out.grad_fn.name()
         return out
 
-    formula = partial(formulas.with_gradients, lambda x: formulas.rotate(heads(x), positions, width=width), tensors)
+    formula = partial(
+        formulas.with_gradients,
+        lambda x: formulas.rotate(heads(x), positions, width=width),
+        tensors,
+    )
     target.check(formulas.with_gradients(ours, target.put(tensors)), formula)
 
 
@@ -121,7 +148,11 @@ def span_masks(length):
         "everything": (2 * part + 1, Mask(), None),
         "early": (0, Mask(-3 * part), None),
         "padded": (0, Mask(0, given=padding), None),
-        "additive": (0, Mask(given=torch.randn(1, 1, 1, length).masked_fill(~padding[:1], -torch.inf)), None),
+        "additive": (
+            0,
+            Mask(given=torch.randn(1, 1, 1, length).masked_fill(~padding[:1], -torch.inf)),
+            None,
+        ),
         "packed": (0, Mask(0, documents=documents), None),
         "all": (0, Mask(0, 4 * part, padding, documents=documents[:1]), 1.5),
     }
@@ -137,26 +168,45 @@ def by_spans(mesh, target, names, size, narrow, capability):
         routes._fits_spans = lambda *_: True  # in float32 too, where the interpreter is exact
         flash.tile_for = lambda *_: flash_tiles.Tile(16, 8, 1)
     for past, mask, softcap in map(span_masks(length).get, names.split("+")):
-        shapes = {"q": (4, length, size), "k": (2, past + length, size), "v": (2, past + length, narrow)}
+        shapes = {
+            "q": (4, length, size),
+            "k": (2, past + length, size),
+            "v": (2, past + length, narrow),
+        }
         tensors = {name: torch.randn(2, *shape).double() for name, shape in shapes.items()}
         distance = torch.arange(length)[:, None] + (mask.offset or 0) - torch.arange(past + length)
         seen = ((distance >= 0) & (distance < (mask.window or 9999))) | (mask.offset is None)
         if mask.documents:
-            numbers = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in mask.documents])
+            numbers = torch.stack(
+                [torch.repeat_interleave(torch.tensor(row)) for row in mask.documents]
+            )
             seen = seen & (numbers[:, None, :, None] == numbers[:, None, None, :])
-        whole = seen if mask.given is None else mask.given if mask.given.is_floating_point() else seen & mask.given
+        whole = (
+            seen
+            if mask.given is None
+            else mask.given
+            if mask.given.is_floating_point()
+            else seen & mask.given
+        )
 
         def ours(x, mask=mask, softcap=softcap):
-            given, scoring = target.put(mask.given), Scoring(size**-0.5, softcap)
-            out, lse = core.attend(*x.values(), mask._replace(given=given), scoring, return_lse=True)
-            assert "_Attend" in lse.grad_fn.name() or not (target.interpreted or chip_of(out.device).runs_triton)
-            return out * (lse - 4).sigmoid()[..., None]  # as if merged with one more key, whose value is zero
+            given, scoring = target.put(mask.given), ScoreSettings(size**-0.5, softcap)
+            out, lse = core.attend(
+                *x.values(), mask._replace(given=given), scoring, return_lse=True
+            )
+            assert "_Attend" in lse.grad_fn.name() or not (
+                target.interpreted or chip_of(out.device).runs_triton
+            )
+            return (
+                out * (lse - 4).sigmoid()[..., None]
+            )  # as if merged with one more key, whose value is zero
 
         def formula(x, whole=whole, softcap=softcap):
             return formulas.attention(*x.values(), whole, size**-0.5, softcap, extra_score=4)
 
         target.check(
-            formulas.with_gradients(ours, target.put(tensors)), partial(formulas.with_gradients, formula, tensors)
+            formulas.with_gradients(ours, target.put(tensors)),
+            partial(formulas.with_gradients, formula, tensors),
         )
 
 
@@ -174,8 +224,12 @@ def by_spans(mesh, target, names, size, narrow, capability):
         ("all", 64, 64, None),
     ],
 )
-def test_attention_by_spans_matches_the_formula_with_gradients_of_both_results(target, names, size, narrow, capability):
-    target._replace(dtype=target.dtype or torch.float32).run(1, by_spans, names, size, narrow, capability)
+def test_attention_by_spans_matches_the_formula_with_gradients_of_both_results(
+    target, names, size, narrow, capability
+):
+    target._replace(dtype=target.dtype or torch.float32).run(
+        1, by_spans, names, size, narrow, capability
+    )
 
 
 def adding(mesh, target):

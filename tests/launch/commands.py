@@ -37,10 +37,14 @@ class Outcome(NamedTuple):
 
 def _main(argv, environment, streams, before):
     os.environ.update(environment)
-    for descriptor, mode in enumerate((os.O_RDONLY, os.O_WRONLY | os.O_APPEND, os.O_WRONLY | os.O_APPEND)):
+    for descriptor, mode in enumerate(
+        (os.O_RDONLY, os.O_WRONLY | os.O_APPEND, os.O_WRONLY | os.O_APPEND)
+    ):
         os.dup2(os.open(streams / str(descriptor), mode), descriptor)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored if the tests are a background job
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # ignored if the tests are a background job
     del tqdm._lock  # the forkserver's: the command has to bring its own
     if before:
         before()
@@ -50,14 +54,23 @@ def _main(argv, environment, streams, before):
 def command(*argv, ranks=None, stdin=b"", before=None, meanwhile=None, target=CPU):
     """As one process, or as `ranks` that a launcher started. `before` runs in each, and `meanwhile(pids)` here."""
     _store, shared = host_store(ranks or 1)
-    environments = [shared | {"RANK": str(r), "LOCAL_RANK": str(r)} for r in range(ranks)] if ranks else [{}]
-    environments = [each | target.environment(len(environments), rank) for rank, each in enumerate(environments)]
+    environments = (
+        [shared | {"RANK": str(r), "LOCAL_RANK": str(r)} for r in range(ranks)] if ranks else [{}]
+    )
+    environments = [
+        each | target.environment(len(environments), rank) for rank, each in enumerate(environments)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         streams = Path(folder)
         for descriptor, content in enumerate((stdin, b"", b"")):
             (streams / str(descriptor)).write_bytes(content)
-        argv = [str(arg) for arg in argv] + ["--device", target.device] * (argv[0] not in ("plan", "export", "data"))
-        processes = [CONTEXT.Process(target=_main, args=(argv, each, streams, before)) for each in environments]
+        argv = [str(arg) for arg in argv] + ["--device", target.device] * (
+            argv[0] not in ("plan", "export", "data")
+        )
+        processes = [
+            CONTEXT.Process(target=_main, args=(argv, each, streams, before))
+            for each in environments
+        ]
         try:
             for process in processes:
                 process.start()
@@ -86,7 +99,13 @@ def start(*argv, cwd=ROOT, **environment):
     argv, pipe = [str(arg) for arg in argv], subprocess.PIPE
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment
     return subprocess.Popen(
-        argv, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True
+        argv,
+        cwd=cwd,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=pipe,
+        stderr=pipe,
+        text=True,
     )
 
 

@@ -69,7 +69,9 @@ def _planted(mesh, fault, work, *args):
 
 
 def plant_in_children(*fault):
-    generate.run_on_ranks = train.run_on_ranks = lambda layout, *job: ranks.run_on_ranks(layout, _planted, fault, *job)
+    generate.run_on_ranks = train.run_on_ranks = lambda layout, *job: ranks.run_on_ranks(
+        layout, _planted, fault, *job
+    )
 
 
 if __name__ == "__main__":

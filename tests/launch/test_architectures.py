@@ -22,13 +22,16 @@ def saved(family, folder, tokenizer_from):
 
 def test_plan_verify_and_bench_take_latent_attention_with_experts(offline_folder, tmp_path):
     model = saved("deepseek_v3", tmp_path, offline_folder)
-    whole, split = (command("plan", "--model", tmp_path, "--tp", tp, "--context", 30, "--json").json for tp in (1, 3))
+    whole, split = (
+        command("plan", "--model", tmp_path, "--tp", tp, "--context", 30, "--json").json
+        for tp in (1, 3)
+    )
     assert whole["ranks"][0]["weight_bytes"] == sum(x.nbytes for x in model.state_dict().values())
     assert [rank["cache_bytes"] for rank in split["ranks"]] == [4 * 10 * (12 + 4) * 4] * 3
     assert command("verify", "--model", tmp_path, "--json", ranks=3).json["ok"]
-    assert command("bench", "--model", tmp_path, "--tokens", 8, "--context", 8, "--repeats", 2, "--json").json[
-        "results"
-    ]
+    assert command(
+        "bench", "--model", tmp_path, "--tokens", 8, "--context", 8, "--repeats", 2, "--json"
+    ).json["results"]
 
 
 @pytest.mark.slow
@@ -37,9 +40,16 @@ def test_a_multimodal_checkpoint_trains_generates_and_is_exported_with_a_word_on
 ):
     tokenizer = transformers.AutoTokenizer.from_pretrained(offline_folder)
     config = small_config("mistral3", vocab_size=len(tokenizer))
-    small_model(config, transformers.AutoModelForImageTextToText).save_pretrained(tmp_path / "model")
+    small_model(config, transformers.AutoModelForImageTextToText).save_pretrained(
+        tmp_path / "model"
+    )
     tokenizer.save_pretrained(tmp_path / "model")
-    settings = f"model={tmp_path / 'model'}", f"output={tmp_path / 'run'}", "steps=1", "warmup_steps=1"
+    settings = (
+        f"model={tmp_path / 'model'}",
+        f"output={tmp_path / 'run'}",
+        "steps=1",
+        "warmup_steps=1",
+    )
     assert command(*training, *settings, "sequence_length=400", "--json", ranks=2).json
     assert "are left out" in command("export", tmp_path / "run", tmp_path / "out").err
     ask = "--prompt", "why", "--raw", "--max-new-tokens", 4, "--json"
@@ -51,7 +61,8 @@ def test_a_multimodal_checkpoint_trains_generates_and_is_exported_with_a_word_on
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "layout", ["tp=2 fsdp=true activation_checkpointing=true", "tp=2 deepspeed=zero3.json", "lora.r=2"]
+    "layout",
+    ["tp=2 fsdp=true activation_checkpointing=true", "tp=2 deepspeed=zero3.json", "lora.r=2"],
 )
 def test_train_weighs_the_balancing_loss_alike_in_any_layout_and_export_joins_the_experts(
     layout, training, offline_folder, tmp_path
@@ -59,7 +70,13 @@ def test_train_weighs_the_balancing_loss_alike_in_any_layout_and_export_joins_th
     if not (find_spec("deepspeed") and find_spec("peft")):
         pytest.skip("needs DeepSpeed and PEFT")
     saved("qwen2_moe", tmp_path / "model", offline_folder)
-    settings = [*training, f"model={tmp_path / 'model'}", "steps=2", "warmup_steps=1", "micro_batch_size=1"]
+    settings = [
+        *training,
+        f"model={tmp_path / 'model'}",
+        "steps=2",
+        "warmup_steps=1",
+        "micro_batch_size=1",
+    ]
     settings += ["sequence_length=400", *(["lora.r=2"] * ("lora" in layout))]
     balanced = ["model_config.output_router_logits=true", "model_config.router_aux_loss_coef=0.5"]
     for name, more, ranks in [
@@ -72,4 +89,7 @@ def test_train_weighs_the_balancing_loss_alike_in_any_layout_and_export_joins_th
     # With two experts a token, a balancing loss is a little over 2.
     assert 1 <= metrics(tmp_path / "one")[0]["loss"] - metrics(tmp_path / "plain")[0]["loss"] < 1.5
     assert command("export", tmp_path / "out", tmp_path / "exported" / "final", "--json").json
-    assert all(torch.equal(x, weights(tmp_path / "out")[name]) for name, x in weights(tmp_path / "exported").items())
+    assert all(
+        torch.equal(x, weights(tmp_path / "out")[name])
+        for name, x in weights(tmp_path / "exported").items()
+    )

@@ -20,8 +20,18 @@ ALPACA = [
     {"instruction": "Date?", "input": "Café; today", "output": "2024-01-02"},
 ]
 CHATS = [
-    {"messages": [{"role": "user", "content": 'Say "007",\nthen stop'}, {"role": "assistant", "content": "007"}]},
-    {"messages": [{"role": "user", "content": "Date?\n\nCafé; today"}, {"role": "assistant", "content": "2024-01-02"}]},
+    {
+        "messages": [
+            {"role": "user", "content": 'Say "007",\nthen stop'},
+            {"role": "assistant", "content": "007"},
+        ]
+    },
+    {
+        "messages": [
+            {"role": "user", "content": "Date?\n\nCafé; today"},
+            {"role": "assistant", "content": "2024-01-02"},
+        ]
+    },
 ]
 
 
@@ -43,7 +53,9 @@ def packed(tmp_path, tokenizer):
             data = content if isinstance(content, bytes) else content.encode()
             (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
         sources = locate(name, "data", tmp_path)
-        rows = Corpus(pack(sources, Recipe(tokenizer, length, **options), tmp_path / ".packed"), length)
+        rows = Corpus(
+            pack(sources, Recipe(tokenizer, length, **options), tmp_path / ".packed"), length
+        )
         return rows, rows.batch(list(range(len(rows))))
 
     return read
@@ -74,20 +86,23 @@ def test_documents_restart_their_positions_and_predict_nothing_across_a_border(p
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("a.txt", "Café\n\n<|im_end|> 007\nend"), ("a.jsonl", '{"text": "Café"}\n{"text": "1e5"}')]
+    ("name", "text"),
+    [("a.txt", "Café\n\n<|im_end|> 007\nend"), ("a.jsonl", '{"text": "Café"}\n{"text": "1e5"}')],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(name, text, packed, tokenizer):
     clean = packed(name, text)[1]["input_ids"]
     saved = packed(name, f"\n{text}\n\n".replace("\n", "\r\n").encode("utf-8-sig"))[1]["input_ids"]
-    assert torch.equal(saved, clean) and (clean == tokenizer.eos_token_id).sum() == 1 + name.endswith("jsonl")
+    assert torch.equal(saved, clean) and (
+        clean == tokenizer.eos_token_id
+    ).sum() == 1 + name.endswith("jsonl")
 
 
 def test_each_epoch_visits_every_row_in_an_order_of_its_own(packed):
     rows = packed("a.txt", "word " * 100, 8)[0]
     first, second = rows.shuffled(0, len(rows), 5), rows.shuffled(len(rows), len(rows), 5)
-    assert sorted(first) == sorted(second) == list(range(len(rows))) and first != second != rows.shuffled(
-        0, len(rows), 6
-    )
+    assert sorted(first) == sorted(second) == list(
+        range(len(rows))
+    ) and first != second != rows.shuffled(0, len(rows), 6)
     assert rows.shuffled(len(rows) - 2, 4, 5) == first[-2:] + second[:2]
 
 
@@ -104,7 +119,13 @@ def test_each_epoch_visits_every_row_in_an_order_of_its_own(packed):
         '{"text": "\\ud83d"}',
         '{"messages": "hi"}',
         '{"messages": [{"role": "user", "content": "a"}]}',
-        json.dumps({"messages": [{"role": role, "content": "a"} for role in ("user", "Assistant", "assistant")]}),
+        json.dumps(
+            {
+                "messages": [
+                    {"role": role, "content": "a"} for role in ("user", "Assistant", "assistant")
+                ]
+            }
+        ),
     ],
 )
 def test_a_bad_row_is_refused_with_its_line_number(row, packed):
@@ -120,13 +141,19 @@ def test_a_file_without_text_is_refused(packed):
 SHAREGPT = [
     {
         "conversations": [
-            {"from": {"user": "human", "assistant": "gpt"}[m["role"]], "value": m["content"]} for m in row["messages"]
+            {"from": {"user": "human", "assistant": "gpt"}[m["role"]], "value": m["content"]}
+            for m in row["messages"]
         ]
     }
     for row in CHATS
 ]
 PARTS = [
-    {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in row["messages"]]} for row in CHATS
+    {
+        "messages": [
+            m | {"content": [{"type": "text", "text": m["content"]}]} for m in row["messages"]
+        ]
+    }
+    for row in CHATS
 ]
 FORMS = {
     "array.json": json.dumps(ALPACA, indent=2),
@@ -137,7 +164,9 @@ FORMS = {
     "a.json.gz": json.dumps(ALPACA),
     "a.jsonl.gz": lines(SHAREGPT),
     "parts.jsonl": lines(PARTS),
-    "turns.jsonl": lines({"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in CHATS),
+    "turns.jsonl": lines(
+        {"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in CHATS
+    ),
     "json.txt": lines(ALPACA),
     "a.csv": table(ALPACA) + ",,\n",
     "excel.csv": table(ALPACA, ";").replace("instruction", "Instruction "),
@@ -145,11 +174,20 @@ FORMS = {
     "titled.csv": "sep=,\nMy data,,\n\n" + table(ALPACA),
     "table": table(ALPACA),
     "turns.csv": table(
-        [{"prompt": json.dumps(row["messages"][:1]), "completion": json.dumps(row["messages"][1:])} for row in CHATS]
+        [
+            {
+                "prompt": json.dumps(row["messages"][:1]),
+                "completion": json.dumps(row["messages"][1:]),
+            }
+            for row in CHATS
+        ]
     ),
-    "capitals.jsonl": lines([ALPACA[0], {name.title(): value for name, value in ALPACA[1].items()}]),
+    "capitals.jsonl": lines(
+        [ALPACA[0], {name.title(): value for name, value in ALPACA[1].items()}]
+    ),
     "fields.jsonl": lines(
-        {"Messages": [{k.title(): v for k, v in m.items()} for m in row["messages"]]} for row in CHATS
+        {"Messages": [{k.title(): v for k, v in m.items()} for m in row["messages"]]}
+        for row in CHATS
     ),
     "cells.csv": table([{"messages": json.dumps(row["messages"])} for row in CHATS]),
 }
@@ -185,8 +223,12 @@ def test_folders_globs_parquet_and_saved_data_sets_do_too(packed, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["set", "set/*"])
-@pytest.mark.parametrize(("data", "content"), [("a.jsonl", lines(CHATS)), ("a.txt", "Hi")], ids=["rows", "text"])
-def test_backups_and_the_systems_files_are_skipped_by_name(name, data, content, packed, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("data", "content"), [("a.jsonl", lines(CHATS)), ("a.txt", "Hi")], ids=["rows", "text"]
+)
+def test_backups_and_the_systems_files_are_skipped_by_name(
+    name, data, content, packed, tmp_path, capsys
+):
     (tmp_path / "set").mkdir()
     for file in (data, f"{data}.bak", f"{data}~", "desktop.ini"):
         (tmp_path / "set" / file).write_text(content)
@@ -198,7 +240,10 @@ def test_features_are_decoded_and_a_none_inside_json_stays(packed, learned, tmp_
     datasets = pytest.importorskip("datasets")
     message = {"role": datasets.Value("string"), "content": datasets.Json()}
     features = datasets.Features({"messages": datasets.List(message), "extra": datasets.Json()})
-    chat = [{"role": "user", "content": [{"type": "text", "text": "Well?"}]}, {"role": "assistant", "content": "Yes"}]
+    chat = [
+        {"role": "user", "content": [{"type": "text", "text": "Well?"}]},
+        {"role": "assistant", "content": "Yes"},
+    ]
     rows = datasets.Dataset.from_list([{"messages": chat, "extra": {"zone": None}}], features)
     rows.to_parquet(tmp_path / "a.parquet")
     rows.save_to_disk(tmp_path / "saved")
@@ -245,14 +290,19 @@ def test_offline_its_files_are_read_from_the_hubs_cache(packed, learned, tmp_pat
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     cached, revision = tmp_path / "hub" / "datasets--team--codes", "a" * 40
-    for name, content in {"refs/main": revision, f"snapshots/{revision}/train.csv": table(CODES[:1])}.items():
+    for name, content in {
+        "refs/main": revision,
+        f"snapshots/{revision}/train.csv": table(CODES[:1]),
+    }.items():
         (cached / name).parent.mkdir(parents=True)
         (cached / name).write_text(content)
     assert learned(packed("team/codes:train")[1]) == "007<|im_end|>"
 
 
 def test_a_tsv_file_keeps_quotes_and_commas_that_can_only_be_text(packed, learned):
-    assert learned(packed("a.tsv", 'prompt\tcompletion\nA\t 5", or 6"\n')[1]) == ' 5", or 6"<|im_end|>'
+    assert (
+        learned(packed("a.tsv", 'prompt\tcompletion\nA\t 5", or 6"\n')[1]) == ' 5", or 6"<|im_end|>'
+    )
     assert learned(packed("b.tsv", "text\na, b\n")[1]) == ", b<|im_end|>"
     assert learned(packed("c.tsv", '"prompt"\t"completion"\n"A"\t" B"\n')[1]) == " B<|im_end|>"
 
@@ -281,35 +331,56 @@ def test_a_completion_is_joined_raw_and_tokens_are_taken_as_they_are(packed, lea
         {"input_ids": [8, 9]},
     ]
     batch = packed("b.jsonl", lines(rows), 5)[1]
-    assert batch["input_ids"].tolist() == [[5, 6, 7, 8, 9]] and batch["labels"].tolist() == [[-100, -100, 7, -100, 9]]
+    assert batch["input_ids"].tolist() == [[5, 6, 7, 8, 9]] and batch["labels"].tolist() == [
+        [-100, -100, 7, -100, 9]
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "warning"),
     [
-        ("a.jsonl", lines([{"text": "<|im_start|>user"}] * 3 + [{"text": "a"}]), "3 texts look chat-formatted"),
-        ("a.jsonl", lines([ALPACA[0] | {"output": "word " * 99}] * 2), "2 conversations or prompts are longer"),
-        ("a.jsonl", lines([*ALPACA, {"text": " "}, {"conversations": []}]), "2 rows have nothing to learn"),
+        (
+            "a.jsonl",
+            lines([{"text": "<|im_start|>user"}] * 3 + [{"text": "a"}]),
+            "3 texts look chat-formatted",
+        ),
+        (
+            "a.jsonl",
+            lines([ALPACA[0] | {"output": "word " * 99}] * 2),
+            "2 conversations or prompts are longer",
+        ),
+        (
+            "a.jsonl",
+            lines([*ALPACA, {"text": " "}, {"conversations": []}]),
+            "2 rows have nothing to learn",
+        ),
         ("a.jsonl", lines([ALPACA[0] | {"text": "Say it: 007"}]), None),
         ("a.txt", "Roses are red, they say\nViolets, blue\nAnd so, on\n", None),
         ("a.md", '[1] A note, with "quotes".\nMore\n{"text": "a"}\n', None),
     ],
 )
 def test_what_may_not_be_meant_gets_one_counted_warning(name, content, warning, packed):
-    assert [each[: len(warning or "")] for each in packed(name, content)[0].notes["warnings"]] == [warning] * bool(
+    assert [each[: len(warning or "")] for each in packed(name, content)[0].notes["warnings"]] == [
         warning
-    )
+    ] * bool(warning)
 
 
 def test_control_tokens_act_on_request(packed, tokenizer):
-    rows, batch = packed("a.jsonl", lines([{"text": (text := "<|im_start|>user\nHi<|im_end|>")}]), control_tokens=True)
+    rows, batch = packed(
+        "a.jsonl",
+        lines([{"text": (text := "<|im_start|>user\nHi<|im_end|>")}]),
+        control_tokens=True,
+    )
     assert (
-        batch["input_ids"][0, : rows.notes["tokens"]].tolist() == tokenizer.encode(text) and not rows.notes["warnings"]
+        batch["input_ids"][0, : rows.notes["tokens"]].tolist() == tokenizer.encode(text)
+        and not rows.notes["warnings"]
     )
 
 
 @pytest.mark.parametrize("over", [1, 2])
-def test_a_chat_just_longer_than_a_row_keeps_its_reply_with_its_question(over, packed, learned, tokenizer):
+def test_a_chat_just_longer_than_a_row_keeps_its_reply_with_its_question(
+    over, packed, learned, tokenizer
+):
     length = len(tokenizer.apply_chat_template(CHATS[1]["messages"])["input_ids"]) - over
     short = {"prompt": "a", "completion": " b"}
     batch = packed("a.jsonl", lines([short, CHATS[1]]), length)[1]
@@ -324,7 +395,9 @@ def test_a_split_learns_each_token_once_after_those_that_came_before_it():
         words, length = np.arange(len(flags)) | LEARNED * np.array(flags), draw.randint(2, 40)
         parts = list(split(words, length))
         assert all(len(part) <= length and (np.diff(part & ID) == 1).all() for part in parts)
-        assert [word for part in parts for word in part[1:] if word & LEARNED] == list(words[words & LEARNED > 0])
+        assert [word for part in parts for word in part[1:] if word & LEARNED] == list(
+            words[words & LEARNED > 0]
+        )
 
 
 @pytest.mark.parametrize(
@@ -341,13 +414,29 @@ def test_a_split_learns_each_token_once_after_those_that_came_before_it():
         ("a.txt", "Hi".encode("utf-16-le"), "line 1: .*zero byte"),
         ("a.txt", lines([{"question": "a"}] * 2), "line 1: .*has 'question'"),
         ("a.dat", "q\ta\n1\t2\n3\t4\n", "line 2: .*has 'q', 'a'"),
-        ("a.tsv", 'instruction\toutput\na\t"A\nb\tB\nc\t5"\n', "line 2: a quote here and one 2 lines on"),
+        (
+            "a.tsv",
+            'instruction\toutput\na\t"A\nb\tB\nc\t5"\n',
+            "line 2: a quote here and one 2 lines on",
+        ),
         ("a.tsv", 'text\nfirst\n"Hello"\n', 'line 3: the quotes in "Hello"'),
-        ("a.csv", table([{"prompt": str(CHATS[0]["messages"]), "completion": "a"}]), 'line 2: "prompt" looks like'),
+        (
+            "a.csv",
+            table([{"prompt": str(CHATS[0]["messages"]), "completion": "a"}]),
+            'line 2: "prompt" looks like',
+        ),
         ("a.jsonl", lines([ALPACA[1] | {"Input": "other"}]), 'line 1: "input" stands twice'),
         ("a.jsonl", '{"text": "a", "text": "b"}', 'line 1: "text" stands twice'),
-        ("a.jsonl", lines([ALPACA[0] | {"text": "a"}]), 'line 1: "text" and "output" give different things'),
-        ("a.jsonl", lines([CHATS[0] | {"tools": [{"name": "clock"}]}]), 'line 1: the chat template drops "tools"'),
+        (
+            "a.jsonl",
+            lines([ALPACA[0] | {"text": "a"}]),
+            'line 1: "text" and "output" give different things',
+        ),
+        (
+            "a.jsonl",
+            lines([CHATS[0] | {"tools": [{"name": "clock"}]}]),
+            'line 1: the chat template drops "tools"',
+        ),
     ],
     ids=range(18),
 )
@@ -364,4 +453,6 @@ def test_a_long_line_is_tokenized_in_pieces(packed, tokenizer, tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     expected = [*tokenizer.encode(text), tokenizer.eos_token_id]
-    assert (Corpus(path, 64).rows.ravel()[: len(expected)] & ID).tolist() == expected and peak < 30 * len(text)
+    assert (
+        Corpus(path, 64).rows.ravel()[: len(expected)] & ID
+    ).tolist() == expected and peak < 30 * len(text)

@@ -12,7 +12,10 @@ import transformers
 from tests.launch.commands import command, long_ago, metrics
 from tests.models import tiny_model
 
-ROWS = [{"instruction": f"Say {word}", "input": "", "output": word} for word in ("a", "b", "c", "d", "e")]
+ROWS = [
+    {"instruction": f"Say {word}", "input": "", "output": word}
+    for word in ("a", "b", "c", "d", "e")
+]
 
 
 @pytest.fixture
@@ -36,8 +39,16 @@ def test_data_counts_and_shows_what_is_learned(run, offline_folder):
     )
     preview = found.pop("preview")
     assert found == {"rows": 5, "tokens": 5 * 31, "learned_tokens": 10, "steps_per_epoch": 3}
-    assert [tokenizer.decode([x for x in row["labels"] if x != -100]) for row in preview] == ["a</s>", "b</s>", "c</s>"]
-    assert all(label in (token, -100) for row in preview for token, label in zip(*row.values(), strict=True))
+    assert [tokenizer.decode([x for x in row["labels"] if x != -100]) for row in preview] == [
+        "a</s>",
+        "b</s>",
+        "c</s>",
+    ]
+    assert all(
+        label in (token, -100)
+        for row in preview
+        for token, label in zip(*row.values(), strict=True)
+    )
     shown = command("data", run, "batch_size=5").out
     assert (
         "<s>user: Say b</s><s>assistant: ⟦b</s>⟧" in shown
@@ -46,41 +57,75 @@ def test_data_counts_and_shows_what_is_learned(run, offline_folder):
     )
 
 
-@pytest.mark.parametrize("lora", [[], ["lora={r: 4, modules_to_save: [embed_tokens, lm_head]}"]], ids=["whole", "lora"])
+@pytest.mark.parametrize(
+    "lora", [[], ["lora={r: 4, modules_to_save: [embed_tokens, lm_head]}"]], ids=["whole", "lora"]
+)
 def test_a_base_model_trained_for_epochs_stops_at_the_end_of_its_turn(run, lora, tmp_path):
-    outcome = command("train", run, "epochs=15", "steps=1", "warmup_ratio=0.1", "learning_rate=3e-2", *lora, "--json")
-    assert outcome.json["step"] == math.ceil(15 * 5 / 2) and "5 rows, 155 tokens, 10 learned tokens" in outcome.err
-    assert [row["learning_rate"] for row in metrics(tmp_path / "out")[2:5]] == pytest.approx([2.25e-2, 3e-2, 3e-2])
+    outcome = command(
+        "train",
+        run,
+        "epochs=15",
+        "steps=1",
+        "warmup_ratio=0.1",
+        "learning_rate=3e-2",
+        *lora,
+        "--json",
+    )
+    assert (
+        outcome.json["step"] == math.ceil(15 * 5 / 2)
+        and "5 rows, 155 tokens, 10 learned tokens" in outcome.err
+    )
+    assert [row["learning_rate"] for row in metrics(tmp_path / "out")[2:5]] == pytest.approx(
+        [2.25e-2, 3e-2, 3e-2]
+    )
     assert command("export", tmp_path / "out", tmp_path / "exported").status == 0
     for folder in (tmp_path / "out" / "final", tmp_path / "exported"):
-        model = ["--model", tmp_path / "model", "--adapter", folder] if lora else ["--model", folder]
-        assert command("generate", *model, "--prompt", "Say b", "--json").json["token_ids"][1:] == [0]
+        model = (
+            ["--model", tmp_path / "model", "--adapter", folder] if lora else ["--model", folder]
+        )
+        assert command("generate", *model, "--prompt", "Say b", "--json").json["token_ids"][1:] == [
+            0
+        ]
 
 
 def test_a_run_resumes_on_another_day_even_if_its_token_file_is_gone(run, tmp_path):
     assert command("train", run, "steps=1", before=long_ago).status == 0
     shutil.rmtree(tmp_path / "out" / "data")
     assert command("train", run, "steps=2", "--json").json["step"] == 2
-    assert "2001" in command("data", run).out and "2001" not in command("data", run, f"output={tmp_path / 'new'}").out
+    assert (
+        "2001" in command("data", run).out
+        and "2001" not in command("data", run, f"output={tmp_path / 'new'}").out
+    )
 
 
 @pytest.mark.slow
 def test_wandb_and_mlflow_get_every_step_of_a_resumed_run_as_one_run(run, tmp_path):
     mlflow, _ = pytest.importorskip("mlflow"), pytest.importorskip("wandb")
-    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
-    offline |= {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    offline = {
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+    }
+    offline |= {
+        "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(),
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+    }
     for steps in (2, 3):
         argv = ["train", run, f"steps={steps}", "report_to=[wandb, mlflow]", "--json"]
         assert command(*argv, before=partial(update_environment, offline)).json["step"] == steps
     losses = [row["loss"] for row in metrics(tmp_path / "out")]
     files = list((tmp_path / "out" / "wandb").glob("offline-run-*/*.wandb"))
     logged = b"".join(file.read_bytes() for file in files)
-    assert len({file.name for file in files}) == 1 and all(str(loss).encode() in logged for loss in losses)
+    assert len({file.name for file in files}) == 1 and all(
+        str(loss).encode() in logged for loss in losses
+    )
     with pytest.MonkeyPatch.context() as patch:
         for name, value in offline.items():
             patch.setenv(name, value)
         (only,) = (client := mlflow.MlflowClient()).search_runs(["0"])
-        assert [point.value for point in client.get_metric_history(only.info.run_id, "loss")] == losses
+        assert [
+            point.value for point in client.get_metric_history(only.info.run_id, "loss")
+        ] == losses
 
 
 def update_environment(values):

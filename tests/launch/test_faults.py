@@ -16,7 +16,11 @@ from tests.launch.faults import PLACES, files_noted, plant, plant_in_children
 from tests.models import close
 from tests.ranks import left_behind
 
-CAUSES = {"raises": "KeyError: 'planted'", "is killed": "killed", "runs out of memory": "can't allocate memory"}
+CAUSES = {
+    "raises": "KeyError: 'planted'",
+    "is killed": "killed",
+    "runs out of memory": "can't allocate memory",
+}
 
 
 @pytest.fixture
@@ -26,7 +30,11 @@ def generating(folder):
 
 def first_words(outcome):
     """After the counts of the data, and any progress bar."""
-    return next(line for line in outcome.err.splitlines() if line.strip() and not re.search(r"%\||^\d+ rows, ", line))
+    return next(
+        line
+        for line in outcome.err.splitlines()
+        if line.strip() and not re.search(r"%\||^\d+ rows, ", line)
+    )
 
 
 def ranks_of(pid):
@@ -37,7 +45,9 @@ def ranks_of(pid):
     "fault", [pytest.param(each, marks=[pytest.mark.slow] * ("memory" in each)) for each in CAUSES]
 )
 @pytest.mark.parametrize("place", PLACES)
-def test_when_one_rank_fails_all_exit_quickly_and_the_cause_comes_first(place, fault, generating, training, tmp_path):
+def test_when_one_rank_fails_all_exit_quickly_and_the_cause_comes_first(
+    place, fault, generating, training, tmp_path
+):
     argv, marker = training if place in ("backward", "save") else generating, tmp_path / "fault"
     outcome = command(*argv, ranks=3, before=partial(plant, place, fault, marker))
     assert outcome.status and time.time() - marker.stat().st_mtime < 15
@@ -48,24 +58,41 @@ def test_when_one_rank_fails_all_exit_quickly_and_the_cause_comes_first(place, f
 
 
 @pytest.mark.parametrize(
-    ("place", "fault"), [("decode", "is killed"), pytest.param("backward", "raises", marks=pytest.mark.slow)]
+    ("place", "fault"),
+    [("decode", "is killed"), pytest.param("backward", "raises", marks=pytest.mark.slow)],
 )
-def test_the_commands_own_ranks_end_with_it_and_leave_nothing(place, fault, generating, training, tmp_path):
+def test_the_commands_own_ranks_end_with_it_and_leave_nothing(
+    place, fault, generating, training, tmp_path
+):
     argv, marker, seen = training if place == "backward" else generating, tmp_path / "fault", []
     before = partial(plant_in_children, place, fault, marker)
-    outcome = command(*argv, "--tp", 2, before=before, meanwhile=lambda pids: seen.extend(ranks_of(pids[0])))
+    outcome = command(
+        *argv, "--tp", 2, before=before, meanwhile=lambda pids: seen.extend(ranks_of(pids[0]))
+    )
     assert outcome.status and time.time() - marker.stat().st_mtime < 15
     assert first_words(outcome).startswith("rank 1: ") and CAUSES[fault] in first_words(outcome)
     assert all(map(is_gone, seen)) and not left_behind(files_noted(marker))
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
-def test_ranks_listen_on_loopback_only_and_end_at_ctrl_c_or_with_their_parent(ending, generating, tmp_path):
+@pytest.mark.parametrize(
+    "ending", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+)
+def test_ranks_listen_on_loopback_only_and_end_at_ctrl_c_or_with_their_parent(
+    ending, generating, tmp_path
+):
     def interrupt(pids):
         ranks = ranks_of(pids[0])
         wait_for((tmp_path / "fault").exists)
-        sockets = [each for process in (psutil.Process(pids[0]), *ranks) for each in process.net_connections()]
-        addresses = [ipaddress.ip_address(each.laddr.ip) for each in sockets if each.status == psutil.CONN_LISTEN]
+        sockets = [
+            each
+            for process in (psutil.Process(pids[0]), *ranks)
+            for each in process.net_connections()
+        ]
+        addresses = [
+            ipaddress.ip_address(each.laddr.ip)
+            for each in sockets
+            if each.status == psutil.CONN_LISTEN
+        ]
         assert len(addresses) >= 3 and all(address.is_loopback for address in addresses)
         os.kill(pids[0], ending)
         wait_for(lambda: all(map(is_gone, ranks)), 15)
@@ -75,14 +102,21 @@ def test_ranks_listen_on_loopback_only_and_end_at_ctrl_c_or_with_their_parent(en
     assert outcome.status and "Traceback" not in outcome.err
 
 
-def test_a_stalled_rank_ends_the_others_at_the_timeout_with_the_collectives_name(generating, tmp_path):
+def test_a_stalled_rank_ends_the_others_at_the_timeout_with_the_collectives_name(
+    generating, tmp_path
+):
     def end_the_stalled_rank(pids):
         wait_for(partial(is_gone, psutil.Process(pids[0])))
         os.kill(pids[1], signal.SIGTERM)  # as every launcher would
 
     before = partial(plant, "decode", "stalls", tmp_path / "fault")
-    outcome = command(*generating, "--timeout", 5, ranks=2, before=before, meanwhile=end_the_stalled_rank)
-    assert first_words(outcome) == "rank 0: all_reduce among ranks [0, 1] failed: rank 1 did not arrive within 5 s"
+    outcome = command(
+        *generating, "--timeout", 5, ranks=2, before=before, meanwhile=end_the_stalled_rank
+    )
+    assert (
+        first_words(outcome)
+        == "rank 0: all_reduce among ranks [0, 1] failed: rank 1 did not arrive within 5 s"
+    )
 
 
 def free_port():
@@ -100,7 +134,15 @@ def test_torchrun_restarts_a_killed_run_which_ends_with_the_unbroken_weights(tra
     assert command(*training, f"output={tmp_path / 'unbroken'}", ranks=2).status == 0
     launcher = [*TORCHRUN, "--nproc-per-node", 2, "--max-restarts", 1, "--master-port", free_port()]
     outcome = finish(
-        start(*launcher, "-m", "tests.launch.faults", "backward", "is killed", tmp_path / "fault", *training)
+        start(
+            *launcher,
+            "-m",
+            "tests.launch.faults",
+            "backward",
+            "is killed",
+            tmp_path / "fault",
+            *training,
+        )
     )
     assert outcome.status == 0 and (tmp_path / "fault").exists(), outcome.err
     expected = weights(tmp_path / "unbroken")
@@ -110,8 +152,18 @@ def test_torchrun_restarts_a_killed_run_which_ends_with_the_unbroken_weights(tra
 @pytest.mark.slow
 def test_two_nodes_on_loopback_generate_and_train(generating, training, tmp_path):
     def on_two_nodes(*argv):
-        launcher = [*TORCHRUN, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-        nodes = [start(*launcher, "--node-rank", node, "-m", "tp_attention", *argv) for node in range(2)]
+        launcher = [
+            *TORCHRUN,
+            "--nnodes",
+            2,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            free_port(),
+        ]
+        nodes = [
+            start(*launcher, "--node-rank", node, "-m", "tp_attention", *argv) for node in range(2)
+        ]
         first, second = map(finish, nodes)
         assert second.status == 0 and not second.out, second.err
         return first.json
@@ -141,8 +193,23 @@ print(os.environ["TORCHELASTIC_RESTART_COUNT"], int(mesh.tp.all_reduce(torch.one
 @pytest.mark.slow
 def test_two_nodes_meet_again_when_one_has_failed_and_the_other_was_still_waiting(tmp_path):
     (tmp_path / "job.py").write_text(RESTARTED)
-    launcher = [*TORCHRUN, "--nnodes", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
-    launcher += ["--local-addr", "127.0.0.1", "--max-restarts", 3, tmp_path / "job.py", tmp_path / "failed"]
+    launcher = [
+        *TORCHRUN,
+        "--nnodes",
+        2,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        f"127.0.0.1:{free_port()}",
+    ]
+    launcher += [
+        "--local-addr",
+        "127.0.0.1",
+        "--max-restarts",
+        3,
+        tmp_path / "job.py",
+        tmp_path / "failed",
+    ]
     nodes = [start(*launcher, PYTHONPATH=str(ROOT)) for _ in range(2)]
     assert sorted(finish(node).out for node in nodes) == ["0 2\n", "1 2\n"]
 
@@ -150,7 +217,9 @@ def test_two_nodes_meet_again_when_one_has_failed_and_the_other_was_still_waitin
 @pytest.mark.slow
 def test_two_jobs_on_one_host_do_not_collide(generating):
     jobs = [start(TORCHRUN[0], "-m", "tp_attention", *generating, "--tp", 2) for _ in range(2)]
-    assert [finish(job).json["token_ids"] for job in jobs] == [command(*generating).json["token_ids"]] * 2
+    assert [finish(job).json["token_ids"] for job in jobs] == [
+        command(*generating).json["token_ids"]
+    ] * 2
 
 
 @pytest.mark.slow

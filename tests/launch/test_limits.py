@@ -50,7 +50,10 @@ def capped():
         ("TRAIN sequence_length=1e7 batch_size=1000", "batch_size × sequence_length"),
         ("TRAIN steps=1" + "0" * 400, "steps must be"),
         ("TRAIN data=deep.jsonl", "deep.jsonl, line 1"),
-        ("TRAIN model_config.num_hidden_layers=1000000000", "num_hidden_layers must be from 1 to 1024"),
+        (
+            "TRAIN model_config.num_hidden_layers=1000000000",
+            "num_hidden_layers must be from 1 to 1024",
+        ),
         ("TRAIN model_config.vocab_size=16000000 model_config.hidden_size=600000", "do not fit"),
         ("plan --heads 32 --layers 1000000000", "num_hidden_layers must be from 1 to 1024"),
         ("plan --heads 1000000000 --tp 1000000000", "num_attention_heads must be"),
@@ -58,13 +61,23 @@ def capped():
         ("plan --model {tmp}/deep.json", "deep.json is not valid JSON"),
         ("bench --model {model} --context 1000000000000", "do not fit"),
         ("generate --model {model} --prompt Hi --max-new-tokens 1000000000000", "do not fit"),
-        pytest.param("TRAIN lora.use_rslora=maybe", "use_rslora must be true or false", marks=needs_peft),
+        pytest.param(
+            "TRAIN lora.use_rslora=maybe", "use_rslora must be true or false", marks=needs_peft
+        ),
         pytest.param("TRAIN lora.r=1000000000", "r must be a number from", marks=needs_peft),
         pytest.param("TRAIN deepspeed=empty.json", "it is empty", marks=needs_deepspeed),
         pytest.param("TRAIN deepspeed=twice.json", "'fp16' stands twice", marks=needs_deepspeed),
-        pytest.param("TRAIN deepspeed=text.json", "weight_decay to '0.1', which is no number", marks=needs_deepspeed),
-        pytest.param("TRAIN deepspeed=typo.json", "optimizer.type Adamm is unknown", marks=needs_deepspeed),
-        pytest.param("TRAIN deepspeed=deep.json", "deep.json is no DeepSpeed", marks=needs_deepspeed),
+        pytest.param(
+            "TRAIN deepspeed=text.json",
+            "weight_decay to '0.1', which is no number",
+            marks=needs_deepspeed,
+        ),
+        pytest.param(
+            "TRAIN deepspeed=typo.json", "optimizer.type Adamm is unknown", marks=needs_deepspeed
+        ),
+        pytest.param(
+            "TRAIN deepspeed=deep.json", "deep.json is no DeepSpeed", marks=needs_deepspeed
+        ),
     ],
     ids=lambda value: value[:40],
 )
@@ -76,7 +89,11 @@ def test_the_command_says_what_is_wrong(argv, message, training, offline_folder,
         tmp=tmp_path, model=offline_folder
     )
     outcome = command(*argv.split(), before=capped)
-    assert outcome.status == 1 and message in outcome.err and len(outcome.err.strip().splitlines()) == 1, outcome.err
+    assert (
+        outcome.status == 1
+        and message in outcome.err
+        and len(outcome.err.strip().splitlines()) == 1
+    ), outcome.err
 
 
 def test_a_cache_of_an_absurd_size_is_refused_by_name():
@@ -87,7 +104,15 @@ def test_a_cache_of_an_absurd_size_is_refused_by_name():
 
 
 def test_yes_and_no_are_booleans_in_sections_too_and_aliases_work(training):
-    training[1].write_text(training[1].read_text() + "lora: {use_rslora: &off no, inference_mode: *off}\n")
-    found = read_settings(str(training[1]), ["model_config.mlp_bias=On", "lora.target_modules=[on, q_proj]"])
-    assert found.lora == {"use_rslora": False, "inference_mode": False, "target_modules": ["on", "q_proj"]}
+    training[1].write_text(
+        training[1].read_text() + "lora: {use_rslora: &off no, inference_mode: *off}\n"
+    )
+    found = read_settings(
+        str(training[1]), ["model_config.mlp_bias=On", "lora.target_modules=[on, q_proj]"]
+    )
+    assert found.lora == {
+        "use_rslora": False,
+        "inference_mode": False,
+        "target_modules": ["on", "q_proj"],
+    }
     assert found.model_config == {"mlp_bias": True}

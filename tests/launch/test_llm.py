@@ -46,16 +46,22 @@ class Reference:
             prompt = [{"role": "user", "content": prompt}]
         is_chat = isinstance(prompt[0], dict)
         return (
-            self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"] if is_chat else prompt
+            self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+            if is_chat
+            else prompt
         )
 
     def greedy(self, prompt, count=5, raw=False):
         ids = torch.tensor([self.ids(prompt, raw)])
-        return self.model.generate(ids, attention_mask=ids >= 0, max_new_tokens=count)[0, -count:].tolist()
+        return self.model.generate(ids, attention_mask=ids >= 0, max_new_tokens=count)[
+            0, -count:
+        ].tolist()
 
     @torch.no_grad()
     def logprobs(self, ids):
-        return self.model(torch.tensor([ids])).logits[0].log_softmax(1)[range(len(ids) - 1), ids[1:]]
+        return (
+            self.model(torch.tensor([ids])).logits[0].log_softmax(1)[range(len(ids) - 1), ids[1:]]
+        )
 
     def check(self, llm):
         found = llm.generate(PROMPTS, 5)
@@ -65,7 +71,11 @@ class Reference:
         )
         texts, context = ["one two", "one three", "one two", "", "x" * 600], "Count with me: "
         for text, scores in zip(texts, llm.score(texts, context), strict=True):
-            close(torch.tensor(scores), self.logprobs(self.ids(context + text, True))[len(context) - 1 :], 1e-4)
+            close(
+                torch.tensor(scores),
+                self.logprobs(self.ids(context + text, True))[len(context) - 1 :],
+                1e-4,
+            )
         for text, scores in zip(texts[1::3], llm.score(texts[1::3]), strict=True):
             close(torch.tensor(scores), self.logprobs(self.ids(text, True)), 1e-4)
         return [each.token_ids for each in llm.generate(PROMPTS, 4, n=2, temperature=1.0, seed=3)]
@@ -78,8 +88,13 @@ def joined(mesh, target, folder, tp):
 
 
 @cases("ranks tp", [(4, 2)], gpu_float32=[(2, 1)])
-def test_under_a_launcher_every_rank_gets_all_results_and_they_are_one_processs(target, ranks, tp, offline_folder):
-    (alone,), shared = target.run(1, joined, offline_folder, 1), target.run(ranks, joined, offline_folder, tp)
+def test_under_a_launcher_every_rank_gets_all_results_and_they_are_one_processs(
+    target, ranks, tp, offline_folder
+):
+    (alone,), shared = (
+        target.run(1, joined, offline_folder, 1),
+        target.run(ranks, joined, offline_folder, tp),
+    )
     assert shared == [shared[0]] * ranks and shared[0][0] == alone[0]
 
 
@@ -104,8 +119,15 @@ def test_stop_strings_raw_text_and_a_context_that_is_read_once(folder):
         assert list(map(len, llm.score([[1, 2, 3], [4, 5], [6]], context))) == [3, 2, 1]
         assert llm._ranks._engine.prefilled_tokens - before == 300 + 2 + 1
         (reply,) = llm.score("Blue.", CHAT)
-        close(torch.tensor(reply), reference.logprobs(reference.ids(CHAT) + reference.ids("Blue.", True))[-2:], 1e-4)
-        for bad, message in (([" "], "prompt 0: the prompt is empty"), (["a", [{"role": "x"}]], "prompt 1: unknown")):
+        close(
+            torch.tensor(reply),
+            reference.logprobs(reference.ids(CHAT) + reference.ids("Blue.", True))[-2:],
+            1e-4,
+        )
+        for bad, message in (
+            ([" "], "prompt 0: the prompt is empty"),
+            (["a", [{"role": "x"}]], "prompt 1: unknown"),
+        ):
             with pytest.raises(ValueError, match=message):
                 llm.generate(bad)
     with pytest.raises(ValueError, match="closed"):
@@ -118,7 +140,9 @@ def test_a_continuation_gains_no_space_from_a_tokenizer_that_opens_with_one():
         tokenizers.models.BPE(dict(map(reversed, enumerate(names))), [("▁", "a"), ("▁", "b")])
     )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    prompter = Prompter(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), date.today(), True)
+    prompter = Prompter(
+        transformers.PreTrainedTokenizerFast(tokenizer_object=backend), date.today(), True
+    )
     assert (prompter.continuation("b", "a"), prompter.continuation(" b", "a")) == ([2], [4])
 
 
@@ -134,7 +158,11 @@ def test_replicas_get_equal_work_and_a_document_goes_to_as_few_as_that_allows():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"tp": 7}, "exceed the 6 query heads"), ({"dp": 0}, "dp must be"), ({"dtype": "fp99"}, "dtype must be")],
+    [
+        ({"tp": 7}, "exceed the 6 query heads"),
+        ({"dp": 0}, "dp must be"),
+        ({"dtype": "fp99"}, "dtype must be"),
+    ],
 )
 def test_bad_arguments_are_refused_before_a_rank_starts(folder, options, message):
     with pytest.raises(ValueError, match=message):
@@ -147,7 +175,9 @@ def with_its_own_ranks(mesh, folder):
     del os.environ["WORLD_SIZE"]
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.modules[tpa.LLM.__module__]._TIMEOUT, made = 8, []
-    maker = threading.Thread(target=lambda: made.append(tpa.LLM(folder, 2, 2)))  # the ranks outlive this thread
+    maker = threading.Thread(
+        target=lambda: made.append(tpa.LLM(folder, 2, 2))
+    )  # the ranks outlive this thread
     maker.start()
     maker.join()
     (llm,), reference, ranks = made, Reference(folder), psutil.Process().children()
@@ -169,7 +199,9 @@ def with_its_own_ranks(mesh, folder):
 
 
 @pytest.mark.slow
-def test_its_own_ranks_outlast_a_refusal_an_interrupt_and_idleness_and_all_end_with_one(offline_folder):
+def test_its_own_ranks_outlast_a_refusal_an_interrupt_and_idleness_and_all_end_with_one(
+    offline_folder,
+):
     run_ranks(1, with_its_own_ranks, offline_folder)
 
 
@@ -192,7 +224,9 @@ def test_a_script_needs_no_guard_gets_a_ranks_error_and_leaves_no_process(offlin
     (tmp_path / "script.py").write_text(textwrap.dedent(code))
     process = start(sys.executable, tmp_path / "script.py", PYTHONPATH=os.getcwd())
     try:
-        assert process.stdout.readline() == f"{Reference(offline_folder).greedy('Hi')}\n", finish(process).err
+        assert process.stdout.readline() == f"{Reference(offline_folder).greedy('Hi')}\n", finish(
+            process
+        ).err
         ranks = psutil.Process(process.pid).children()
     finally:
         process.kill()

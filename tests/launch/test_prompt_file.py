@@ -37,19 +37,32 @@ def generate(offline_folder, tmp_path):
     def run(rows, *argv, name="in.jsonl", output=True, **options):
         (tmp_path / name).write_bytes(rows if isinstance(rows, bytes) else as_lines(rows).encode())
         files = ["--prompts", tmp_path / name, *["--output", tmp_path / "out.jsonl"] * output]
-        return command("generate", "--model", offline_folder, "--max-new-tokens", 5, *files, *argv, **options)
+        return command(
+            "generate", "--model", offline_folder, "--max-new-tokens", 5, *files, *argv, **options
+        )
 
     return run
 
 
 @cases("ranks tp", [(None, 1), (4, 2)], gpu_float32=[(None, 1)])
-def test_each_completion_is_a_line_in_order_with_its_rows_fields(target, ranks, tp, generate, offline_folder, tmp_path):
-    reference, options = Reference(offline_folder), ["--tp", tp, "--n", 2, "--system", "Be kind.", "--json"]
+def test_each_completion_is_a_line_in_order_with_its_rows_fields(
+    target, ranks, tp, generate, offline_folder, tmp_path
+):
+    reference, options = (
+        Reference(offline_folder),
+        ["--tp", tp, "--n", 2, "--system", "Be kind.", "--json"],
+    )
     assert generate(ROWS, *options, ranks=ranks, target=target).json["lines"] == 6
     lines = parsed((tmp_path / "out.jsonl").read_text())
     assert lines[::2] == lines[1::2]
-    ours = [[line.pop(name) for name in ("text", "token_ids", "finish_reason")] for line in lines[::2]]
-    assert lines[::2] == [{"id": "007", "tags": [{"text": "a"}]}, {"input_text": "mine", "score": 1.5}, {}]
+    ours = [
+        [line.pop(name) for name in ("text", "token_ids", "finish_reason")] for line in lines[::2]
+    ]
+    assert lines[::2] == [
+        {"id": "007", "tags": [{"text": "a"}]},
+        {"input_text": "mine", "score": 1.5},
+        {},
+    ]
     with_system = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Why"}]
     for found, prompt in zip(ours[1:], (CHAT, with_system), strict=True):
         ids = reference.greedy(prompt)
@@ -60,7 +73,10 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(generate):
     clean, text = generate(ROWS, output=False).out, as_lines(ROWS)
     assert len(parsed(clean)) == 3
     for name, data in (
-        ("windows.txt", ("\n" + text.replace("\n", "\n\n")).rstrip().replace("\n", "\r\n").encode("utf-8-sig")),
+        (
+            "windows.txt",
+            ("\n" + text.replace("\n", "\n\n")).rstrip().replace("\n", "\r\n").encode("utf-8-sig"),
+        ),
         ("array.json.gz", gzip.compress(json.dumps(ROWS, indent=1).encode())),
     ):
         assert generate(data, name=name, output=False).out == clean
@@ -84,7 +100,10 @@ def test_after_a_kill_the_same_command_goes_on_and_no_other_does(generate, tmp_p
     generate(rows, *options, before=few_at_a_time, meanwhile=kill)
     assert whole.startswith(path.read_bytes()) and len(path.read_bytes()) < len(whole)
     path.write_bytes(cut := b"".join(whole.splitlines(True)[:4]) + whole.splitlines()[4][:25])
-    for others, more, message in ((rows, ["--seed", 2], "--seed was 1, not 2"), (rows[::-1], [], "other prompts")):
+    for others, more, message in (
+        (rows, ["--seed", 2], "--seed was 1, not 2"),
+        (rows[::-1], [], "other prompts"),
+    ):
         assert message in generate(others, *options, *more).err and path.read_bytes() == cut
     assert generate(rows, *options, "--json", before=few_at_a_time, ranks=2).json["kept_lines"] == 4
     assert path.read_bytes() == whole
@@ -95,17 +114,27 @@ def test_after_a_kill_the_same_command_goes_on_and_no_other_does(generate, tmp_p
 @pytest.mark.parametrize("content", [b"my notes", b'{"text": "a row of a data set"}\n'])
 def test_a_file_of_the_users_is_never_written_to(generate, tmp_path, content):
     (tmp_path / "out.jsonl").write_bytes(content)
-    assert "is no completion" in generate([{"prompt": "a"}]).err and (tmp_path / "out.jsonl").read_bytes() == content
+    assert (
+        "is no completion" in generate([{"prompt": "a"}]).err
+        and (tmp_path / "out.jsonl").read_bytes() == content
+    )
 
 
 def test_a_table_of_one_column_or_with_messages_is_read(generate):
     expected = generate([{"prompt": "007"}, {"messages": CHAT}], output=False).out
-    assert generate(b"Prompt\n007\n", name="a.csv", output=False).out == expected.splitlines(True)[0]
+    assert (
+        generate(b"Prompt\n007\n", name="a.csv", output=False).out == expected.splitlines(True)[0]
+    )
     cell = json.dumps(CHAT).replace('"', '""')
-    assert generate(f'prompt,messages\n007,\n,"{cell}"\n'.encode(), name="b.csv", output=False).out == expected
+    assert (
+        generate(f'prompt,messages\n007,\n,"{cell}"\n'.encode(), name="b.csv", output=False).out
+        == expected
+    )
 
 
-def test_no_line_is_kept_that_is_not_known_to_answer_its_prompt_from_this_model(generate, offline_folder, tmp_path):
+def test_no_line_is_kept_that_is_not_known_to_answer_its_prompt_from_this_model(
+    generate, offline_folder, tmp_path
+):
     rows, path = [{"prompt": word} for word in ("One", "Two, then", "3")], tmp_path / "out.jsonl"
     model = ["--model", shutil.copytree(offline_folder, tmp_path / "model")]
     assert generate(rows, "--temperature", 1).status == 0
@@ -129,7 +158,10 @@ def without_loading():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"question": "a"}', """line 2: a row needs "prompt" or "messages"; this one has 'question'"""),
+        (
+            '{"question": "a"}',
+            """line 2: a row needs "prompt" or "messages"; this one has 'question'""",
+        ),
         ('{"prompt": "a", "messages": []}', "this one has both"),
         ('{"prompt": " "}', "line 2: the prompt is empty"),
         ('{"prompt": 5}', 'line 2: "prompt" must be a string'),
@@ -145,24 +177,41 @@ def test_a_bad_row_is_named_before_the_model_loads(generate, tmp_path, line, mes
 
 @pytest.mark.slow
 def test_the_commands_own_replicas_write_the_same_lines(generate):
-    options = ["--temperature", 1, "--seed", 1, "--top-k", 20, "--stop", "a", "--max-new-tokens", 30]
+    options = [
+        "--temperature",
+        1,
+        "--seed",
+        1,
+        "--top-k",
+        20,
+        "--stop",
+        "a",
+        "--max-new-tokens",
+        30,
+    ]
     lines = generate(ROWS * 3, *options, "--dp", 2, output=False).out
     assert len(parsed(lines)) == 9 and lines == generate(ROWS * 3, *options, output=False).out
 
 
-def test_the_models_generation_config_gives_one_text_on_every_route(generate, offline_folder, tmp_path):
+def test_the_models_generation_config_gives_one_text_on_every_route(
+    generate, offline_folder, tmp_path
+):
     folder = shutil.copytree(offline_folder, tmp_path / "model")
     model = ["--model", folder, "--max-new-tokens", 12]
 
     def both(*options):
         (line,) = parsed(generate([{"prompt": "Why"}], *model, *options, output=False, ranks=3).out)
         assert (
-            command("generate", "--prompt", "Why", "--json", *model, *options, ranks=2).json["token_ids"]
+            command("generate", "--prompt", "Why", "--json", *model, *options, ranks=2).json[
+                "token_ids"
+            ]
             == line["token_ids"]
         )
         return line["token_ids"]
 
-    transformers.GenerationConfig(do_sample=True, repetition_penalty=3.0, top_k=20, min_p=0.1).save_pretrained(folder)
+    transformers.GenerationConfig(
+        do_sample=True, repetition_penalty=3.0, top_k=20, min_p=0.1
+    ).save_pretrained(folder)
     assert generate(ROWS, *model, "--repetition-penalty", 1).status == 0
     record = json.loads((path := tmp_path / ".out.jsonl.tp-attention").read_text())
     del record["settings"]["--repetition-penalty"]  # as in a record of a run that applied none
@@ -170,6 +219,8 @@ def test_the_models_generation_config_gives_one_text_on_every_route(generate, of
     assert "its --repetition-penalty was 1.0, not 3.0" in generate(ROWS, *model).err
     assert generate(ROWS, *model, "--repetition-penalty", 1, "--json").json["kept_lines"] == 3
     penalised = both()
-    assert penalised != both("--repetition-penalty", 1) and penalised != both("--temperature", 2, "--seed", 1)
+    assert penalised != both("--repetition-penalty", 1) and penalised != both(
+        "--temperature", 2, "--seed", 1
+    )
     with tpa.LLM(folder) as llm:
         assert llm.generate("Why", 12)[0].token_ids == penalised

@@ -28,11 +28,22 @@ ZERO = pytest.param("deepspeed=zero1.json", marks=needs_deepspeed)
 
 @pytest.fixture
 def training(training, offline_folder):
-    return [*training, f"model={offline_folder}", "eval_data=", "steps=2", "schedule=constant", "--json"]
+    return [
+        *training,
+        f"model={offline_folder}",
+        "eval_data=",
+        "steps=2",
+        "schedule=constant",
+        "--json",
+    ]
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
 
 
 def impatient():
@@ -44,25 +55,45 @@ def test_a_second_job_is_refused_and_a_killed_one_blocks_nothing(training, tmp_p
         wait_for((tmp_path / "fault").exists)
         before = contents(tmp_path / "out")
         assert "another job is running in" in command(*training, before=impatient).err
-        assert "another job" in command("export", tmp_path / "out", tmp_path / "model", before=impatient).err
+        assert (
+            "another job"
+            in command("export", tmp_path / "out", tmp_path / "model", before=impatient).err
+        )
         assert contents(tmp_path / "out") == before
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
 
     training += ["steps=5"]
-    command(*training, ranks=2, before=partial(plant, "backward", "stalls", tmp_path / "fault"), meanwhile=second_job)
-    assert command(*training).json and [row["step"] for row in metrics(tmp_path / "out")] == [1, 2, 3, 4, 5]
+    command(
+        *training,
+        ranks=2,
+        before=partial(plant, "backward", "stalls", tmp_path / "fault"),
+        meanwhile=second_job,
+    )
+    assert command(*training).json and [row["step"] for row in metrics(tmp_path / "out")] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
 
 
 @pytest.mark.parametrize("engine", ["fsdp=false", ZERO])
-def test_a_run_without_a_checkpoint_moves_what_it_finds_aside_and_says_so(engine, training, tmp_path):
+def test_a_run_without_a_checkpoint_moves_what_it_finds_aside_and_says_so(
+    engine, training, tmp_path
+):
     out = tmp_path / "out"
     assert command(*training, engine, "learning_rate=0.1").json
     for name in ("checkpoint.json", "latest"):
         (out / "checkpoint" / name).unlink(missing_ok=True)
     before = set(contents(out).values())
     outcome = command(*training, engine)
-    assert outcome.json and "starts anew; moved checkpoint/s" in outcome.err and "final was not written" in outcome.err
+    assert (
+        outcome.json
+        and "starts anew; moved checkpoint/s" in outcome.err
+        and "final was not written" in outcome.err
+    )
     assert before <= set(contents(out).values()) and len(metrics(out)) == 2
     assert "moved" not in command(*training, engine, "steps=3").err
 
@@ -76,15 +107,24 @@ def test_a_full_fine_tune_leaves_no_earlier_adapter_in_final(training, tmp_path)
 
 
 @pytest.mark.parametrize("engine", ["fsdp=false", ZERO])
-def test_the_last_checkpoints_are_kept_with_the_users_own_and_a_run_can_go_back(engine, training, tmp_path):
+def test_the_last_checkpoints_are_kept_with_the_users_own_and_a_run_can_go_back(
+    engine, training, tmp_path
+):
     saves, is_zero = tmp_path / "out" / "checkpoint", "deepspeed" in engine
     training += [engine, "save_every=1", "keep_checkpoints=2"]
     assert command(*training, "steps=1").json
-    shutil.copytree(saves / "step-1" if is_zero else next(saves.glob("shards-*")), saves / "step-1-best")
+    shutil.copytree(
+        saves / "step-1" if is_zero else next(saves.glob("shards-*")), saves / "step-1-best"
+    )
     (saves / "step-9").mkdir()
     (saves / "step-9" / "notes.txt").write_text("mine")
     assert command(*training, "steps=4").json
-    assert sorted(path.stem for path in saves.glob("step-*")) == ["step-1-best", "step-3", "step-4", "step-9"]
+    assert sorted(path.stem for path in saves.glob("step-*")) == [
+        "step-1-best",
+        "step-3",
+        "step-4",
+        "step-9",
+    ]
     assert len(list(saves.glob("shards-*"))) == (0 if is_zero else 2)
     expected = {name: x.clone() for name, x in weights(tmp_path / "out").items()}
     if is_zero:
@@ -92,7 +132,9 @@ def test_the_last_checkpoints_are_kept_with_the_users_own_and_a_run_can_go_back(
     else:
         shutil.copy(saves / "step-3.json", saves / "checkpoint.json")
     outcome = command(*training, "steps=4")
-    assert "3/4" in outcome.err and all(map(torch.equal, expected.values(), weights(tmp_path / "out").values()))
+    assert "3/4" in outcome.err and all(
+        map(torch.equal, expected.values(), weights(tmp_path / "out").values())
+    )
 
 
 def failing_evaluation():
@@ -101,10 +143,16 @@ def failing_evaluation():
 
 def test_a_failure_in_evaluation_loses_no_step_and_the_restart_evaluates(training, tmp_path):
     training += ["eval_data=sample-eval.jsonl"]
-    assert command(*training, before=failing_evaluation).status and "eval_loss" not in metrics(tmp_path / "out")[-1]
+    assert (
+        command(*training, before=failing_evaluation).status
+        and "eval_loss" not in metrics(tmp_path / "out")[-1]
+    )
     before = metrics(tmp_path / "out")
     expected = command(*training, f"output={tmp_path / 'unbroken'}").json["eval_loss"]
-    assert command(*training).json and metrics(tmp_path / "out") == [before[0], before[1] | {"eval_loss": expected}]
+    assert command(*training).json and metrics(tmp_path / "out") == [
+        before[0],
+        before[1] | {"eval_loss": expected},
+    ]
 
 
 def altered(source, folder, change):
@@ -117,9 +165,15 @@ def altered(source, folder, change):
 
 @needs_peft
 def test_a_run_knows_its_model_by_content_and_not_by_path(training, offline_folder, tmp_path):
-    training += ["lora.r=2", f"model={altered(offline_folder, tmp_path / 'a' / 'final', torch.clone)}"]
+    training += [
+        "lora.r=2",
+        f"model={altered(offline_folder, tmp_path / 'a' / 'final', torch.clone)}",
+    ]
     assert command(*training).json
-    other, before = altered(offline_folder, tmp_path / "b" / "final", lambda x: x.flip(0)), contents(tmp_path / "out")
+    other, before = (
+        altered(offline_folder, tmp_path / "b" / "final", lambda x: x.flip(0)),
+        contents(tmp_path / "out"),
+    )
     for change, message in [
         (f"model={other}", "its weights differ"),
         ("lora.lora_alpha=4", "lora_alpha"),
@@ -141,18 +195,29 @@ def other_schedule_on_rank_1():
     from tp_attention.launch.commands import train
 
     read = train.read_settings
-    train.read_settings = lambda name, more: read(name, more + ["schedule=linear"] * int(os.environ["RANK"]))
+    train.read_settings = lambda name, more: read(
+        name, more + ["schedule=linear"] * int(os.environ["RANK"])
+    )
 
 
 def test_ranks_compare_settings_that_are_words(training):
-    assert "ranks disagree on schedule" in command(*training, ranks=2, before=other_schedule_on_rank_1).err
+    assert (
+        "ranks disagree on schedule"
+        in command(*training, ranks=2, before=other_schedule_on_rank_1).err
+    )
 
 
 @pytest.mark.parametrize("engine", ["fsdp=false", ZERO])
-def test_a_nan_loss_fails_the_run_and_nothing_is_saved_or_logged(engine, training, offline_folder, tmp_path):
+def test_a_nan_loss_fails_the_run_and_nothing_is_saved_or_logged(
+    engine, training, offline_folder, tmp_path
+):
     broken = altered(offline_folder, tmp_path / "broken", lambda x: x * torch.nan)
     outcome = command(*training, engine, f"model={broken}", "max_grad_norm=0")
-    assert outcome.status == 1 and "the loss at step 1 is nan" in outcome.err and "Traceback" not in outcome.err
+    assert (
+        outcome.status == 1
+        and "the loss at step 1 is nan" in outcome.err
+        and "Traceback" not in outcome.err
+    )
     assert not outcome.out
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [".lock", "data"]
 
@@ -160,7 +225,9 @@ def test_a_nan_loss_fails_the_run_and_nothing_is_saved_or_logged(engine, trainin
 def test_a_step_that_leaves_a_weight_infinite_does_not_replace_the_checkpoint(training, tmp_path):
     assert command(*training, "steps=1").json
     before = contents(tmp_path / "out" / "checkpoint")
-    assert "a weight after step 2 is" in command(*training, "learning_rate=1e38", "weight_decay=3").err
+    assert (
+        "a weight after step 2 is" in command(*training, "learning_rate=1e38", "weight_decay=3").err
+    )
     assert contents(tmp_path / "out" / "checkpoint") == before
 
 
@@ -172,9 +239,14 @@ def killed_in_deepspeeds_save():
 def test_what_a_killed_deepspeed_save_leaves_is_gone_before_the_next_step(training, tmp_path):
     training += ["deepspeed=zero1.json"]
     saves = tmp_path / "out" / "checkpoint"
-    assert command(*training, "steps=1").json and command(*training, before=killed_in_deepspeeds_save).status
+    assert (
+        command(*training, "steps=1").json
+        and command(*training, before=killed_in_deepspeeds_save).status
+    )
     assert any((saves / "step-2").iterdir())
-    assert command(*training, "steps=1").json and [path.name for path in saves.glob("step-*")] == ["step-1"]
+    assert command(*training, "steps=1").json and [path.name for path in saves.glob("step-*")] == [
+        "step-1"
+    ]
 
 
 def full_disk(size):
@@ -182,11 +254,16 @@ def full_disk(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
-def test_a_full_disk_gets_one_line_with_the_file_and_the_run_goes_on_once_there_is_room(training, tmp_path):
+def test_a_full_disk_gets_one_line_with_the_file_and_the_run_goes_on_once_there_is_room(
+    training, tmp_path
+):
     def fails(place, *argv):
         outcome = command(*argv, before=partial(full_disk, 4000))
         assert outcome.status == 1 and "Traceback" not in outcome.err, outcome.err
-        assert re.match(f"tp-attention: cannot write {tmp_path / place}.*too large", outcome.err.splitlines()[-1])
+        assert re.match(
+            f"tp-attention: cannot write {tmp_path / place}.*too large",
+            outcome.err.splitlines()[-1],
+        )
 
     fails("out/data/tokens", *training)
     assert command(*training, "steps=1").json
@@ -195,7 +272,10 @@ def test_a_full_disk_gets_one_line_with_the_file_and_the_run_goes_on_once_there_
     fails("out/final", *training, "steps=1")
     fails("model", "export", tmp_path / "out", tmp_path / "model")
     assert [saved, final] == [contents(tmp_path / "out" / name) for name in ("checkpoint", "final")]
-    assert command(*training).json["step"] == 2 and command("export", tmp_path / "out", tmp_path / "model").status == 0
+    assert (
+        command(*training).json["step"] == 2
+        and command("export", tmp_path / "out", tmp_path / "model").status == 0
+    )
 
 
 def test_verify_prints_valid_json_for_a_model_with_nan(offline_folder, tmp_path):
@@ -209,8 +289,20 @@ def test_generate_refuses_nan_logits_and_replaces_no_file_but_a_cache(offline_fo
     outcome = command("generate", "--model", broken, "--prompt", "Hi")
     assert outcome.status == 1 and "are NaN" in outcome.err and not outcome.out
     (report := tmp_path / "report.txt").write_text("A long document.")
-    argv = ["generate", "--model", offline_folder, "--max-new-tokens", 1, "--prompt-file", report, "--save-cache"]
-    assert "is no saved cache" in command(*argv, report).err and report.read_text() == "A long document."
+    argv = [
+        "generate",
+        "--model",
+        offline_folder,
+        "--max-new-tokens",
+        1,
+        "--prompt-file",
+        report,
+        "--save-cache",
+    ]
+    assert (
+        "is no saved cache" in command(*argv, report).err
+        and report.read_text() == "A long document."
+    )
     assert [command(*argv, tmp_path / "kv").status for _ in range(2)] == [0, 0]
 
 
@@ -220,9 +312,13 @@ def test_generate_refuses_nan_logits_and_replaces_no_file_but_a_cache(offline_fo
         "fsdp=true",
         pytest.param("lora.r=2", marks=needs_peft),
         pytest.param("deepspeed=zero0.json", marks=[needs_deepspeed, pytest.mark.slow]),
-        pytest.param("deepspeed=zero2.json precision=bfloat16", marks=[needs_deepspeed, pytest.mark.slow]),
+        pytest.param(
+            "deepspeed=zero2.json precision=bfloat16", marks=[needs_deepspeed, pytest.mark.slow]
+        ),
         pytest.param("deepspeed=zero3.json precision=bfloat16", marks=needs_deepspeed),
-        pytest.param("deepspeed=zero3.json lora.r=3", marks=[needs_deepspeed, needs_peft, pytest.mark.slow]),
+        pytest.param(
+            "deepspeed=zero3.json lora.r=3", marks=[needs_deepspeed, needs_peft, pytest.mark.slow]
+        ),
     ],
 )
 def test_export_gives_what_the_run_itself_would_write(layout, training, tmp_path):
@@ -240,14 +336,18 @@ def test_export_gives_what_the_run_itself_would_write(layout, training, tmp_path
     assert transformers.pipeline("text-generation", str(tmp_path / "model"))("Hi", max_new_tokens=1)
     assert "is not empty" in command("export", tmp_path / "out", tmp_path / "model").err
     if "deepspeed" in layout and "zero0" not in layout:
-        script = subprocess.run([sys.executable, tmp_path / "out/checkpoint/zero_to_fp32.py"], capture_output=True)
+        script = subprocess.run(
+            [sys.executable, tmp_path / "out/checkpoint/zero_to_fp32.py"], capture_output=True
+        )
         assert script.returncode and b"tp-attention export" in script.stderr
 
 
 def test_export_keeps_a_head_that_loading_has_untied(training, offline_folder, tmp_path):
     path = shutil.copytree(offline_folder, tmp_path / "untied") / "model.safetensors"
     tensors = load_file(offline_folder / path.name)
-    save_file(tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, path, {"format": "pt"})
+    save_file(
+        tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, path, {"format": "pt"}
+    )
     assert command(*training, f"model={path.parent}", "steps=1").json
     assert command("export", tmp_path / "out", tmp_path / "model", "--json").json
     found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").lm_head.weight
@@ -256,7 +356,9 @@ def test_export_keeps_a_head_that_loading_has_untied(training, offline_folder, t
 
 @needs_deepspeed
 @pytest.mark.parametrize("scheduler", [None, "WarmupLR"])
-def test_the_deepspeed_files_learning_rate_counts_and_auto_needs_no_warm_up(scheduler, training, tmp_path):
+def test_the_deepspeed_files_learning_rate_counts_and_auto_needs_no_warm_up(
+    scheduler, training, tmp_path
+):
     config = {"optimizer": {"type": "AdamW", "params": {"lr": 3e-3, "torch_adam": True}}}
     automatic = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
     config |= {"scheduler": {"type": scheduler, "params": automatic}} if scheduler else {}
@@ -265,4 +367,7 @@ def test_the_deepspeed_files_learning_rate_counts_and_auto_needs_no_warm_up(sche
     outcome = command(*training, f"output={tmp_path / 'both'}")
     assert outcome.status == 1 and "sets optimizer.params.lr to 0.003" in outcome.err
     training[1].write_text(training[1].read_text().replace("learning_rate", "# learning_rate"))
-    assert command(*training).json and [row["learning_rate"] for row in metrics(tmp_path / "out")] == [3e-3] * 2
+    assert (
+        command(*training).json
+        and [row["learning_rate"] for row in metrics(tmp_path / "out")] == [3e-3] * 2
+    )

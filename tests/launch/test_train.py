@@ -23,18 +23,31 @@ needs_peft = pytest.mark.skipif(not find_spec("peft"), reason="needs PEFT")
 
 def history(output):
     rows = metrics(output)
-    return torch.tensor([[row["loss"], row["grad_norm"]] for row in rows] + [[rows[-1]["eval_loss"], len(rows)]])
+    return torch.tensor(
+        [[row["loss"], row["grad_norm"]] for row in rows] + [[rows[-1]["eval_loss"], len(rows)]]
+    )
 
 
 def weights(output):
     return load_file(next((output / "final").glob("*model.safetensors")))
 
 
-def test_the_first_loss_is_transformers_on_the_replies_alone_and_the_folder_is_whole(training, folder, tmp_path):
-    result = command(*training, "--json", "tensorboard=" + str(bool(find_spec("tensorboard"))), "schedule=linear").json
-    rows, model = metrics(tmp_path / "out"), transformers.AutoModelForCausalLM.from_pretrained(folder)
-    close(torch.tensor([row["learning_rate"] for row in rows]), torch.tensor([2, 4, 4, 3, 2, 1]) / 400)
-    corpus = Corpus(max((tmp_path / "out" / "data").glob("*.bin"), key=lambda path: path.stat().st_size), 96)
+def test_the_first_loss_is_transformers_on_the_replies_alone_and_the_folder_is_whole(
+    training, folder, tmp_path
+):
+    result = command(
+        *training, "--json", "tensorboard=" + str(bool(find_spec("tensorboard"))), "schedule=linear"
+    ).json
+    rows, model = (
+        metrics(tmp_path / "out"),
+        transformers.AutoModelForCausalLM.from_pretrained(folder),
+    )
+    close(
+        torch.tensor([row["learning_rate"] for row in rows]), torch.tensor([2, 4, 4, 3, 2, 1]) / 400
+    )
+    corpus = Corpus(
+        max((tmp_path / "out" / "data").glob("*.bin"), key=lambda path: path.stat().st_size), 96
+    )
     batch, losses = corpus.batch(corpus.shuffled(0, 2, 0)), []
     for ids, positions, labels in zip(*batch.values(), strict=True):
         for document in (positions == 0).cumsum(0).unique():
@@ -73,23 +86,42 @@ def test_every_layout_gives_the_numbers_of_one_process(layout, training, tmp_pat
     [
         ("is killed", "precision=bfloat16"),
         pytest.param("is terminated", "lora.r=2", marks=[needs_peft, pytest.mark.slow]),
-        pytest.param("is terminated", "deepspeed=zero1.json", marks=[needs_deepspeed, pytest.mark.slow]),
+        pytest.param(
+            "is terminated", "deepspeed=zero1.json", marks=[needs_deepspeed, pytest.mark.slow]
+        ),
     ],
 )
-def test_an_interrupted_run_resumes_and_equals_the_unbroken_one_bit_for_bit(fault, extra, training, tmp_path):
-    training += ["model_config.attention_dropout=0.2", "steps=5", f"save_every={2 * (fault == 'is killed')}", extra]
+def test_an_interrupted_run_resumes_and_equals_the_unbroken_one_bit_for_bit(
+    fault, extra, training, tmp_path
+):
+    training += [
+        "model_config.attention_dropout=0.2",
+        "steps=5",
+        f"save_every={2 * (fault == 'is killed')}",
+        extra,
+    ]
     assert command(*training, f"output={tmp_path / 'unbroken'}", ranks=2).status == 0
-    stopped = command(*training, ranks=2, before=partial(plant, "backward", fault, tmp_path / "fault"))
+    stopped = command(
+        *training, ranks=2, before=partial(plant, "backward", fault, tmp_path / "fault")
+    )
     assert stopped.status == 1 if fault == "is killed" else "saved at step 4" in stopped.err
     resumed = command(*training, ranks=2)
     assert resumed.status == 0 and " 0/5" not in resumed.err
     assert torch.equal(history(tmp_path / "out"), history(tmp_path / "unbroken"))
-    assert all(map(torch.equal, weights(tmp_path / "out").values(), weights(tmp_path / "unbroken").values()))
+    assert all(
+        map(
+            torch.equal, weights(tmp_path / "out").values(), weights(tmp_path / "unbroken").values()
+        )
+    )
     assert "seed differs" in command(*training, "seed=1", ranks=2).err
 
 
-@cases("ranks layout", gpu_float32=[(2, "sequence_parallel=true")], gpu_bfloat16=[(1, "fsdp=false")])
-def test_a_run_that_stops_and_resumes_gives_the_numbers_of_the_cpu(target, ranks, layout, offline_folder, tmp_path):
+@cases(
+    "ranks layout", gpu_float32=[(2, "sequence_parallel=true")], gpu_bfloat16=[(1, "fsdp=false")]
+)
+def test_a_run_that_stops_and_resumes_gives_the_numbers_of_the_cpu(
+    target, ranks, layout, offline_folder, tmp_path
+):
     (tmp_path / "run.yaml").write_text(
         f"model: {offline_folder}\ndata: sample-train.jsonl\neval_data: sample-eval.jsonl\nsequence_length: 640\n"
         "batch_size: 1\nlearning_rate: 1e-2\nadam_epsilon: 1e-3\nschedule: constant\n"
@@ -97,7 +129,13 @@ def test_a_run_that_stops_and_resumes_gives_the_numbers_of_the_cpu(target, ranks
 
     def train(name, dtype, *more, **options):
         precision = str(dtype or torch.float32).removeprefix("torch.")
-        argv = ["train", tmp_path / "run.yaml", f"output={tmp_path / name}", f"precision={precision}", "--json"]
+        argv = [
+            "train",
+            tmp_path / "run.yaml",
+            f"output={tmp_path / name}",
+            f"precision={precision}",
+            "--json",
+        ]
         assert command(*argv, *more, **options).json
         return history(tmp_path / name), weights(tmp_path / name)
 
@@ -108,24 +146,43 @@ def test_a_run_that_stops_and_resumes_gives_the_numbers_of_the_cpu(target, ranks
 
 
 def test_muon_steps_the_hidden_matrices_and_resumes_in_another_layout(training, folder, tmp_path):
-    training += ["optimizer=muon", "schedule=constant", "warmup_steps=0", "weight_decay=0", "--json"]
+    training += [
+        "optimizer=muon",
+        "schedule=constant",
+        "warmup_steps=0",
+        "weight_decay=0",
+        "--json",
+    ]
     assert command(*training, "steps=1", f"output={tmp_path / 'one'}").json["step"] == 1
     start, first = load_file(folder / "model.safetensors"), weights(tmp_path / "one")
-    spectrum = torch.linalg.svdvals(first[name := "model.layers.0.mlp.up_proj.weight"] - start[name])
+    spectrum = torch.linalg.svdvals(
+        first[name := "model.layers.0.mlp.up_proj.weight"] - start[name]
+    )
     assert spectrum[len(spectrum) // 2] > 0.4 * spectrum[0]  # the update is close to orthogonal
     assert not any(torch.equal(first[name], start[name]) for name in first)
 
     command(*training, "steps=3", f"output={tmp_path / 'one'}")
     assert command(*training, "steps=1", "tp=3", ranks=3).json["step"] == 1
     assert command(*training, "steps=3", "tp=2", "fsdp=true", ranks=4).json["step"] == 3
-    close(history(tmp_path / "out")[:, 0], history(tmp_path / "one")[:, 0], 2e-3)  # Muon itself works in bfloat16
+    close(
+        history(tmp_path / "out")[:, 0], history(tmp_path / "one")[:, 0], 2e-3
+    )  # Muon itself works in bfloat16
     for name, expected in weights(tmp_path / "one").items():
-        assert (weights(tmp_path / "out")[name] - expected).norm() < 0.05 * (expected - start[name]).norm(), name
+        assert (weights(tmp_path / "out")[name] - expected).norm() < 0.05 * (
+            expected - start[name]
+        ).norm(), name
     assert "use fsdp" in command(*training, "deepspeed=zero1.json").err
 
 
 def test_a_fresh_model_from_a_config_starts_at_chance(training, folder):
-    result = command(*training, f"model={folder / 'config.json'}", "steps=1", "learning_rate=0", "--json", ranks=2).json
+    result = command(
+        *training,
+        f"model={folder / 'config.json'}",
+        "steps=1",
+        "learning_rate=0",
+        "--json",
+        ranks=2,
+    ).json
     assert abs(result["eval_loss"] - math.log(49152)) < 0.1
 
 
@@ -133,8 +190,17 @@ def test_yaml_as_people_save_it_reads_like_a_clean_one_and_text_stays_text(tmp_p
     text = "# é\nmodel: no\ndata:\n- sample-eval.jsonl\n\noutput: 1.10\nsteps: 1e3\nlearning_rate: 1e-4\nfsdp: Yes\n"
     text += "lora:\n  lora_dropout: 5e-2\n  use_rslora: True\n  bias: none\n"
     (tmp_path / "run.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    settings = read_settings(str(tmp_path / "run.yaml"), ["lora.target_modules=[q_proj, v_proj]", "tp=2"])
-    found = (settings.model, settings.output, settings.steps, settings.learning_rate, settings.fsdp, settings.tp)
+    settings = read_settings(
+        str(tmp_path / "run.yaml"), ["lora.target_modules=[q_proj, v_proj]", "tp=2"]
+    )
+    found = (
+        settings.model,
+        settings.output,
+        settings.steps,
+        settings.learning_rate,
+        settings.fsdp,
+        settings.tp,
+    )
     assert found == ("no", "1.10", 1000, 1e-4, True, 2)
     assert settings.lora == {
         "lora_dropout": 0.05,
@@ -146,7 +212,9 @@ def test_yaml_as_people_save_it_reads_like_a_clean_one_and_text_stays_text(tmp_p
 
 @pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED.glob("*.yaml")))
 def test_the_shipped_configurations_are_valid(name):
-    assert read_settings(name, ["data=sample-train.jsonl"]).output.endswith(name.removesuffix(".yaml"))
+    assert read_settings(name, ["data=sample-train.jsonl"]).output.endswith(
+        name.removesuffix(".yaml")
+    )
 
 
 @pytest.mark.parametrize(
@@ -165,7 +233,9 @@ def test_the_shipped_configurations_are_valid(name):
         ("model_config.attention_dropout=high", "attention_dropout"),
         ("data={tmp}/bad.jsonl", "bad.jsonl, line 3"),
         pytest.param("lora.rank=2", "lora: ", marks=needs_peft),
-        pytest.param("deepspeed={tmp}/ds.json", "sets gradient_clipping to 5", marks=needs_deepspeed),
+        pytest.param(
+            "deepspeed={tmp}/ds.json", "sets gradient_clipping to 5", marks=needs_deepspeed
+        ),
     ],
 )
 def test_a_bad_setting_is_refused_by_name_before_ranks_start(change, message, training, tmp_path):
@@ -178,9 +248,17 @@ def test_a_bad_setting_is_refused_by_name_before_ranks_start(change, message, tr
 @pytest.mark.slow
 def test_smollm2_fine_tunes_under_zero_2_and_plain_transformers_loads_it(tmp_path):
     result = command(
-        "train", "smollm2-135m.yaml", f"output={tmp_path}", "deepspeed=zero2.json", "--json", "--tp", 2
+        "train",
+        "smollm2-135m.yaml",
+        f"output={tmp_path}",
+        "deepspeed=zero2.json",
+        "--json",
+        "--tp",
+        2,
     ).json
     chat = [{"role": "user", "content": "What is a gradient?"}]
     for name, learned in ((SMOL, False), (result["folder"], True)):
-        reply = transformers.pipeline("text-generation", name)(chat, max_new_tokens=4, do_sample=False)
+        reply = transformers.pipeline("text-generation", name)(
+            chat, max_new_tokens=4, do_sample=False
+        )
         assert reply[0]["generated_text"][-1]["content"].startswith("In short") == learned

@@ -20,7 +20,9 @@ from tp_attention.parallel.saving import pieces
 
 
 def start(mesh, fsdp=False, family="phi3", **changes):
-    model = tpa.parallelize(tiny_model(family, tie_word_embeddings=True, **changes), mesh).to(mesh.device)
+    model = tpa.parallelize(tiny_model(family, tie_word_embeddings=True, **changes), mesh).to(
+        mesh.device
+    )
     model = tpa.data_parallel(model, mesh, shard=fsdp)
     return model, adam(model, fused=mesh.device.type == "cuda")
 
@@ -41,7 +43,9 @@ def go_on(mesh, target, folder, fsdp, saves, dropout=0.0):
     )
 
 
-@pytest.mark.parametrize(("tp", "fsdp"), [pytest.param(4, False, marks=pytest.mark.slow), (2, True)])
+@pytest.mark.parametrize(
+    ("tp", "fsdp"), [pytest.param(4, False, marks=pytest.mark.slow), (2, True)]
+)
 def test_a_checkpoint_of_four_ranks_goes_on_at_any_layout(tp, fsdp, tmp_path):
     unbroken = CPU.run(4, go_on, tmp_path, fsdp, True, tp=tp)[0]
     assert len(list(tmp_path.glob("shards-*/*.distcp"))) == 4
@@ -52,15 +56,21 @@ def test_a_checkpoint_of_four_ranks_goes_on_at_any_layout(tp, fsdp, tmp_path):
         assert torch.equal(state["lm_head.weight"], state["model.embed_tokens.weight"])
 
 
-@cases("ranks tp fsdp", [(4, 2, False), (4, 2, True)], gpu=[(1, 1, False)], gpu_float32=[(2, 1, True)])
+@cases(
+    "ranks tp fsdp", [(4, 2, False), (4, 2, True)], gpu=[(1, 1, False)], gpu_float32=[(2, 1, True)]
+)
 def test_a_resumed_run_with_dropout_equals_the_unbroken_one(target, ranks, tp, fsdp, tmp_path):
-    unbroken, resumed = (target.run(ranks, go_on, tmp_path, fsdp, saves, 0.2, tp=tp)[0] for saves in (True, False))
+    unbroken, resumed = (
+        target.run(ranks, go_on, tmp_path, fsdp, saves, 0.2, tp=tp)[0] for saves in (True, False)
+    )
     assert torch.equal(resumed[2], unbroken[2]) and torch.equal(resumed[0][0, 0], unbroken[0][0, 0])
     if target.device == "cpu":  # a GPU's backward adds in no fixed order
         assert all(torch.equal(unbroken[1][name], resumed[1][name]) for name in unbroken[1])
 
 
-def test_every_file_of_a_checkpoint_is_on_disk_in_full_before_the_old_one_goes(tmp_path, monkeypatch):
+def test_every_file_of_a_checkpoint_is_on_disk_in_full_before_the_old_one_goes(
+    tmp_path, monkeypatch
+):
     model, synced, fsync = start(tpa.Mesh())[0], {}, os.fsync
 
     def note(descriptor):
@@ -71,7 +81,9 @@ def test_every_file_of_a_checkpoint_is_on_disk_in_full_before_the_old_one_goes(t
     tpa.save_checkpoint(tmp_path, model)
     monkeypatch.setattr(os, "fsync", note)
     tpa.save_checkpoint(tmp_path, model)
-    files = {path.stat().st_ino: path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()}
+    files = {
+        path.stat().st_ino: path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()
+    }
     assert len(files) == 3 and files.items() <= synced.items()
 
 
@@ -89,7 +101,9 @@ def interrupted(mesh, folder, fault):
             tpa.save_checkpoint(folder, model, optimizer)
         return
     if mesh.rank == 0:
-        owner, name = (pieces._Saver, "resolve_data") if fault == "killed writing" else (manifests, "sync")
+        owner, name = (
+            (pieces._Saver, "resolve_data") if fault == "killed writing" else (manifests, "sync")
+        )
         setattr(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(RuntimeError):
         tpa.save_checkpoint(folder, model, optimizer)
@@ -106,7 +120,9 @@ def test_a_failed_save_leaves_the_last_good_checkpoint(fault, tmp_path, monkeypa
     close(tpa.full_state_dict(tpa.from_pretrained(tmp_path / "export", tpa.Mesh())), expected)
     counts, write = [], pieces._Saver.resolve_data
     monkeypatch.setattr(
-        pieces._Saver, "resolve_data", lambda *args: counts.append(len(list(tmp_path.glob("shards-*")))) or write(*args)
+        pieces._Saver,
+        "resolve_data",
+        lambda *args: counts.append(len(list(tmp_path.glob("shards-*")))) or write(*args),
     )
     tpa.save_checkpoint(tmp_path, model)
     assert max(counts) == 2 and len(list(tmp_path.glob("shards-*"))) == 1
@@ -128,7 +144,10 @@ def test_a_save_deletes_no_shards_but_those_that_it_replaces(fate, tmp_path):
             tpa.save_checkpoint(tmp_path, model)
     assert fate != "damaged" or (tmp_path / "earlier-1" / path.name).read_text() == "mine"
     path.write_text(text)
-    assert tpa.load_checkpoint(tmp_path, model) == "first" and len(list(tmp_path.glob("shards-*"))) == 2
+    assert (
+        tpa.load_checkpoint(tmp_path, model) == "first"
+        and len(list(tmp_path.glob("shards-*"))) == 2
+    )
 
 
 class Evil:
@@ -147,7 +166,10 @@ def damage(folder, fault):
         shard.unlink()
     if fault == "pickle":
         manifest["files"][".metadata"] = (data / ".metadata").write_bytes(pickle.dumps(Evil()))
-    del manifest["checksums"], manifest["tp-attention checksum"]  # as in format 1, where the other checks matter
+    del (
+        manifest["checksums"],
+        manifest["tp-attention checksum"],
+    )  # as in format 1, where the other checks matter
     path.write_text(json.dumps(manifest | {"version": 3 if fault == "newer" else 1}))
     if fault == "no manifest":
         path.unlink()
@@ -167,7 +189,9 @@ def damage(folder, fault):
         (None, {"num_hidden_layers": 1}, r"has no model\.layers\.1"),
     ],
 )
-def test_a_bad_checkpoint_is_refused_by_name_before_any_weight_changes(fault, changes, message, tmp_path, monkeypatch):
+def test_a_bad_checkpoint_is_refused_by_name_before_any_weight_changes(
+    fault, changes, message, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     model, optimizer = start(tpa.Mesh())
     fit(model, optimizer, range(1), tpa.Mesh())
@@ -177,7 +201,9 @@ def test_a_bad_checkpoint_is_refused_by_name_before_any_weight_changes(fault, ch
     before = tpa.full_state_dict(model)
     with pytest.raises((ValueError, OSError), match=message):
         tpa.load_checkpoint(tmp_path, model, optimizer)
-    assert all(torch.equal(value, before[name]) for name, value in tpa.full_state_dict(model).items())
+    assert all(
+        torch.equal(value, before[name]) for name, value in tpa.full_state_dict(model).items()
+    )
     assert not (tmp_path / "ran").exists()
 
 

@@ -29,7 +29,10 @@ def assert_no_deadlock(size, work):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_all_ranks_of_a_model_make_their_collectives_in_one_order(family, size, heads):
     def work(mesh):
-        model, batch = tpa.parallelize(tiny_model(family, heads), mesh, size == 7), left_padded(4, (0, 2))
+        model, batch = (
+            tpa.parallelize(tiny_model(family, heads), mesh, size == 7),
+            left_padded(4, (0, 2)),
+        )
         model.train()(**batch, labels=batch["input_ids"]).loss.backward()
         tpa.clip_grad_norm_(model, 1.0)
         cache = tpa.ShardedCache(model.eval(), 9, 2)
@@ -40,7 +43,9 @@ def test_all_ranks_of_a_model_make_their_collectives_in_one_order(family, size, 
 
 
 def test_so_do_those_of_a_users_own():
-    assert_no_deadlock(4, lambda mesh: tpa.parallelize(OwnModel(), mesh)(**micro_batches(0)[0])["loss"].backward())
+    assert_no_deadlock(
+        4, lambda mesh: tpa.parallelize(OwnModel(), mesh)(**micro_batches(0)[0])["loss"].backward()
+    )
 
 
 def crossed(mesh):

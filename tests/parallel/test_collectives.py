@@ -25,7 +25,10 @@ def exchange(mesh, shared):
         assert torch.equal(own, before)
     with torch.inference_mode():
         group.all_reduce(torch.ones(7))
-    return [group.all_reduce(torch.randn(3, 7)[group.rank].to(dtype)) for dtype in (torch.float32, torch.bfloat16)]
+    return [
+        group.all_reduce(torch.randn(3, 7)[group.rank].to(dtype))
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -36,7 +39,10 @@ def test_collectives_are_right_and_bit_equal_on_all_ranks(shared):
 
 
 def race(mesh):
-    return all(mesh.tp.all_reduce(torch.full((64,), step + mesh.rank)).eq(8 * step + 28).all() for step in range(500))
+    return all(
+        mesh.tp.all_reduce(torch.full((64,), step + mesh.rank)).eq(8 * step + 28).all()
+        for step in range(500)
+    )
 
 
 def test_more_ranks_than_cores_make_progress_and_never_read_a_stale_slot():
@@ -69,7 +75,9 @@ def misbehave(mesh, fault):
         ("stalled", False, "Timed out"),
     ],
 )
-def test_a_faulty_peer_gives_an_error_that_names_the_collective_and_leaves_no_file(fault, shared, message):
+def test_a_faulty_peer_gives_an_error_that_names_the_collective_and_leaves_no_file(
+    fault, shared, message
+):
     error, files = run_ranks(2, misbehave, fault, may_die=True, timeout=2, shared_memory=shared)[0]
     assert "all_reduce among ranks [0, 1]" in error and message in error
     assert not left_behind(files)
@@ -86,7 +94,11 @@ def test_a_file_that_this_process_maps_would_be_noticed():
 def connect_across_hosts(mesh):
     def gather(value):  # on another host, the offered path leads to some other file
         values = mesh.tp.gather_objects(value)
-        return [(f"/proc/{os.getpid()}/fd/0", values[0][1])] if mesh.rank and isinstance(values[0], tuple) else values
+        return (
+            [(f"/proc/{os.getpid()}/fd/0", values[0][1])]
+            if mesh.rank and isinstance(values[0], tuple)
+            else values
+        )
 
     return SharedMemory.connect((0, 1), mesh.rank, 5, gather)
 

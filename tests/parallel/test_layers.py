@@ -21,7 +21,12 @@ from tp_attention.parallel import (
 
 def stack(mesh, split):
     plain = nn.Sequential(
-        nn.Embedding(101, 6, 60), nn.LayerNorm(6), nn.Linear(6, 13), nn.GELU(), nn.Linear(13, 6), nn.Linear(6, 101)
+        nn.Embedding(101, 6, 60),
+        nn.LayerNorm(6),
+        nn.Linear(6, 13),
+        nn.GELU(),
+        nn.Linear(13, 6),
+        nn.Linear(6, 101),
     ).double()
     torch.manual_seed(0)
     ours = nn.Sequential(
@@ -32,13 +37,21 @@ def stack(mesh, split):
         RowParallelLinear(13, 6, mesh=mesh, sequence_parallel=split),
         ColumnParallelLinear(6, 101, mesh=mesh, gather_output=True),
     ).double()
-    close(tpa.full_state_dict(ours), dict(plain.state_dict()))  # the same seed gives the same weights
-    assert len(ours[0].weight) <= -(-101 // mesh.tp_size) and ours[4].weight.shape[1] <= -(-13 // mesh.tp_size)
+    close(
+        tpa.full_state_dict(ours), dict(plain.state_dict())
+    )  # the same seed gives the same weights
+    assert len(ours[0].weight) <= -(-101 // mesh.tp_size) and ours[4].weight.shape[1] <= -(
+        -13 // mesh.tp_size
+    )
     ours = copy.deepcopy(ours)
     for length in (7, 1):
         ids = torch.randint(55, 65, (3, length)) if length > 1 else torch.tensor([[0], [100]])
         x = ours[0](ids)
-        out = ours[5](gather_sequence(ours[1:5](split_sequence(x, mesh)), mesh, length) if split else ours[1:5](x))
+        out = ours[5](
+            gather_sequence(ours[1:5](split_sequence(x, mesh)), mesh, length)
+            if split
+            else ours[1:5](x)
+        )
         close(out, plain(ids))
         out.sin().sum().backward()
         plain(ids).sin().sum().backward()
@@ -50,21 +63,31 @@ def stack(mesh, split):
 
 @pytest.mark.parametrize("split", [False, True], ids=["plain", "sequence parallel"])
 @pytest.mark.parametrize(("ranks", "shared"), [(1, True), (3, False), (4, True)])
-def test_uneven_layers_match_torch_in_weights_outputs_and_accumulated_gradients(ranks, shared, split):
+def test_uneven_layers_match_torch_in_weights_outputs_and_accumulated_gradients(
+    ranks, shared, split
+):
     run_ranks(ranks, stack, split, shared_memory=shared)
 
 
 def cross_entropy(mesh):
-    logits, labels = (torch.randn(3, 5, 101).double() * 30).requires_grad_(), torch.randint(101, (3, 5))
+    logits, labels = (
+        (torch.randn(3, 5, 101).double() * 30).requires_grad_(),
+        torch.randint(101, (3, 5)),
+    )
     labels[0] = 7
     own = logits.detach().tensor_split(4, -1)[mesh.rank].requires_grad_()
     for count in (None, 40):
-        loss = vocab_parallel_cross_entropy(own, labels, 101, mesh, ignore_index=7, num_items_in_batch=count)
-        expected = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=7, reduction="sum")
+        loss = vocab_parallel_cross_entropy(
+            own, labels, 101, mesh, ignore_index=7, num_items_in_batch=count
+        )
+        expected = F.cross_entropy(
+            logits.flatten(0, 1), labels.flatten(), ignore_index=7, reduction="sum"
+        )
         expected = expected / (count or (labels != 7).sum())
         close(loss, expected)
         close(
-            torch.autograd.grad(loss, own)[0], torch.autograd.grad(expected, logits)[0].tensor_split(4, -1)[mesh.rank]
+            torch.autograd.grad(loss, own)[0],
+            torch.autograd.grad(expected, logits)[0].tensor_split(4, -1)[mesh.rank],
         )
     narrow = vocab_parallel_cross_entropy(own.bfloat16(), labels, 101, mesh)
     close(narrow, F.cross_entropy(logits.bfloat16().float().flatten(0, 1), labels.flatten()))

@@ -14,7 +14,12 @@ from tests.ranks import traced
 from tests.targets import cases
 from tp_attention.parallel import ColumnParallelLinear, split_sequence
 
-WORDS = {"allreduce": "reduce", "allgather": "gather", "reduce_scatter": "scatter", r"^(add)?mm$": "mm"}
+WORDS = {
+    "allreduce": "reduce",
+    "allgather": "gather",
+    "reduce_scatter": "scatter",
+    r"^(add)?mm$": "mm",
+}
 WORDS |= {"^_scaled_dot_product": "attend"}
 
 
@@ -24,7 +29,11 @@ class Timeline(TorchDispatchMode):
         self.is_late, self.events = is_late, []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.events += [word for pattern, word in WORDS.items() if re.search(pattern, op.overloadpacket.__name__)]
+        self.events += [
+            word
+            for pattern, word in WORDS.items()
+            if re.search(pattern, op.overloadpacket.__name__)
+        ]
         if self.is_late and op.namespace == "c10d":
             time.sleep(0.01)
         return op(*args, **kwargs or {})
@@ -84,7 +93,10 @@ def test_projections_multiply_while_their_inputs_and_gradients_travel(target, si
 
 def heads_in_turn(mesh, target):
     line = " ".join(
-        re.findall(r"gather|scatter|wait|attend(?: attend)*", checked_step(mesh, target, tokens(2, 12), (6, 3)))
+        re.findall(
+            r"gather|scatter|wait|attend(?: attend)*",
+            checked_step(mesh, target, tokens(2, 12), (6, 3)),
+        )
     )
     line = re.sub("attend( attend)+", "attend", line)
     assert line.count("gather wait gather attend wait gather attend wait attend") == 2, line

@@ -41,7 +41,9 @@ def test_pytorch_has_the_names_by_which_nvlink_is_found():
 
     assert torch.autograd.DeviceType is DeviceType
     if not torch.cuda.is_available():
-        with pytest.raises(RuntimeError):  # for want of a GPU; wrong arguments would give a TypeError
+        with pytest.raises(
+            RuntimeError
+        ):  # for want of a GPU; wrong arguments would give a TypeError
             _detect_dma_connectivity(DeviceType.CUDA, "nvlink")
 
 
@@ -60,27 +62,47 @@ def decoding(mesh, target, connects):
     if not target.replays:
         return None
     (verdict,) = (each for route, each in trial.reached().items() if isinstance(route, PeerRoute))
-    assert counts["replays"] == 2 and isinstance(mesh.tp.device, PeerMemory) == connects == (verdict.reason is None)
+    assert counts["replays"] == 2 and isinstance(mesh.tp.device, PeerMemory) == connects == (
+        verdict.reason is None
+    )
 
     sums = []
-    exact = torch.float64 if target.dtype else torch.float32  # without one, `check` wants equal dtypes
+    exact = (
+        torch.float64 if target.dtype else torch.float32
+    )  # without one, `check` wants equal dtypes
     group = replace(mesh.tp, shared=None)
-    for start, stop in ((0, 4096), (1, 9), (0, 7), (0, MAX_BYTES)):  # misaligned, of an odd size, and too large
+    for start, stop in (
+        (0, 4096),
+        (1, 9),
+        (0, 7),
+        (0, MAX_BYTES),
+    ):  # misaligned, of an odd size, and too large
         every = torch.randn(mesh.tp_size, stop).to(target.dtype or torch.float32)
         own = target.put(every[mesh.rank])
-        recording = capture(lambda x=own, at=start: group.all_reduce(x.clone()[at:], in_place=True), mesh, group)
+        recording = capture(
+            lambda x=own, at=start: group.all_reduce(x.clone()[at:], in_place=True), mesh, group
+        )
         sums.append(recording.replay().cpu())
         target.check(sums[-1], lambda dtype, x=every[:, start:]: sum(x.to(dtype or exact)))
     return [x.tolist() for x in sums]
 
 
 @cases(
-    "ranks connects", interpreted=[Slow((2, False)), Slow((2, True))], gpu_float32=[(3, True)], gpu_bfloat16=[(2, True)]
+    "ranks connects",
+    interpreted=[Slow((2, False)), Slow((2, True))],
+    gpu_float32=[(3, True)],
+    gpu_bfloat16=[(2, True)],
 )
-def test_steps_replay_with_it_or_without_and_its_sums_are_bit_equal(target, ranks, connects, tmp_path):
+def test_steps_replay_with_it_or_without_and_its_sums_are_bit_equal(
+    target, ranks, connects, tmp_path
+):
     switches = {peer_memory.SWITCH: "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
     switches[verdicts.FOLDER] = str(tmp_path)
     first, *others = target.run(
-        ranks, decoding, connects, may_drop=not connects, env=lambda rank: target.environment(ranks, rank) | switches
+        ranks,
+        decoding,
+        connects,
+        may_drop=not connects,
+        env=lambda rank: target.environment(ranks, rank) | switches,
     )
     assert all(other == first for other in others)

@@ -13,7 +13,7 @@ from tests.ranks import run_ranks
 from tests.targets import Slow, cases
 from tp_attention.attention.core.attend import attend
 from tp_attention.attention.core.masks import Mask
-from tp_attention.attention.core.parts import Scoring
+from tp_attention.attention.core.parts import ScoreSettings
 from tp_attention.parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -28,11 +28,15 @@ from tp_attention.parallel.sharding.inventory import entries
 def penalise(loss, model, x, mesh=None):
     """Take the gradient of a function of all first gradients: the input's, and each weight's once."""
     found = entries(model, buffers=False, ties=False)
-    for_x, *for_weights = torch.autograd.grad(loss, [x, *(entry.tensor for entry in found)], create_graph=True)
+    for_x, *for_weights = torch.autograd.grad(
+        loss, [x, *(entry.tensor for entry in found)], create_graph=True
+    )
     penalty = for_x.square().sum()
     for entry, gradient in zip(found, for_weights, strict=True):
         term = gradient.square().sum()
-        if entry.shard and mesh:  # each holder of a shared slice has its whole gradient, so only the value is shared
+        if (
+            entry.shard and mesh
+        ):  # each holder of a shared slice has its whole gradient, so only the value is shared
             holders = entry.shard.slices.count(entry.shard.own)
             term = sum_partials(term - term.detach() * (1 - 1 / holders), mesh.tp)
         penalty = penalty + term
@@ -56,7 +60,9 @@ def of_layers(mesh, sequence_parallel, narrow):
     whole, x = Classifier(), torch.randn(2, 4, 6, requires_grad=True)
     model = tpa.parallelize(copy.deepcopy(whole), mesh, sequence_parallel)
     model.head.sequence_parallel = False
-    hidden = nn.functional.linear(nn.Linear.forward(whole.up, x).tanh(), whole.down.weight, whole.down.bias)
+    hidden = nn.functional.linear(
+        nn.Linear.forward(whole.up, x).tanh(), whole.down.weight, whole.down.bias
+    )
     logits = nn.Linear.forward(whole.head, hidden.sin())
     penalise(nn.functional.cross_entropy(logits.mT, tokens(2, 4) % 5), whole, x)
     with torch.autocast("cpu", torch.float16, enabled=narrow):
@@ -66,9 +72,12 @@ def of_layers(mesh, sequence_parallel, narrow):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "sequence_parallel", "narrow"), [(2, False, False), (3, True, False), (3, False, True), (2, True, True)]
+    ("ranks", "sequence_parallel", "narrow"),
+    [(2, False, False), (3, True, False), (3, False, True), (2, True, True)],
 )
-def test_the_layers_and_the_loss_have_one_devices_second_derivatives(ranks, sequence_parallel, narrow):
+def test_the_layers_and_the_loss_have_one_devices_second_derivatives(
+    ranks, sequence_parallel, narrow
+):
     run_ranks(ranks, of_layers, sequence_parallel, narrow)
 
 
@@ -79,8 +88,15 @@ def of_a_model(mesh, target, family, sequence_parallel):
     def run(model, x, mesh=None):
         x = x.clone().requires_grad_()
         x_and_table = x + model.get_input_embeddings()(ids.to(x.device))
-        with sdpa_kernel(SDPBackend.MATH):  # as on one device, PyTorch's fused kernels have no second derivative
-            penalise(model.train()(inputs_embeds=x_and_table, labels=ids.to(x.device)).loss, model, x, mesh)
+        with sdpa_kernel(
+            SDPBackend.MATH
+        ):  # as on one device, PyTorch's fused kernels have no second derivative
+            penalise(
+                model.train()(inputs_embeds=x_and_table, labels=ids.to(x.device)).loss,
+                model,
+                x,
+                mesh,
+            )
         return tpa.full_gradients(model)
 
     found = run(target.put(model), target.put(embeddings), mesh)
@@ -91,10 +107,17 @@ def of_a_model(mesh, target, family, sequence_parallel):
 
 @cases(
     "ranks cp family sequence_parallel",
-    [(2, 1, "llama", False), (3, 1, "qwen3", True), (2, 2, "llama", False), Slow((3, 1, "olmo2", False))],
+    [
+        (2, 1, "llama", False),
+        (3, 1, "qwen3", True),
+        (2, 2, "llama", False),
+        Slow((3, 1, "olmo2", False)),
+    ],
     gpu_float32=[(2, 1, "llama", True)],
 )
-def test_a_language_model_has_one_devices_second_derivatives(target, ranks, cp, family, sequence_parallel):
+def test_a_language_model_has_one_devices_second_derivatives(
+    target, ranks, cp, family, sequence_parallel
+):
     target.run(ranks, of_a_model, family, sequence_parallel, cp=cp)
 
 
@@ -102,17 +125,24 @@ def of_the_core(mesh, target, documents):
     def run(q, k, v, formula):
         if formula:
             places = torch.arange(12)
-            seen = (places[:, None] >= places) & ((places[:, None] < 5) == (places < 5) if documents else True)
+            seen = (places[:, None] >= places) & (
+                (places[:, None] < 5) == (places < 5) if documents else True
+            )
             scores = (q @ k.mT * 0.25).masked_fill(~seen, -torch.inf)
             out, lse = scores.softmax(3) @ v, scores.logsumexp(3)
         else:
-            out, lse = attend(q, k, v, Mask(0, documents=documents), Scoring(0.25), return_lse=True)
+            out, lse = attend(
+                q, k, v, Mask(0, documents=documents), ScoreSettings(0.25), return_lse=True
+            )
         first = torch.autograd.grad(out.sin().sum() + lse.sum(), (q, k, v), create_graph=True)
         return torch.stack(torch.autograd.grad(sum(x.square().sum() for x in first), (q, k, v)))
 
     qkv = torch.randn(3, 1, 2, 12, 16)
     found = run(*(x.requires_grad_() for x in target.put(qkv).unbind()), False)
-    target.check(found, lambda dtype: run(*(x.requires_grad_() for x in qkv.to(dtype).clone().unbind()), True))
+    target.check(
+        found,
+        lambda dtype: run(*(x.requires_grad_() for x in qkv.to(dtype).clone().unbind()), True),
+    )
 
 
 @cases("documents", [None, [[5, 7]]], interpreted=[[[5, 7]]], gpu=[None, [[5, 7]]])

@@ -17,19 +17,29 @@ from tp_attention.parallel.communication.transports.shared_memory import SharedM
 def test_groups_follow_the_named_axes():
     mesh = tpa.Mesh(tp_size=3, dp_size=2, rank=4)
     assert mesh.axes == {"dp": 2, "tp": 3} and (mesh.dp_rank, mesh.tp_rank) == (1, 1)
-    assert [mesh.group(*axes).ranks for axes in (["tp"], ["dp"], ["tp", "dp"])] == [(3, 4, 5), (1, 4), (*range(6),)]
+    assert [mesh.group(*axes).ranks for axes in (["tp"], ["dp"], ["tp", "dp"])] == [
+        (3, 4, 5),
+        (1, 4),
+        (*range(6),),
+    ]
     assert mesh.subgroup([[0, 1], [2]]).ranks == (3, 4)
     assert mesh.cp.ranks == mesh.group("cp").ranks == (4,)
     mesh = tpa.Mesh(tp_size=2, dp_size=2, rank=6, cp_size=2)
     assert list(mesh.axes) == ["dp", "cp", "tp"]
-    assert [each.ranks for each in (mesh.cp, mesh.cp_tp, mesh.dp_cp)] == [(4, 6), (4, 5, 6, 7), (0, 2, 4, 6)]
+    assert [each.ranks for each in (mesh.cp, mesh.cp_tp, mesh.dp_cp)] == [
+        (4, 6),
+        (4, 5, 6, 7),
+        (0, 2, 4, 6),
+    ]
 
 
 def without_memfd(mesh, lacking):
     if lacking == "os.memfd_create":  # as on conda's Python
         del os.memfd_create
     else:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 19, 1 << 19))  # the memory is a file, which now cannot be made
+        resource.setrlimit(
+            resource.RLIMIT_FSIZE, (1 << 19, 1 << 19)
+        )  # the memory is a file, which now cannot be made
     mesh = tpa.init()
     return isinstance(mesh.tp.shared, SharedMemory), int(mesh.tp.all_reduce(torch.ones(())))
 
@@ -56,8 +66,15 @@ def test_ranks_meet_afresh_on_a_used_store_whatever_their_nodes_have_counted():
 
 def chosen_gpu(mesh, hosts, current, count):
     del os.environ["LOCAL_RANK"]
-    gpus = {"device_count": lambda: count, "current_device": lambda: current[mesh.rank], "set_device": lambda _: None}
-    with mock.patch.multiple(torch.cuda, **gpus), mock.patch.object(socket, "gethostname", lambda: hosts[mesh.rank]):
+    gpus = {
+        "device_count": lambda: count,
+        "current_device": lambda: current[mesh.rank],
+        "set_device": lambda _: None,
+    }
+    with (
+        mock.patch.multiple(torch.cuda, **gpus),
+        mock.patch.object(socket, "gethostname", lambda: hosts[mesh.rank]),
+    ):
         return startup.choose_device("cuda", mesh.store, mesh.rank, mesh.size).index
 
 
@@ -78,7 +95,9 @@ def test_without_local_rank_each_rank_gets_its_own_gpu(hosts, current, count, ex
 def on_groups_for_gpus_only(mesh, folder):
     store, rank = mesh.store, mesh.rank
     mesh.close()
-    dist.init_process_group("cuda:gloo", store=store, rank=rank, world_size=4)  # like NCCL, it takes no CPU tensor
+    dist.init_process_group(
+        "cuda:gloo", store=store, rank=rank, world_size=4
+    )  # like NCCL, it takes no CPU tensor
     with pytest.raises(RuntimeError, match="cpu"):
         dist.all_reduce(torch.ones(1))
     mesh = tpa.init(tp=2, device="cpu", shared_memory=False)

@@ -27,7 +27,9 @@ def sharded(mesh, target, kind, fsdp, split, steps):
     model = tpa.parallelize(build(kind), mesh, split)
     if split:
         enable_recomputation(model)
-    model = tpa.data_parallel(model if fsdp else model.to(mesh.device), mesh, shard=fsdp)  # FSDP2 moves it itself
+    model = tpa.data_parallel(
+        model if fsdp else model.to(mesh.device), mesh, shard=fsdp
+    )  # FSDP2 moves it itself
     optimizer = adam(model, fused=target.dtype is not None)
     return fit(model, optimizer, range(steps), mesh, dtype=target.dtype), tpa.full_state_dict(model)
 
@@ -38,10 +40,22 @@ LAYOUTS = [(2, 1, False), (3, 1, False), (4, 1, False), (2, 2, False), (2, 2, Tr
 @cases(
     "tp dp fsdp kind split steps",
     slow_unless(
-        [(3, 1, False, "qwen3", True, 20), (2, 2, False, "own", False, 20), (2, 2, True, "qwen3", False, 20)],
-        [(*layout, *model, 20) for layout in LAYOUTS for model in [("qwen3", False), ("qwen3", True), ("own", False)]],
+        [
+            (3, 1, False, "qwen3", True, 20),
+            (2, 2, False, "own", False, 20),
+            (2, 2, True, "qwen3", False, 20),
+        ],
+        [
+            (*layout, *model, 20)
+            for layout in LAYOUTS
+            for model in [("qwen3", False), ("qwen3", True), ("own", False)]
+        ],
     ),
-    gpu=[(1, 1, False, "qwen3", False, 3), (1, 1, False, "own", False, 3), (1, 2, True, "qwen3", False, 2)],
+    gpu=[
+        (1, 1, False, "qwen3", False, 3),
+        (1, 1, False, "own", False, 3),
+        (1, 2, True, "qwen3", False, 2),
+    ],
     gpu_float32=[(3, 1, False, "qwen3", True, 2), (1, 2, False, "own", False, 2)],
     gpu_bfloat16=[(2, 1, False, "qwen3", True, 2)],
 )
@@ -78,7 +92,11 @@ def with_dropout(mesh):
     model = model_pair(mesh, "phi3", (6, 1), attention_dropout=0.3, resid_pdrop=0.3)[0]
     torch.manual_seed(mesh.rank)
     fit(model, adam(model), range(20), mesh)
-    return {name: p.detach() for name, p in model.named_parameters() if "norm" in name or "k_proj" in name}
+    return {
+        name: p.detach()
+        for name, p in model.named_parameters()
+        if "norm" in name or "k_proj" in name
+    }
 
 
 def test_copies_of_a_weight_stay_bit_equal_under_dropout():
@@ -89,7 +107,9 @@ def test_copies_of_a_weight_stay_bit_equal_under_dropout():
 def residual_dropout(mesh):
     model = model_pair(mesh, "phi3", resid_pdrop=0.5, sequence_parallel=True)[0].train()
     masks, results = [], []
-    model.model.layers[0].resid_attn_dropout.register_forward_hook(lambda _, args, out: masks.append(out == 0))
+    model.model.layers[0].resid_attn_dropout.register_forward_hook(
+        lambda _, args, out: masks.append(out == 0)
+    )
     for _ in range(2):
         torch.manual_seed(3)
         model.zero_grad()

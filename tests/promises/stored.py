@@ -55,18 +55,27 @@ def going_on(mesh, folder, writes):
             else:
                 assert cache.load(folder / f"{dtype}.kv") == {"title": "é"}
             options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
-            found[f"cache in {dtype}"] = model.generate(IDS, past_key_values=cache, **options).logits[0]
+            found[f"cache in {dtype}"] = model.generate(
+                IDS, past_key_values=cache, **options
+            ).logits[0]
 
         if writes:
-            model = tpa.get_peft_model(fresh(), LoraConfig(target_modules="all-linear", init_lora_weights=False))
+            model = tpa.get_peft_model(
+                fresh(), LoraConfig(target_modules="all-linear", init_lora_weights=False)
+            )
             model.save_pretrained(folder / "adapter")
         else:
             model = tpa.load_adapter(fresh(), folder / "adapter")
         found["adapter"] = model(IDS).logits
 
     if find_spec("deepspeed"):
-        config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 1, "reduce_bucket_size": 3000}}
-        engine = tpa.initialize_deepspeed(model=(model := fresh()), config=config, optimizer=adam(model))[0]
+        config = {
+            "train_micro_batch_size_per_gpu": 2,
+            "zero_optimization": {"stage": 1, "reduce_bucket_size": 3000},
+        }
+        engine = tpa.initialize_deepspeed(
+            model=(model := fresh()), config=config, optimizer=adam(model)
+        )[0]
         if writes:
             engine.backward(engine(IDS, labels=IDS).loss)
             engine.step()
@@ -85,14 +94,22 @@ def surface():
     def parameters(function):
         found = inspect.signature(function).parameters.values()
         return [
-            [each.name, each.kind.name, "required" if each.default is each.empty else repr(each.default)]
+            [
+                each.name,
+                each.kind.name,
+                "required" if each.default is each.empty else repr(each.default),
+            ]
             for each in found
         ]
 
     named = {name: getattr(tpa, name) for name in dir(tpa) if name != "parallel"}
     named |= {f"parallel.{name}": getattr(tpa.parallel, name) for name in tpa.parallel.__all__}
-    named |= {f"{name}.forward": each.forward for name, each in named.items() if hasattr(each, "forward")}
-    return {name: [] if name.endswith("Error") else parameters(each) for name, each in named.items()}
+    named |= {
+        f"{name}.forward": each.forward for name, each in named.items() if hasattr(each, "forward")
+    }
+    return {
+        name: [] if name.endswith("Error") else parameters(each) for name, each in named.items()
+    }
 
 
 if __name__ == "__main__":

@@ -32,7 +32,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module", params=RELEASES)
 def release(request, tmp_path_factory):
     tree = tmp_path_factory.mktemp(request.param)
-    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, stdout=subprocess.PIPE).stdout
+    archive = subprocess.run(
+        ["git", "archive", request.param], cwd=ROOT, stdout=subprocess.PIPE
+    ).stdout
     if not archive:
         pytest.skip(f"this copy lacks commit {request.param}; run git fetch --unshallow")
     tarfile.open(fileobj=io.BytesIO(archive)).extractall(tree, filter="data")  # noqa: SIM115
@@ -43,7 +45,10 @@ def old(release, *argv):
     """Python with that release, on two ranks."""
     _store, shared = host_store(2)
     shared |= {"PYTHONPATH": str(release), "OMP_NUM_THREADS": "1"}
-    ranks = [start(sys.executable, *argv, cwd=release, **shared, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
+    ranks = [
+        start(sys.executable, *argv, cwd=release, **shared, RANK=rank, LOCAL_RANK=rank)
+        for rank in "01"
+    ]
     first, second = map(finish, ranks)
     assert first.status == second.status == 0, first.err + second.err
     return first
@@ -91,19 +96,30 @@ def test_a_run_folder_exports_and_resumes_on_its_token_file_to_the_weights_that_
     before = metrics(tmp_path / "ours")
     export = ["export", tmp_path / "ours", tmp_path / "export"]
     ranks = 2 if "deepspeed" in engine else 3
-    if release.name.startswith(RELEASES[0]):  # it recorded no settings, and knew a model by its name
+    if release.name.startswith(
+        RELEASES[0]
+    ):  # it recorded no settings, and knew a model by its name
         assert "add --config" in command(*export).err
         export += ["--config", *argv[1:3]]
         renamed = shutil.copytree(offline_folder, tmp_path / "b")
         assert "model differs" in command(*argv, f"model={renamed}", ranks=ranks).err
     assert command(*export).status == 0
     close(*(load_file(tmp_path / name / "model.safetensors") for name in ("export", "ours/final")))
-    assert command(*argv, ranks=ranks).json.keys() >= theirs.keys() and metrics(tmp_path / "ours")[:2] == before
-    close(*(load_file(tmp_path / name / "final" / "model.safetensors") for name in ("ours", "theirs")))
-    assert {path.name for path in tmp_path.glob("*/data/*.bin")} == {next(tmp_path.glob("theirs/data/*.bin")).name}
+    assert (
+        command(*argv, ranks=ranks).json.keys() >= theirs.keys()
+        and metrics(tmp_path / "ours")[:2] == before
+    )
+    close(
+        *(load_file(tmp_path / name / "final" / "model.safetensors") for name in ("ours", "theirs"))
+    )
+    assert {path.name for path in tmp_path.glob("*/data/*.bin")} == {
+        next(tmp_path.glob("theirs/data/*.bin")).name
+    }
 
 
-def test_a_cache_that_the_command_saved_answers_with_the_same_fields_and_tokens(release, offline_folder, tmp_path):
+def test_a_cache_that_the_command_saved_answers_with_the_same_fields_and_tokens(
+    release, offline_folder, tmp_path
+):
     argv = ["generate", "--model", offline_folder, "--max-new-tokens", 6, "--json", "--prompt"]
     old(release, "-m", "tp_attention", *argv, "A long document.", "--save-cache", tmp_path / "kv")
     argv += ["Why?", "--load-cache", tmp_path / "kv"]
@@ -112,12 +128,23 @@ def test_a_cache_that_the_command_saved_answers_with_the_same_fields_and_tokens(
     assert ours["reused_tokens"] > 16
 
 
-def test_an_output_file_goes_on_unless_the_model_is_newer_than_its_record(release, offline_folder, tmp_path):
+def test_an_output_file_goes_on_unless_the_model_is_newer_than_its_record(
+    release, offline_folder, tmp_path
+):
     if release.name.startswith(RELEASES[0]):
         pytest.skip("this release had no --prompts")
     model, output = shutil.copytree(offline_folder, tmp_path / "model"), tmp_path / "out.jsonl"
     (tmp_path / "in.jsonl").write_text('{"prompt": "a", "id": 1}\n{"prompt": "b"}\n')
-    argv = ["generate", "--model", model, "--prompts", tmp_path / "in.jsonl", "--output", output, "--json"]
+    argv = [
+        "generate",
+        "--model",
+        model,
+        "--prompts",
+        tmp_path / "in.jsonl",
+        "--output",
+        output,
+        "--json",
+    ]
     old(release, "-m", "tp_attention", *argv, "--max-new-tokens", 4)
     whole, weights = output.read_bytes(), model / "model.safetensors"
     output.write_bytes(whole[:-9])
@@ -125,12 +152,17 @@ def test_an_output_file_goes_on_unless_the_model_is_newer_than_its_record(releas
     assert "before its files changed" in command(*argv, "--max-new-tokens", 4).err
     shutil.copystat(offline_folder / weights.name, weights)
     for kept in (1, 2):
-        assert command(*argv, "--max-new-tokens", 4).json["kept_lines"] == kept and output.read_bytes() == whole
+        assert (
+            command(*argv, "--max-new-tokens", 4).json["kept_lines"] == kept
+            and output.read_bytes() == whole
+        )
 
 
 def test_its_manuals_programs_run(release, folder, tmp_path):
     pages = [release / "README.md", *release.glob("docs/*.md")]
-    programs = ["\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)) for page in pages]
+    programs = [
+        "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)) for page in pages
+    ]
     assert sum(map(bool, programs)) >= 6
     for index, code in enumerate(filter(None, programs)):
         (tmp_path / str(index)).mkdir()
@@ -144,6 +176,8 @@ def test_its_commands_parse_and_its_configs_are_read(release):
     assert len({cli.parse(shlex.split(each, comments=True)).command for each in commands}) == 5
     flags = set(re.findall(r'add\("(--[a-z-]+)"', (release / "launch" / "cli.py").read_text()))
     subcommands = cli.build_parser()._subparsers._group_actions[0].choices.values()
-    assert len(flags) > 20 and flags <= set(re.findall(r"--[a-z-]+", "".join(p.format_help() for p in subcommands)))
+    assert len(flags) > 20 and flags <= set(
+        re.findall(r"--[a-z-]+", "".join(p.format_help() for p in subcommands))
+    )
     for config in release.glob("configs/*.yaml"):
         assert read_settings(str(config), ["data=sample-train.jsonl"]).output.endswith(config.stem)

@@ -16,7 +16,7 @@ from .cached import attend_cached
 from .context import attend_across
 from .core.attend import attend
 from .core.masks import Mask, for_heads, whole_mask
-from .core.parts import Scoring
+from .core.parts import ScoreSettings
 from .pooled import attend_pooled
 
 
@@ -36,7 +36,7 @@ class CausalBlock(Block):
         """How many channels of q and k it leaves the decode kernel to rotate."""
         return 0
 
-    def facts(self) -> list:
+    def fingerprint(self) -> list:
         """Its settings, by which stored files know their model."""
         raise NotImplementedError
 
@@ -45,7 +45,7 @@ class CausalBlock(Block):
         raise NotImplementedError
 
     def attend_heads(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, layer_idx: int, scoring: Scoring,
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, layer_idx: int, scoring: ScoreSettings,
         rotation: Rotation | None = None,
     ) -> Tensor:  # fmt: skip
         """(B, heads, Q, D) in and out. Only a batch that uses the kernels may leave the `rotation` to them."""
@@ -55,7 +55,11 @@ class CausalBlock(Block):
             return attend_cached(q, k, v, batch, layer_idx, scoring, rotation)
         k, v, mask = self._keys_and_mask(q, k, v, batch, cache, layer_idx)
         with self.dropout_rng(scoring.dropout, q):
-            return attend_across(q, k, v, mask, scoring, batch.cut) if batch.cut else attend(q, k, v, mask, scoring)
+            return (
+                attend_across(q, k, v, mask, scoring, batch.context_split)
+                if batch.context_split
+                else attend(q, k, v, mask, scoring)
+            )
 
     def _keys_and_mask(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, layer_idx: int
@@ -63,16 +67,31 @@ class CausalBlock(Block):
         """K and V with whatever one of transformers' caches adds to them, and which of them each query sees."""
         offset, window, padding = 0, None, batch.padding
         if cache is not None:
-            k, v, offset, window, padding = update_foreign(cache, k, v, layer_idx, padding, self.cache_shape().latent)
+            k, v, offset, window, padding = update_foreign(
+                cache, k, v, layer_idx, padding, self.cache_shape().latent
+            )
         if batch.mask is None:
             given = None if padding is None else padding[:, None, None]
             return k, v, Mask(offset, self.window or window, given, documents=batch.documents)
-        if cut := batch.cut:  # there is no cache, and the mask is of the whole row
-            given = whole_mask(batch.mask, "causal_mask", q, self.heads.total, cut.length, cut.length)
-            given = use_in_parts(given, cut.group)
+        if (
+            context_split := batch.context_split
+        ):  # there is no cache, and the mask is of the whole row
+            given = whole_mask(
+                batch.mask,
+                "causal_mask",
+                q,
+                self.heads.total,
+                context_split.length,
+                context_split.length,
+            )
+            given = use_in_parts(given, context_split.group)
         else:
-            if (count := batch.mask.shape[-1]) == offset + batch.length:  # it may leave out a static cache's end
+            if (
+                count := batch.mask.shape[-1]
+            ) == offset + batch.length:  # it may leave out a static cache's end
                 k, v = k[:, :, :count], v[:, :, :count]
             given = whole_mask(batch.mask, "causal_mask", q, self.heads.total, k.shape[2])
-        given = sum_gradient(given, self.mesh.tp)  # a learned bias: each rank sees its own heads' gradient
+        given = sum_gradient(
+            given, self.mesh.tp
+        )  # a learned bias: each rank sees its own heads' gradient
         return k, v, Mask(given=for_heads(given, self.heads.q))

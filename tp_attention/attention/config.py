@@ -27,10 +27,14 @@ def read_settings(config: PretrainedConfig, layer_type: str | None) -> Settings:
     _refuse_others(config)
     types = set(getattr(config, "layer_types", None) or ())
     if layer_type is None and len(types) > 1:
-        raise ValueError(f"this config has layers of the types {sorted(types)}; pass layer_type=config.layer_types[i]")
+        raise ValueError(
+            f"this config has layers of the types {sorted(types)}; pass layer_type=config.layer_types[i]"
+        )
     layer_type = layer_type or next(iter(types), None)
     if layer_type not in (None, "full_attention", "sliding_attention"):
-        raise ValueError(f"GroupedQueryAttention has full_attention and sliding_attention, and not {layer_type}")
+        raise ValueError(
+            f"GroupedQueryAttention has full_attention and sliding_attention, and not {layer_type}"
+        )
 
     has_window = layer_type != "full_attention" and getattr(config, "use_sliding_window", True)
     scaling = (getattr(config, "query_pre_attn_scalar", None) or head_size(config)) ** -0.5

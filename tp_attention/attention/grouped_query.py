@@ -14,7 +14,7 @@ from ..positions.rope import RotaryEmbedding, check_positions, head_size
 from .batch import Batch, find_documents
 from .causal import CausalBlock
 from .config import read_settings
-from .core.parts import Scoring
+from .core.parts import ScoreSettings
 from .head_block import HeadBlock
 
 
@@ -48,8 +48,12 @@ class GroupedQueryAttention(HeadBlock, CausalBlock):
         self.window = settings.window
         self.softcap = settings.softcap
         self.rope: nn.Module = RotaryEmbedding(config, settings.layer_type)
-        for layer in (self.q_proj, self.k_proj, self.v_proj, self.o_proj) if settings.has_bias else ():
-            layer.bias = nn.Parameter(layer.weight.new_zeros(layer.out_features))  # as transformers starts them
+        for layer in (
+            (self.q_proj, self.k_proj, self.v_proj, self.o_proj) if settings.has_bias else ()
+        ):
+            layer.bias = nn.Parameter(
+                layer.weight.new_zeros(layer.out_features)
+            )  # as transformers starts them
             layer.zero_if_missing = ("bias",)
 
     def forward(
@@ -72,49 +76,85 @@ class GroupedQueryAttention(HeadBlock, CausalBlock):
         if isinstance(cache, StoreCache):
             cache.check_serves([self])
         documents = find_documents(position_ids) if cache is None and causal_mask is None else None
-        with cache.extend(len(x), length, layer_idx) if isinstance(cache, StoreCache) else nullcontext() as placement:
-            batch = Batch(position_ids.to(x.device), documents=documents, mask=causal_mask, placement=placement)
+        with (
+            cache.extend(len(x), length, layer_idx)
+            if isinstance(cache, StoreCache)
+            else nullcontext() as placement
+        ):
+            batch = Batch(
+                position_ids.to(x.device),
+                documents=documents,
+                mask=causal_mask,
+                placement=placement,
+            )
             if cache is None and self.mesh.cp_size > 1 and length:
                 return self._run_own_tokens(x, batch)
             return self.for_users_code(self.run(x, batch, cache, layer_idx))
 
     def _run_own_tokens(self, x: Tensor, batch: Batch) -> Tensor:
         if self.sequence_parallel and self.mesh.tp_size > 1:
-            raise ValueError("in a model of your own, sequence_parallel does not go with cp; drop one of them")
+            raise ValueError(
+                "in a model of your own, sequence_parallel does not go with cp; drop one of them"
+            )
         average_over_cp(self, self.mesh)
         batch = batch.part(self.mesh.cp)
-        assert batch.cut
+        assert batch.context_split
         with rank_rng(self.mesh.cp, x) if self.training else nullcontext():
-            return batch.cut.gather(self.run(batch.cut.split(x), batch, None, 0))
+            return batch.context_split.gather(
+                self.run(batch.context_split.split(x), batch, None, 0)
+            )
 
     def run(self, x: Tensor, batch: Batch, cache: Cache | None, layer_idx: int) -> Tensor:
         """Project, rotate, cache, attend, project, all-reduce."""
         q, k, v = self.project(x, self.input_names, batch.length)
         return self.join(self.attend(q, k, v, batch, cache, layer_idx))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, layer_idx: int) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, layer_idx: int
+    ) -> Tensor:
         """All that lies between the projections, on this rank's heads: (B, Q, heads × D) in and out."""
         q, k = self.normalize(q, k)
         q, k, v = self.split_heads(q), self.split_heads(k), self.split_heads(v)
-        rotation, factor = batch.rotation(self.rope, q.dtype), getattr(self.rope, "attention_scaling", 1.0)
+        rotation, factor = (
+            batch.rotation(self.rope, q.dtype),
+            getattr(self.rope, "attention_scaling", 1.0),
+        )
         if rotation is None:
             q, k, factor = self.rope(q, k, batch.positions)
         elif not batch.uses_kernels:  # the decode kernel rotates as it reads
             q, k, rotation = rotation(q), rotation(k), None
-        scoring = Scoring(self.scaling * float(factor), self.softcap, self.attention_dropout if self.training else 0.0)
-        return self.attend_heads(q, k, v, batch, cache, layer_idx, scoring, rotation).transpose(1, 2).flatten(2)
+        scoring = ScoreSettings(
+            self.scaling * float(factor),
+            self.softcap,
+            self.attention_dropout if self.training else 0.0,
+        )
+        return (
+            self.attend_heads(q, k, v, batch, cache, layer_idx, scoring, rotation)
+            .transpose(1, 2)
+            .flatten(2)
+        )
 
     def rotated_channels(self) -> int:
         return self.rope.width if type(self.rope) is RotaryEmbedding else 0
 
-    def facts(self) -> list:
+    def fingerprint(self) -> list:
         sizes = self.num_heads, self.num_kv_heads, self.head_dim
-        return [*sizes, self.window, self.softcap, self.scaling, getattr(self.rope, "settings", None)]
+        return [
+            *sizes,
+            self.window,
+            self.softcap,
+            self.scaling,
+            getattr(self.rope, "settings", None),
+        ]
 
     def why_no_replay(self) -> str | None:
         if type(self.rope) is not RotaryEmbedding:
             return "has a rope of your own"
-        return "has dynamic RoPE, which reads the length on the host" if self.rope.rope_type == "dynamic" else None
+        return (
+            "has dynamic RoPE, which reads the length on the host"
+            if self.rope.rope_type == "dynamic"
+            else None
+        )
 
     def normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """For model families with a QK norm."""

@@ -15,7 +15,9 @@ from ..parallel.training.guards.inputs import InputWatch
 class HeadBlock(Block):
     input_names = ("q_proj", "k_proj", "v_proj")
 
-    def __init__(self, hidden_size: int, num_heads: int, num_kv_heads: int, head_dim: int, bias: bool) -> None:
+    def __init__(
+        self, hidden_size: int, num_heads: int, num_kv_heads: int, head_dim: int, bias: bool
+    ) -> None:
         super().__init__()
         self.plan = plan_heads(num_heads, num_kv_heads, 1)
         self.hidden_size, self.head_dim = hidden_size, head_dim
@@ -38,7 +40,9 @@ class HeadBlock(Block):
 
     def split_heads(self, x: Tensor) -> Tensor:
         """(B, Q, H × D) -> (B, H, Q, D)"""
-        return x.view(x.shape[0], x.shape[1], x.shape[2] // self.head_dim, self.head_dim).transpose(1, 2)
+        return x.view(x.shape[0], x.shape[1], x.shape[2] // self.head_dim, self.head_dim).transpose(
+            1, 2
+        )
 
     def join_heads(self, out: Tensor) -> Tensor:
         """(B, H, Q, D) -> (B, Q, E): the output projection and the all-reduce."""
@@ -48,9 +52,13 @@ class HeadBlock(Block):
         """Check the shapes, and that the ranks agree."""
         for name, x in sequences.items():
             if x.ndim != 3 or x.shape[2] != self.hidden_size:
-                raise ValueError(f"{name} has shape {tuple(x.shape)}; expected (batch, length, {self.hidden_size})")
-        if not self.mesh.cp_tp.is_silent:
-            inputs = {name: x.shape if self.sequence_parallel else x for name, x in sequences.items()}
+                raise ValueError(
+                    f"{name} has shape {tuple(x.shape)}; expected (batch, length, {self.hidden_size})"
+                )
+        if not self.mesh.cp_tp.is_local:
+            inputs = {
+                name: x.shape if self.sequence_parallel else x for name, x in sequences.items()
+            }
             check_call(
                 self,
                 self.watch,

@@ -10,7 +10,7 @@ from ..parallel.communication.mesh import Mesh
 from ..positions.hooks import Encoding, distance_bias, encode_qk, encode_scores, injection_point
 from .core.attend import attend
 from .core.masks import Mask, for_heads, hide, with_four_dims
-from .core.parts import Scoring, weigh
+from .core.parts import ScoreSettings, weigh
 from .given_mask import read_mask
 from .head_block import HeadBlock
 
@@ -42,7 +42,9 @@ class MultiHeadAttention(HeadBlock):
 
     def shard(self, mesh: Mesh) -> None:
         if mesh.cp_size > 1:
-            raise ValueError("MultiHeadAttention has no context parallelism (cp); GroupedQueryAttention does")
+            raise ValueError(
+                "MultiHeadAttention has no context parallelism (cp); GroupedQueryAttention does"
+            )
         super().shard(mesh)
 
     def forward(
@@ -70,15 +72,28 @@ class MultiHeadAttention(HeadBlock):
         expected = (*q.shape[:2], k.shape[2], q.shape[3])
         if k.shape != expected or v.shape != expected:
             shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
-            raise ValueError(f"query, key and value have shapes {shapes}; expected one batch size and one key length")
+            raise ValueError(
+                f"query, key and value have shapes {shapes}; expected one batch size and one key length"
+            )
         if mask is not None:  # checked before the cache changes
             past = kv_cache["k"].shape[2] if kv_cache and kv_cache.get("k") is not None else 0
-            mask = read_mask(with_four_dims(mask, "mask", q, self.n_heads, past + k.shape[2]), query)
-            mask = for_heads(sum_gradient(mask, self.mesh.tp), self.local_heads)  # an additive one may be learned
+            mask = read_mask(
+                with_four_dims(mask, "mask", q, self.n_heads, past + k.shape[2]), query
+            )
+            mask = for_heads(
+                sum_gradient(mask, self.mesh.tp), self.local_heads
+            )  # an additive one may be learned
 
         point = injection_point(self.pe)
         if point == "qk":
-            q, k = encode_qk(self.heads, self.pe, q, k, position_offset, 0 if kv_cache is None else position_offset)
+            q, k = encode_qk(
+                self.heads,
+                self.pe,
+                q,
+                k,
+                position_offset,
+                0 if kv_cache is None else position_offset,
+            )
         if kv_cache is not None:
             k, v = self._room.append(kv_cache.get("k"), k), self._room.append(kv_cache.get("v"), v)
             kv_cache["k"], kv_cache["v"] = k, v
@@ -88,12 +103,22 @@ class MultiHeadAttention(HeadBlock):
         if point == "scores" and q.shape[2] and k.shape[2]:
             bias = distance_bias(self.heads, self.pe, q, k.shape[2], position_offset)
             if bias is None:
-                scores = encode_scores(self.heads, self.pe, q @ k.mT / self.scale, q, position_offset)
+                scores = encode_scores(
+                    self.heads, self.pe, q @ k.mT / self.scale, q, position_offset
+                )
         with self.dropout_rng(dropout, q):
             if scores is None:
-                out = attend(q, k, v, Mask(given=mask, bias=bias), Scoring(1 / self.scale, dropout=dropout))
+                out = attend(
+                    q,
+                    k,
+                    v,
+                    Mask(given=mask, bias=bias),
+                    ScoreSettings(1 / self.scale, dropout=dropout),
+                )
             else:
-                out = weigh(scores if mask is None else hide(scores, mask).to(scores.dtype), v, dropout).out
+                out = weigh(
+                    scores if mask is None else hide(scores, mask).to(scores.dtype), v, dropout
+                ).out
         return self.for_users_code(self.join_heads(out))
 
     def project_memory(
@@ -108,7 +133,9 @@ class MultiHeadAttention(HeadBlock):
     def _project(self, inputs: dict[str, Tensor], lengths: tuple[int, int] | None) -> list[Tensor]:
         """Inputs that are one tensor enter together, at the cost of one collective."""
         if lengths is None and self.sequence_parallel and self.mesh.tp_size > 1:
-            raise ValueError("sequence-parallel parts are padded; pass lengths=(query length, key length) of the whole")
+            raise ValueError(
+                "sequence-parallel parts are padded; pass lengths=(query length, key length) of the whole"
+            )
         q_len, k_len = lengths or (None, None)
         runs: list[tuple[Tensor, list[str], int | None]] = []
         for name, x in inputs.items():

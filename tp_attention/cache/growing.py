@@ -31,7 +31,11 @@ class SpareRoom:
             return torch.cat([old, new], 2)
         length = old.shape[2] + new.shape[2]
         buffer = self._buffers.pop(old, None)
-        usable = buffer is not None and buffer.data_ptr() == old.data_ptr() and buffer.stride() == old.stride()
+        usable = (
+            buffer is not None
+            and buffer.data_ptr() == old.data_ptr()
+            and buffer.stride() == old.stride()
+        )
         if not usable or buffer.shape[2] < length or buffer.dtype != new.dtype:
             with torch.inference_mode(False):
                 buffer = new.new_empty(*new.shape[:2], length * 3 // 2 + 16, new.shape[3])

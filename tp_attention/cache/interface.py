@@ -27,7 +27,9 @@ class StoreCache(Cache):
 
     def check_serves(self, attentions: Sequence[nn.Module]) -> None:
         """Given all of a model's attention layers, or a single one."""
-        if attentions != self.attentions and not (len(attentions) == 1 and attentions[0] in self.attentions):
+        if attentions != self.attentions and not (
+            len(attentions) == 1 and attentions[0] in self.attentions
+        ):
             raise ValueError(
                 "this ShardedCache was made for another model, or before the model's layers changed; make one with "
                 "tpa.ShardedCache(model, ...)"
@@ -35,7 +37,10 @@ class StoreCache(Cache):
 
     def crop(self, tokens: int) -> None:
         """Keep the first `tokens`, or drop the last `-tokens`. As in transformers, `crop(0)` changes nothing."""
-        length, tokens = int(self.store.lengths[:, 0].min()), int(tokens)  # `generate` may pass a tensor
+        length, tokens = (
+            int(self.store.lengths[:, 0].min()),
+            int(tokens),
+        )  # `generate` may pass a tensor
         self.store.crop(min(tokens, length) if tokens > 0 else max(0, length + tokens))
 
     def reset(self) -> None:
@@ -44,23 +49,36 @@ class StoreCache(Cache):
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Row i becomes what row `beam_idx[i]` was."""
         if len(beam_idx) > self.batch_size:
-            raise ValueError(f"got {len(beam_idx)} rows (beams count) for a cache with batch_size={self.batch_size}")
+            raise ValueError(
+                f"got {len(beam_idx)} rows (beams count) for a cache with batch_size={self.batch_size}"
+            )
         self.store.copy_from(self.store, torch.as_tensor(beam_idx))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        raise TypeError(f"a ShardedCache keeps its batch size; build it with batch_size={self.batch_size * repeats}")
+        raise TypeError(
+            f"a ShardedCache keeps its batch size; build it with batch_size={self.batch_size * repeats}"
+        )
 
     def batch_select_indices(self, indices: Tensor) -> None:
         raise TypeError("a ShardedCache keeps its batch size; use reorder_cache to move rows")
 
     def extend(
-        self, rows: int, new: int, layer_idx: int | None = None, ids: Tensor | None = None, tentative: int = 0
+        self,
+        rows: int,
+        new: int,
+        layer_idx: int | None = None,
+        ids: Tensor | None = None,
+        tentative: int = 0,
     ) -> AbstractContextManager[Placement]:
         """`Store.extend`, for a pass through all layers or for one module's call."""
         if layer_idx is not None and not 0 <= layer_idx < len(self.layers):
-            raise ValueError(f"layer_idx={layer_idx}, but this cache was built for {len(self.layers)} attention layers")
+            raise ValueError(
+                f"layer_idx={layer_idx}, but this cache was built for {len(self.layers)} attention layers"
+            )
         if rows <= self.batch_size and (held := self.store.rows) not in (0, rows):
-            raise ValueError(f"got {rows} rows (beams count) for a cache that holds {held}; reset it for a new batch")
+            raise ValueError(
+                f"got {rows} rows (beams count) for a cache that holds {held}; reset it for a new batch"
+            )
         layers = slice(None) if layer_idx is None else slice(layer_idx, layer_idx + 1)
         return self.store.extend(rows, new, layers, ids, tentative)
 

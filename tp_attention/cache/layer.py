@@ -21,7 +21,11 @@ def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def from_stored(states: Tensor, exponents: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return states.to(dtype) if exponents is None else (states.float() * exponents.float().exp2()[..., None]).to(dtype)
+    return (
+        states.to(dtype)
+        if exponents is None
+        else (states.float() * exponents.float().exp2()[..., None]).to(dtype)
+    )
 
 
 def slots_needed(max_tokens: int, window: int | None, kv_ranks: int) -> int:
@@ -55,15 +59,26 @@ class Layer:
     With a sliding window, each of them keeps token t in slot t % window. Only the store knows how many there are.
     """
 
-    def __init__(self, shape: LayerShape, max_tokens: int, rows: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        shape: LayerShape,
+        max_tokens: int,
+        rows: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
         self.heads, group, cp = shape.heads, shape.heads.kv_ranks, shape.heads.cp
         self.window = shape.window if shape.window and shape.window < max_tokens else None
-        self.turn, self.stride = (0, 1) if self.window else (cp.rank * group.size + group.rank, cp.size * group.size)
+        self.turn, self.stride = (
+            (0, 1) if self.window else (cp.rank * group.size + group.rank, cp.size * group.size)
+        )
         self.slots = slots_needed(max_tokens, shape.window, self.stride)
         size = (1 if shape.latent else 2, rows, len(self.heads.kv), self.slots, shape.head_dim)
         self.states = torch.empty(size, dtype=dtype, device=device)
         self.keys, self.values = self.states[0], self.states[-1, ..., : shape.latent]
-        self.exponents = torch.empty(size[:-1], dtype=torch.int8, device=device) if dtype == FP8 else None
+        self.exponents = (
+            torch.empty(size[:-1], dtype=torch.int8, device=device) if dtype == FP8 else None
+        )
         self.held: list[Held] = []
 
     @property
@@ -81,11 +96,17 @@ class Layer:
 
     def spans(self, tokens: range, size: int) -> list[tuple[slice, slice]]:
         """This rank's share of `tokens`, in runs of at most `size` slots: the slots, and their tokens."""
-        spans, token, stride = [], tokens.start + (self.turn - tokens.start) % self.stride, self.stride
+        spans, token, stride = (
+            [],
+            tokens.start + (self.turn - tokens.start) % self.stride,
+            self.stride,
+        )
         while token < tokens.stop:
             slot = token // stride % self.slots
             count = min(-((token - tokens.stop) // stride), size, self.slots - slot)
-            spans.append((slice(slot, slot + count), slice(token, token + (count - 1) * stride + 1, stride)))
+            spans.append(
+                (slice(slot, slot + count), slice(token, token + (count - 1) * stride + 1, stride))
+            )
             token += count * stride
         return spans
 
@@ -99,8 +120,12 @@ class Layer:
     def write(self, k: Tensor, v: Tensor, rows: slice, start: int) -> None:
         """Store this rank's share of the tokens from `start` on. In a window they take the slots of older ones."""
         new = k.shape[2]
-        for slots, tokens in self.spans(range(start + new - min(new, self.window or new), start + new), new):
-            for kind, (target, x) in enumerate(((self.keys, k), (self.values, v))[: len(self.states)]):
+        for slots, tokens in self.spans(
+            range(start + new - min(new, self.window or new), start + new), new
+        ):
+            for kind, (target, x) in enumerate(
+                ((self.keys, k), (self.values, v))[: len(self.states)]
+            ):
                 if slots.stop - slots.start < new:
                     x = x[:, :, tokens.start - start : tokens.stop - start : self.stride]
                 if self.exponents is not None:

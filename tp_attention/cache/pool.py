@@ -80,7 +80,10 @@ class Pool:
             own, node = node, node.parent
             if tokens is not None and len(tokens) and tokens[0] not in node.children:
                 cut = own.start + len(tokens)
-                kept, own.places = own.places_between(own.start, cut), own.places_between(cut, own.stop)
+                kept, own.places = (
+                    own.places_between(own.start, cut),
+                    own.places_between(cut, own.stop),
+                )
                 node.children[int(tokens[0])] = node = Node(node, own.start, tokens, kept, 1, True)
             self.in_use -= own.stop - own.start
             self._give_back(own.places)
@@ -95,7 +98,9 @@ class Pool:
         while node.stop < len(tokens) and (child := node.children.get(int(tokens[node.stop]))):
             ours = tokens[child.start : child.stop]
             differences = np.flatnonzero(ours != child.tokens[: len(ours)])
-            if (common := int(differences[0]) if len(differences) else len(ours)) < len(child.tokens):
+            if (common := int(differences[0]) if len(differences) else len(ours)) < len(
+                child.tokens
+            ):
                 return self._split(child, child.start + common)
             node = child
         return node
@@ -104,9 +109,19 @@ class Pool:
         """Give the tokens before `position` to a new parent, and return that."""
         assert node.parent is not None
         count, places = position - node.start, node.places_between(node.start, position)
-        upper = Node(node.parent, node.start, node.tokens[:count].copy(), places, node.users, node.is_computed)
+        upper = Node(
+            node.parent,
+            node.start,
+            node.tokens[:count].copy(),
+            places,
+            node.users,
+            node.is_computed,
+        )
         node.parent.children[int(upper.tokens[0])] = upper
-        node.places, node.tokens = node.places_between(position, node.stop), node.tokens[count:].copy()
+        node.places, node.tokens = (
+            node.places_between(position, node.stop),
+            node.tokens[count:].copy(),
+        )
         node.parent, node.start = upper, position
         if len(node.tokens):
             upper.children[int(node.tokens[0])] = node
@@ -127,7 +142,11 @@ class Pool:
             self._evict()
         self.in_use, self.free, taken = self.in_use + count, self.free - count, []
         while count:
-            gap = min((gap for gap in self._gaps if len(gap) >= count), key=len, default=max(self._gaps, key=len))
+            gap = min(
+                (gap for gap in self._gaps if len(gap) >= count),
+                key=len,
+                default=max(self._gaps, key=len),
+            )
             index = self._gaps.index(gap)
             self._gaps[index : index + 1] = filter(None, [gap[count:]])
             taken.append(gap[:count])

@@ -27,8 +27,12 @@ class PoolPlacement:
     reads: list[Read]
     positions: np.ndarray  # of the queries
     places: np.ndarray  # of their own K and V
-    pieces: list[int] | None = None  # of a prompt's pass: the lengths of the runs of tokens that attend to each other
-    tables: dict[int | None, Any] | None = None  # by window: the reads as the decode kernel takes them
+    pieces: list[int] | None = (
+        None  # of a prompt's pass: the lengths of the runs of tokens that attend to each other
+    )
+    tables: dict[int | None, Any] | None = (
+        None  # by window: the reads as the decode kernel takes them
+    )
     key: Hashable = None  # steps with the same one read their tables from the same memory
 
     @property
@@ -45,7 +49,9 @@ def find_reads(groups: Iterable[tuple[int, Iterable[tuple[range, int]]]]) -> lis
     start = 0
     for count, extents in groups:
         for extent in extents:
-            readers[extent] = range(readers[extent].start if extent in readers else start, start + count)
+            readers[extent] = range(
+                readers[extent].start if extent in readers else start, start + count
+            )
         start += count
     reads: list[Read] = []
     for (places, position), queries in readers.items():
@@ -56,7 +62,9 @@ def find_reads(groups: Iterable[tuple[int, Iterable[tuple[range, int]]]]) -> lis
     return reads
 
 
-def visible(reads: list[Read], positions: np.ndarray, window: int | None, steps: int = 1) -> list[Read]:
+def visible(
+    reads: list[Read], positions: np.ndarray, window: int | None, steps: int = 1
+) -> list[Read]:
     """Without the tokens that none of their queries sees in that many `steps`."""
     found, each = [], positions.tolist()
     for queries, places, position in reads:

@@ -12,7 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import (
+    WeightConverter,
+    rename_source_key,
+    revert_weight_conversion,
+)
 from transformers.integrations import deepspeed as deepspeed_integration
 
 Arguments = dict[str, Any]
@@ -23,7 +27,9 @@ _parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).p
 CACHE = "cache" if "cache" in _parameters else "past_key_values"
 
 
-def override(model: nn.Module, name: str, function: Callable[[Any, Method, Arguments], object]) -> None:
+def override(
+    model: nn.Module, name: str, function: Callable[[Any, Method, Arguments], object]
+) -> None:
     """Replace a method on one model. `function(model, original, arguments)` gets all arguments by keyword."""
     setattr(model, name, _Override(model, name, function))
 
@@ -31,19 +37,25 @@ def override(model: nn.Module, name: str, function: Callable[[Any, Method, Argum
 class _Override:
     """It keeps the method's signature, which transformers inspects, and unlike a bound method it survives a pickle."""
 
-    def __init__(self, model: nn.Module, name: str, function: Callable[[Any, Method, Arguments], object]) -> None:
+    def __init__(
+        self, model: nn.Module, name: str, function: Callable[[Any, Method, Arguments], object]
+    ) -> None:
         self.__self__, self.__name__, self.function = model, name, function
         self.positional = list(self.__signature__.parameters)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(MethodType(getattr(type(self.__self__), self.__name__), self.__self__))
+        return inspect.signature(
+            MethodType(getattr(type(self.__self__), self.__name__), self.__self__)
+        )
 
     @property
     def __func__(self) -> Method:
         """For accelerate, which wraps a method's function and binds it again."""
         function = partial(_Override._call, self)
-        vars(function)["__signature__"] = inspect.signature(getattr(type(self.__self__), self.__name__))
+        vars(function)["__signature__"] = inspect.signature(
+            getattr(type(self.__self__), self.__name__)
+        )
         return function
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
@@ -83,7 +95,9 @@ def with_parts(model: PreTrainedModel, /, **parts: object) -> Method:
 @contextmanager
 def without_zero_init() -> Iterator[None]:
     """Once TrainingArguments names ZeRO-3, transformers would cut each new model over all ranks as it is built."""
-    with mock.patch.object(deepspeed_integration, "_hf_deepspeed_config_weak_ref", None, create=True):
+    with mock.patch.object(
+        deepspeed_integration, "_hf_deepspeed_config_weak_ref", None, create=True
+    ):
         yield
 
 
@@ -94,7 +108,10 @@ def ready_mask() -> Tensor:
 
 def remove_output_hooks(decoder: PreTrainedModel) -> None:
     """One call with `output_hidden_states=True` leaves these for good. transformers adds them again when needed."""
-    if getattr(decoder, "_output_capturing_hooks_installed", False) and not torch.compiler.is_compiling():
+    if (
+        getattr(decoder, "_output_capturing_hooks_installed", False)
+        and not torch.compiler.is_compiling()
+    ):
         for module in decoder.modules():
             for key, hook in list(module._forward_hooks.items()):
                 if getattr(hook, "__module__", None) == "transformers.utils.output_capturing":
@@ -104,8 +121,13 @@ def remove_output_hooks(decoder: PreTrainedModel) -> None:
 
 def enable_recomputation(model: PreTrainedModel, offload: bool = False) -> None:
     """Activation checkpointing, whose switch 5.27 renames."""
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False}, offload=offload and model.device.type != "cpu")  # there it fails to pin them
+    enable = (
+        getattr(model, "activation_checkpointing_enable", None)
+        or model.gradient_checkpointing_enable
+    )
+    enable(
+        {"use_reentrant": False}, offload=offload and model.device.type != "cpu"
+    )  # there it fails to pin them
 
 
 def initialize(model: PreTrainedModel, module: nn.Module) -> None:
@@ -113,7 +135,9 @@ def initialize(model: PreTrainedModel, module: nn.Module) -> None:
     model._init_weights(module)
 
 
-def conversions(model: PreTrainedModel, names: Mapping[str, object]) -> Callable[[str], tuple[str, Any, str]]:
+def conversions(
+    model: PreTrainedModel, names: Mapping[str, object]
+) -> Callable[[str], tuple[str, Any, str]]:
     """From a checkpoint's name to the one among `names`; and if the tensor is converted, by what and as which input."""
     known = get_model_conversion_mapping(model)
     converters = [each for each in known if isinstance(each, WeightConverter)]
@@ -121,7 +145,9 @@ def conversions(model: PreTrainedModel, names: Mapping[str, object]) -> Callable
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
 
     def convert(name: str) -> tuple[str, Any, str]:
-        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, names)
+        target, pattern = rename_source_key(
+            name, renamings, converters, model.base_model_prefix, names
+        )
         if name in names and target not in names:
             return name, None, ""
         return target, by_pattern.get(pattern), pattern
@@ -138,7 +164,9 @@ def as_published(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str
     return {name: x if id(x) in kept else x.contiguous().clone() for name, x in converted.items()}
 
 
-def _stopping_criteria(wrap: Method, model: PreTrainedModel, original: Method, kwargs: Arguments) -> object:
+def _stopping_criteria(
+    wrap: Method, model: PreTrainedModel, original: Method, kwargs: Arguments
+) -> object:
     return wrap(model, original(**kwargs))
 
 
@@ -148,10 +176,14 @@ def _candidate_generator(
     generator, limit = original(**kwargs), most_candidates(model)
     guess = generator.get_candidates
 
-    def guess_within_limit(input_ids: Tensor, *args: object, **options: object) -> tuple[Tensor, Tensor | None]:
+    def guess_within_limit(
+        input_ids: Tensor, *args: object, **options: object
+    ) -> tuple[Tensor, Tensor | None]:
         ids, logits = guess(input_ids, *args, **options)
         count = max(0, limit - input_ids.shape[1])
-        return ids[:, : input_ids.shape[1] + count], logits[:, :count] if logits is not None and count else None
+        return ids[:, : input_ids.shape[1] + count], logits[
+            :, :count
+        ] if logits is not None and count else None
 
     if limit is not None:
         generator.get_candidates = guess_within_limit

@@ -24,7 +24,15 @@ from .modules.hosted.mlp import HostedMLP
 from .modules.hosted.rotary import keep_frequencies, length_rope
 from .modules.pieces import Pieces
 from .modules.structure import Structure
-from .modules.tuned import DecoderAttention, DecoderBlock, GatedMLP, NoRotary, ScaledEmbedding, TokenBlock, quicken
+from .modules.tuned import (
+    DecoderAttention,
+    DecoderBlock,
+    GatedMLP,
+    NoRotary,
+    ScaledEmbedding,
+    TokenBlock,
+    quicken,
+)
 from .running import forward, generation
 from .running.logprobs import Head
 from .running.loss import VocabParallelLoss
@@ -35,14 +43,26 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
     config, decoder = model.config, model.base_model
     check_model(model)
     plan_heads(*heads_of(config), mesh.tp_size)  # refuse before changing anything
-    settings = {f"config.{key}": value for key, value in config.to_dict().items() if key != "_name_or_path"}
-    agree(mesh.cp_tp, "the model's set-up", settings | {"dtype": model.dtype, "sequence_parallel": sequence_parallel})
+    settings = {
+        f"config.{key}": value for key, value in config.to_dict().items() if key != "_name_or_path"
+    }
+    agree(
+        mesh.cp_tp,
+        "the model's set-up",
+        settings | {"dtype": model.dtype, "sequence_parallel": sequence_parallel},
+    )
 
     original_modules = [path for path, _ in model.named_modules()]
     family, embedding = FAMILIES.get(config.model_type), decoder.get_input_embeddings()
-    replaced = {type(block) for layer in decoder.layers for _, block, _ in blocks_of(layer)} if family else set()
+    replaced = (
+        {type(block) for layer in decoder.layers for _, block, _ in blocks_of(layer)}
+        if family
+        else set()
+    )
     _tune(decoder, family, mesh) if family else _host(decoder, mesh)
-    for owner, part in [(each, child) for each in (decoder, *decoder.layers) for child in each.children()]:
+    for owner, part in [
+        (each, child) for each in (decoder, *decoder.layers) for child in each.children()
+    ]:
         if isinstance(part, DecoderBlock):
             part.sequence_parallel = sequence_parallel
             if isinstance(part, TokenBlock):
@@ -97,7 +117,9 @@ def _tune(decoder: PreTrainedModel, family: Family, mesh: Mesh) -> None:
     ropes = {layer_type: _rope_of(decoder, layer_type) for layer_type in set(layer_types)}
     for layer, layer_type in zip(decoder.layers, layer_types, strict=False):
         if layer._modules:
-            layer.self_attn = DecoderAttention(layer.self_attn, config, family, ropes[layer_type], mesh)
+            layer.self_attn = DecoderAttention(
+                layer.self_attn, config, family, ropes[layer_type], mesh
+            )
             layer.self_attn.layer_type = layer_type
             layer.mlp = GatedMLP(layer.mlp, family, mesh)
             if family.norm_offset == 0:
@@ -126,21 +148,29 @@ def _host(decoder: PreTrainedModel, mesh: Mesh) -> None:
 
 
 def _refuse_resize(*_: object) -> None:
-    raise ValueError("resize_token_embeddings cannot change a sharded model; resize first, then call tpa.parallelize")
+    raise ValueError(
+        "resize_token_embeddings cannot change a sharded model; resize first, then call tpa.parallelize"
+    )
 
 
 def _check_family(model: PreTrainedModel, family: Family) -> None:
     """Refuse a model with parts that its family does not account for: they would be dropped or left whole."""
     inputs = (
-        (["qkv_proj"], ["gate_up_proj"]) if family.fused else (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"])
+        (["qkv_proj"], ["gate_up_proj"])
+        if family.fused
+        else (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"])
     )
     expected = {"self_attn": {*inputs[0], "o_proj"}, "mlp": {*inputs[1], "down_proj"}}
     if family.qk_norm:
         expected["self_attn"] |= {"q_norm", "k_norm"}
     for name in ("embed_tokens", "layers", "norm", "rotary_emb"):
         if not hasattr(model.base_model, name):
-            raise ValueError(f"{type(model).__name__} has no `{name}`, so it is not laid out like Llama")
-    for layer in (layer for layer in model.base_model.layers if layer._modules):  # a miniature empties some
+            raise ValueError(
+                f"{type(model).__name__} has no `{name}`, so it is not laid out like Llama"
+            )
+    for layer in (
+        layer for layer in model.base_model.layers if layer._modules
+    ):  # a miniature empties some
         for name, parts in expected.items():
             block = getattr(layer, name, nn.Module())
             found = {path.split(".")[0] for path, _ in block.named_parameters()}

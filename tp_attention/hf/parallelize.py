@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..kernels.cpu import linear
-from ..parallel.communication.agreement import agree, together
+from ..parallel.communication.agreement import agree, raise_on_all_ranks
 from ..parallel.communication.mesh import Mesh
 from ..parallel.layers.block import Block
 from ..parallel.layers.linear import ParallelLinear
@@ -15,7 +15,7 @@ from ..parallel.sharding.model_state import mesh_of
 from ..parallel.sharding.shards import Sharded
 from .architectures.edits import check_edits
 from .architectures.multimodal import WRAPPERS, keep_text_model
-from .architectures.probe import admit
+from .architectures.probe import prove_architecture
 from .model import check_model, is_sharded, shard_model
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,10 +46,10 @@ def _shard(module: nn.Module, mesh: Mesh, sequence_parallel: bool) -> int:
     if isinstance(module, PreTrainedModel) and not _holds_only_our_attention(module):
         if module.config.model_type in WRAPPERS:
             keep_text_model(module)
-        with together(mesh.cp_tp):
+        with raise_on_all_ranks(mesh.cp_tp):
             check_model(module)
             check_edits(module)
-        admit(module, mesh, sequence_parallel)
+        prove_architecture(module, mesh, sequence_parallel)
         shard_model(module, mesh, sequence_parallel)
     elif isinstance(module, Sharded):
         module.sequence_parallel |= sequence_parallel

@@ -19,7 +19,17 @@ _IGNORED = (
     "_", "output_", "use_cache", "use_sliding_window", "attn_implementation", "max_position", "max_window", "rope",
     "sliding_window",
 )  # fmt: skip
-_IGNORED_ENDS = ("_token_id", "dropout", "pdrop", "dtype", "version", "_range", "return_dict", "problem_type", "_tp")
+_IGNORED_ENDS = (
+    "_token_id",
+    "dropout",
+    "pdrop",
+    "dtype",
+    "version",
+    "_range",
+    "return_dict",
+    "problem_type",
+    "_tp",
+)
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
@@ -28,16 +38,23 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
     for entry in entries(model, buffers=False, ties=False):
         share = read(entry.tensor)
         sums.append(_weighted_sum(share, entry) if entry.is_owned(mesh) else 0)
-    return {"weights": _digest([sum(shares) % 2**64 for shares in zip(*mesh.tp.gather_objects(sums), strict=True)])}
+    return {
+        "weights": _digest(
+            [sum(shares) % 2**64 for shares in zip(*mesh.tp.gather_objects(sums), strict=True)]
+        )
+    }
 
 
 def settings_of(model: nn.Module) -> dict[str, Any]:
     """Whatever else decides what the model computes."""
-    config: Any = next((m.config for m in model.modules() if hasattr(getattr(m, "config", None), "to_dict")), None)
+    config: Any = next(
+        (m.config for m in model.modules() if hasattr(getattr(m, "config", None), "to_dict")), None
+    )
     settings = {
         key: value
         for key, value in (config.to_dict() if config else {}).items()
-        if isinstance(value, int | float | str) and not (key.startswith(_IGNORED) or key.endswith(_IGNORED_ENDS))
+        if isinstance(value, int | float | str)
+        and not (key.startswith(_IGNORED) or key.endswith(_IGNORED_ENDS))
     }
     modules = list(model.modules())
     scales = [
@@ -59,12 +76,16 @@ def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     for key in now:
         if key in saved and saved[key] != now[key]:
             is_digest = key == "weights" or " " in key
-            return f"its {key} differ" if is_digest else f"its {key} was {saved[key]!r}, not {now[key]!r}"
+            return (
+                f"its {key} differ"
+                if is_digest
+                else f"its {key} was {saved[key]!r}, not {now[key]!r}"
+            )
     return None
 
 
 def attention_settings(model: nn.Module) -> list[list]:
-    return [module.facts() for module in model.modules() if isinstance(module, CausalBlock)]
+    return [module.fingerprint() for module in model.modules() if isinstance(module, CausalBlock)]
 
 
 def first_identity(model: nn.Module) -> dict[str, int]:
@@ -72,13 +93,24 @@ def first_identity(model: nn.Module) -> dict[str, int]:
     mesh, read, sums = mesh_of(model), access_to(model).read, []
     for entry in entries(model, buffers=False, ties=False):
         bits = read(entry.tensor).bfloat16().view(torch.int16)
-        sums.append(sum(int(rows.sum()) for rows in bits.flatten().split(1 << 24)) if entry.is_owned(mesh) else 0)
+        sums.append(
+            sum(int(rows.sum()) for rows in bits.flatten().split(1 << 24))
+            if entry.is_owned(mesh)
+            else 0
+        )
     weights = sorted(sum(shares) for shares in zip(*mesh.tp.gather_objects(sums), strict=True))
-    return {"attention or RoPE settings": _digest(attention_settings(model)), "weights": _digest(weights)}
+    return {
+        "attention or RoPE settings": _digest(attention_settings(model)),
+        "weights": _digest(weights),
+    }
 
 
 def _lengths(rope: RotaryEmbedding) -> list[float]:
-    lengths = {"dynamic": rope.trained_length, "yarn": rope.short_length, "longrope": rope.short_length}
+    lengths = {
+        "dynamic": rope.trained_length,
+        "yarn": rope.short_length,
+        "longrope": rope.short_length,
+    }
     return [lengths.get(rope.rope_type, 0), round(rope.attention_scaling, 6)]
 
 
@@ -86,7 +118,9 @@ def _weighted_sum(share: Tensor, entry: Entry) -> int:
     """Each element's bits times a random odd number for each of its indices in the whole, modulo 2**64."""
     share, total = torch.atleast_1d(share), 0
     factors = [
-        torch.from_numpy(np.random.RandomState(dim).randint(-(2**63), 2**63 - 1, size, np.int64) | 1).to(share.device)
+        torch.from_numpy(
+            np.random.RandomState(dim).randint(-(2**63), 2**63 - 1, size, np.int64) | 1
+        ).to(share.device)
         for dim, size in enumerate(entry.shape or (1,))
     ]
     if shard := entry.shard:

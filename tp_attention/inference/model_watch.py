@@ -9,7 +9,11 @@ from torch.distributed.fsdp import FSDPModule
 
 from ..attention.causal import CausalBlock
 from ..parallel.communication.mesh import Mesh
-from ..parallel.layers.hooks import has_global_hooks, has_hook_or_patch
+from ..parallel.layers.watchers import (
+    has_forward_hook,
+    has_global_forward_hook,
+    has_users_hook_or_patch,
+)
 from ..parallel.sharding.inventory import local_part
 from ..parallel.sharding.model_state import Access, access_to
 from ..parallel.training.guards.snapshot import Snapshot
@@ -47,35 +51,47 @@ class Stamp:
 
     def _look_through(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._snapshot = Snapshot(values_of=(table for each in modules for table in (each._modules, each._parameters)))
-        self._adapters = [each for each in modules if {"_disable_adapters", "merged_adapters"} & vars(each).keys()]
+        self._snapshot = Snapshot(
+            values_of=(table for each in modules for table in (each._modules, each._parameters))
+        )
+        self._adapters = [
+            each for each in modules if {"_disable_adapters", "merged_adapters"} & vars(each).keys()
+        ]
         parameters = list(model.parameters()) if self._has_versions else []
         self._identities = list(map(id, parameters))
-        self._counting = [each for each in parameters if not each.is_inference()]  # the others have no version
-        self._had_hooks |= has_global_hooks() or any(map(has_hook_or_patch, modules))
+        self._counting = [
+            each for each in parameters if not each.is_inference()
+        ]  # the others have no version
+        self._had_hooks |= has_global_forward_hook() or any(map(has_users_hook_or_patch, modules))
 
     def _current_versions(self) -> tuple[list[int], list[int], str]:
-        adapters = [[getattr(each, name, None) for name in _ADAPTER_SETTINGS] for each in self._adapters]
+        adapters = [
+            [getattr(each, name, None) for name in _ADAPTER_SETTINGS] for each in self._adapters
+        ]
         return self._identities, [each._version for each in self._counting], repr(adapters)
 
 
 def _sums(model: nn.Module) -> Tensor:
     sums = [local_part(parameter).sum(dtype=torch.float32) for parameter in model.parameters()]
-    return torch.zeros(0) if sums[0].is_meta else torch.stack([each.to(sums[0].device) for each in sums]).cpu()
+    return (
+        torch.zeros(0)
+        if sums[0].is_meta
+        else torch.stack([each.to(sums[0].device) for each in sums]).cpu()
+    )
 
 
 def why_no_replay(model: nn.Module, mesh: Mesh) -> str | None:
     """A replay runs no Python. This finds what in a model needs some."""
     if mesh.check:
         return "init(check=True) compares the inputs of every step"
-    if not mesh.cp_tp.is_silent and mesh.device.type == "cuda" and "nccl" not in dist.get_backend():
+    if not mesh.cp_tp.is_local and mesh.device.type == "cuda" and "nccl" not in dist.get_backend():
         return "the ranks do not communicate through NCCL"
-    if has_global_hooks():
+    if has_global_forward_hook():
         return "a global forward hook is registered"
     if model.training:
         return "the model is in training mode"
     for name, module in model.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks:  # FSDP2 and ZeRO-3 gather parameters in theirs
+        if has_forward_hook(module):  # FSDP2 and ZeRO-3 gather parameters in theirs
             return f"{name or 'the model'} has a forward hook"
         if isinstance(module, CausalBlock) and (reason := module.why_no_replay()):
             return f"{name} {reason}"
@@ -89,8 +105,12 @@ def snapshot(model: nn.Module) -> list[object]:
 
 
 def _describe(value: object) -> object:
-    if isinstance(value, dict):  # most of a module's entries are empty tables of hooks, and every call waits for this
-        return {key: _describe(item) for key, item in value.items() if type(item) not in _TABLES or item}
+    if isinstance(
+        value, dict
+    ):  # most of a module's entries are empty tables of hooks, and every call waits for this
+        return {
+            key: _describe(item) for key, item in value.items() if type(item) not in _TABLES or item
+        }
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, nn.Module):

@@ -22,7 +22,7 @@ from .sharded_cache import attentions_of
 HORIZON = 64  # steps that the kernel's tables serve
 
 
-class Piece(NamedTuple):
+class TokenSpan(NamedTuple):
     """The tokens of a node between two positions."""
 
     node: Node
@@ -35,20 +35,32 @@ class Passes:
     """Every rank must call the methods. Their logits are this rank's columns."""
 
     def __init__(self, model: nn.Module, store: Store) -> None:
-        self.model, self.store, self.runner = model, store, DecodeRunner(model, store, mesh_of(model))
+        self.model, self.store, self.runner = (
+            model,
+            store,
+            DecodeRunner(model, store, mesh_of(model)),
+        )
         self._attentions = attentions_of(model)
         self._tables: dict[Hashable, dict[int | None, ReadTables]] = {}
-        self._own_lengths = torch.zeros(1, 1, dtype=torch.long, device=store.device)  # each row's is its position's
+        self._own_lengths = torch.zeros(
+            1, 1, dtype=torch.long, device=store.device
+        )  # each row's is its position's
 
-    def prefill(self, pieces: Sequence[Piece], wanted: np.ndarray) -> Tensor:
+    def prefill(self, pieces: Sequence[TokenSpan], wanted: np.ndarray) -> Tensor:
         """Store `pieces`, which come in the order of a walk through the tree; the logits after the `wanted` tokens."""
         sizes, device = [piece.stop - piece.start for piece in pieces], self.store.device
-        ids = np.concatenate([node.tokens[start - node.start : stop - node.start] for node, start, stop, _ in pieces])
+        ids = np.concatenate(
+            [node.tokens[start - node.start : stop - node.start] for node, start, stop, _ in pieces]
+        )
         positions = np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces])
         runs = [run for node, start, stop, _ in pieces for run in node.places_between(start, stop)]
         places = np.concatenate([np.arange(run.start, run.stop) for run in runs])
-        reads = find_reads(zip(sizes, (_extents(piece.node, piece.start) for piece in pieces), strict=True))
-        inputs = to_device(np.stack([ids, positions, np.repeat([piece.length for piece in pieces], sizes)]), device)
+        reads = find_reads(
+            zip(sizes, (_extents(piece.node, piece.start) for piece in pieces), strict=True)
+        )
+        inputs = to_device(
+            np.stack([ids, positions, np.repeat([piece.length for piece in pieces], sizes)]), device
+        )
         placement = PoolPlacement(self.store, reads, positions, places, sizes)
         batch = Batch(inputs[1:2], placement=placement, planned_length=inputs[2:])
         return self._logits(inputs[:1], batch, logits_to_keep=to_device(wanted, device))[0]
@@ -68,8 +80,17 @@ class Passes:
         is_shared = pairs > len(reads)
         key = rows, most_reads, most_pairs, is_shared
         if key not in self._tables:
-            make = partial(make_tables, self.store, rows=rows, reads=most_reads, pairs=most_pairs, is_shared=is_shared)
-            self._tables[key] = {window: make(window) for window in {each.window for each in self._attentions}}
+            make = partial(
+                make_tables,
+                self.store,
+                rows=rows,
+                reads=most_reads,
+                pairs=most_pairs,
+                is_shared=is_shared,
+            )
+            self._tables[key] = {
+                window: make(window) for window in {each.window for each in self._attentions}
+            }
         for tables in self._tables[key].values():
             fill_tables(tables, self.store.layers[0], reads, positions, HORIZON)
         return self._tables[key], key
@@ -88,15 +109,24 @@ class Steps:
         self._passes, self._ends, self._lengths, self.taken = passes, ends, np.array(lengths), 0
         self._reads = find_reads((1, _extents(end, end.stop)) for end in ends)
         self.rows = len(ends) if passes.runner.obstacle else _rounded(len(ends))
-        self._tables = None if passes.store.why_no_kernels() else passes.tables(self._reads, self._lengths, self.rows)
+        self._tables = (
+            None
+            if passes.store.why_no_kernels()
+            else passes.tables(self._reads, self._lengths, self.rows)
+        )
         self.positions = to_device(np.pad(lengths, (0, self.rows - len(ends))), passes.store.device)
 
     def take(self, ids: Tensor) -> Tensor:
         """The logits after `ids`, (rows,)."""
         store, lengths, places = self._passes.store, self._lengths + self.taken, []
         if self._tables is None:
-            places = [end.places_between(at, at + 1)[0].start for end, at in zip(self._ends, lengths, strict=True)]
-        placement = PoolPlacement(store, self._reads, lengths, np.array(places), None, *self._tables or ())
+            places = [
+                end.places_between(at, at + 1)[0].start
+                for end, at in zip(self._ends, lengths, strict=True)
+            ]
+        placement = PoolPlacement(
+            store, self._reads, lengths, np.array(places), None, *self._tables or ()
+        )
         logits = self._passes.decode(ids, self.positions, placement)
         self.positions, self.taken = self.positions + 1, self.taken + 1
         return logits[: len(self._ends)]

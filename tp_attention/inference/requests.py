@@ -34,11 +34,15 @@ class Sampling:
     repetition_penalty: float = 1.0
     suppress_tokens: tuple[int, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
-    stops: Callable[[list[int]], bool] | None = field(default=None, repr=False)  # given the new tokens so far
+    stops: Callable[[list[int]], bool] | None = field(
+        default=None, repr=False
+    )  # given the new tokens so far
 
     def __post_init__(self) -> None:
         if not (self.temperature == 0 or 1e-20 <= self.temperature <= 1e20):
-            raise ValueError(f"temperature must be 0, or from 1e-20 to 1e20, got {self.temperature}")
+            raise ValueError(
+                f"temperature must be 0, or from 1e-20 to 1e20, got {self.temperature}"
+            )
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
         whole_number(self.top_k, "top_k", 0)
@@ -49,9 +53,11 @@ class Sampling:
 
     def draw(self, seed: int | None) -> int:
         """What stands in for a missing seed. It follows `torch.manual_seed`."""
-        return int(torch.randint(2**62, (), device="cpu")) if self.temperature and seed is None else 0
+        return (
+            int(torch.randint(2**62, (), device="cpu")) if self.temperature and seed is None else 0
+        )
 
-    def facts(self, requests: Sequence["Request"]) -> dict[str, object]:
+    def fingerprint(self, requests: Sequence["Request"]) -> dict[str, object]:
         """On which ranks must agree."""
         digest = hashlib.blake2b(digest_size=4)
         for request in requests:
@@ -91,13 +97,19 @@ class Limits(NamedTuple):
         if not (len(tokens) or may_be_empty):
             raise ValueError(f"{name} is empty")
         if len(outside := tokens[(tokens < 0) | (tokens >= self.vocabulary)]):
-            raise ValueError(f"{name} has the token id {outside[0]}, and the vocabulary has {self.vocabulary}")
+            raise ValueError(
+                f"{name} has the token id {outside[0]}, and the vocabulary has {self.vocabulary}"
+            )
         return tokens.astype(np.int64)
 
     def check_fits(self, request: Request, name: str) -> None:
         if request.length > self.max_tokens:
             new = "" if request.scored else f" and {request.new} new ones"
-            limit = "max_tokens={}; raise it" if self.is_chosen else "the {} that fit in memory; try more ranks or fp8"
+            limit = (
+                "max_tokens={}; raise it"
+                if self.is_chosen
+                else "the {} that fit in memory; try more ranks or fp8"
+            )
             raise ValueError(
                 f"{name} can never fit: its {len(request.tokens)} tokens{new} exceed {limit.format(self.max_tokens)}"
             )
@@ -111,7 +123,11 @@ class Limits(NamedTuple):
         stop_token_ids: Iterable[int] | None,
     ) -> Sampling:
         """The arguments, and for each that is None the model's own setting."""
-        settings = {name: x for name, x in self.settings.items() if temperature or name not in ONLY_WHEN_SAMPLING}
+        settings = {
+            name: x
+            for name, x in self.settings.items()
+            if temperature or name not in ONLY_WHEN_SAMPLING
+        }
         if unknown := sorted(settings.keys() - set(APPLIED)):
             raise ValueError(
                 f"the model's generation_config has {unknown[0]}={settings[unknown[0]]}, which changes the tokens and "
@@ -140,17 +156,25 @@ class Limits(NamedTuple):
         if len(counts) != len(prompts):
             raise ValueError(f"max_new_tokens has {len(counts)} entries for {len(prompts)} prompts")
         for index, (prompt, count) in enumerate(zip(prompts, counts, strict=True)):
-            tokens, count = self.tokens(prompt, f"prompt {index}"), whole_number(count, "max_new_tokens", 0)
+            tokens, count = (
+                self.tokens(prompt, f"prompt {index}"),
+                whole_number(count, "max_new_tokens", 0),
+            )
             salt = (drawn, index) if seed is None else whole_number(seed, "seed", -math.inf)
             digest = hashlib.blake2b(tokens.tobytes()).hexdigest()
-            requests += [Request(index * n + each, tokens, count, _key(salt, digest, each)) for each in range(n)]
+            requests += [
+                Request(index * n + each, tokens, count, _key(salt, digest, each))
+                for each in range(n)
+            ]
             self.check_fits(requests[-1], name or f"prompt {index}")
         return requests
 
 
 def whole_number(value: Any, name: str, least: float) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
-        raise ValueError(f"{name} must be a whole number{f' from {least} up' * (least >= 0)}, got {value!r}")
+        raise ValueError(
+            f"{name} must be a whole number{f' from {least} up' * (least >= 0)}, got {value!r}"
+        )
     return operator.index(value)
 
 
@@ -161,10 +185,19 @@ def by_prefix(requests: Iterable[Request]) -> list[list[Request]]:
     for request in requests:
         path = [-1]
         for start in range(0, len(request.tokens), _BLOCK):
-            path.append(seen.setdefault((path[-1], hash(request.tokens[start : start + _BLOCK].tobytes())), len(seen)))
+            path.append(
+                seen.setdefault(
+                    (path[-1], hash(request.tokens[start : start + _BLOCK].tobytes())), len(seen)
+                )
+            )
         groups.setdefault(path[1], []).append((path, request))
-    return [[request for _, request in sorted(group, key=lambda pair: pair[0])] for group in groups.values()]
+    return [
+        [request for _, request in sorted(group, key=lambda pair: pair[0])]
+        for group in groups.values()
+    ]
 
 
 def _key(*facts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), signed=True)
+    return int.from_bytes(
+        hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), signed=True
+    )

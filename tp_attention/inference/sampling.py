@@ -40,12 +40,16 @@ class Vocabulary:
             scores = scores.masked_fill(logits < least, -torch.inf)
         return scores
 
-    def choose(self, logits: Tensor, sampling: Sampling, keys: Tensor, positions: Tensor, penalised: Tensor) -> Tensor:
+    def choose(
+        self, logits: Tensor, sampling: Sampling, keys: Tensor, positions: Tensor, penalised: Tensor
+    ) -> Tensor:
         """(2, rows): each row's token, picked by the `penalised` logits; and its log-probability by the model's own."""
         own, logits = self.own, _widened(logits)
         scores = self.scores(_widened(penalised), sampling, keys, positions)
         best, columns = scores.max(1, keepdim=True)
-        report = torch.cat([best, columns + own.start, logits.gather(1, columns), logits.logsumexp(1, True)], 1)
+        report = torch.cat(
+            [best, columns + own.start, logits.gather(1, columns), logits.logsumexp(1, True)], 1
+        )
         reports = self.group.all_gather(report)
         chosen = reports.gather(0, reports[..., :1].argmax(0, True).expand(-1, -1, 4))[0]
         return torch.stack([chosen[:, 1], chosen[:, 2] - reports[..., 3].logsumexp(0)])
@@ -54,7 +58,9 @@ class Vocabulary:
         """Of each of `tokens`, in its row."""
         logits = _widened(logits)
         columns, foreign = local_ids(tokens, self.slices[self.group.rank], self.slices[-1].stop)
-        report = torch.stack([logits[rows, columns].masked_fill(foreign, 0), logits.logsumexp(1)[rows]])
+        report = torch.stack(
+            [logits[rows, columns].masked_fill(foreign, 0), logits.logsumexp(1)[rows]]
+        )
         found, normalisers = self.group.all_gather(report).unbind(1)
         return found.sum(0) - normalisers.logsumexp(0)
 
@@ -65,7 +71,9 @@ class Penalties:
     def __init__(self, sampling: Sampling, own: range, seats: int, device: torch.device) -> None:
         self._own, self._device, self._factor = own, device, sampling.repetition_penalty
         self._suppressed = self._columns(np.array(sampling.suppress_tokens, np.int64))
-        self._seen = None  # which tokens each seat's text has. The last column takes those of other ranks
+        self._seen = (
+            None  # which tokens each seat's text has. The last column takes those of other ranks
+        )
         if self._factor != 1:
             self._seen = torch.zeros(seats, len(own) + 1, dtype=torch.bool, device=device)
 
@@ -84,7 +92,9 @@ class Penalties:
             logits = _widened(logits)
             lowered = torch.where(logits < 0, logits * self._factor, logits / self._factor)
             logits = lowered.where(self._seen[seats, :-1], logits)
-        return logits.index_fill(1, self._suppressed, -torch.inf) if len(self._suppressed) else logits
+        return (
+            logits.index_fill(1, self._suppressed, -torch.inf) if len(self._suppressed) else logits
+        )
 
     def _columns(self, tokens: np.ndarray) -> Tensor:
         own = tokens[(tokens >= self._own.start) & (tokens < self._own.stop)]
@@ -112,8 +122,12 @@ def _gumbel(keys: Tensor, positions: Tensor, tokens: range) -> Tensor:
     seeds = (keys + positions) * 0x2545F4914F6CDD1D
     seeds = (seeds ^ (seeds >> 31)) * 0x5851F42D4C957F2D
     first, second = (seeds ^ (seeds >> 29))[:, None].view(torch.int32).split(1, 1)
-    x = (torch.arange(tokens.start, tokens.stop, dtype=torch.int32, device=keys.device) * 0x61C88647) ^ first
+    x = (
+        torch.arange(tokens.start, tokens.stop, dtype=torch.int32, device=keys.device) * 0x61C88647
+    ) ^ first
     x = x.mul_(0x21F0AAAD).bitwise_xor_(x >> 16).add_(second)
     x = x.mul_(0x735A2D97).bitwise_xor_(x >> 15).mul_(0x2C1B3C6D)
-    uniform = x.float().abs_().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)  # finest near 0, where tokens win
+    uniform = (
+        x.float().abs_().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    )  # finest near 0, where tokens win
     return uniform.neg_().log1p_().neg_().log_().neg_()

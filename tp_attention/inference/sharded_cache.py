@@ -35,13 +35,23 @@ class ShardedCache(StoreCache):
     `dtype` defaults to the model's, and may be `torch.float8_e4m3fn`.
     """
 
-    def __init__(self, model: nn.Module, max_tokens: int, batch_size: int = 1, dtype: torch.dtype | None = None):
+    def __init__(
+        self,
+        model: nn.Module,
+        max_tokens: int,
+        batch_size: int = 1,
+        dtype: torch.dtype | None = None,
+    ):
         self.model, self.mesh = unwrap(model), mesh_of(model)
         super().__init__(make_store(model, max_tokens, batch_size, dtype), attentions_of(model))
         self._stamp: Stamp | None = None  # of the model as it was when it began to fill the cache
         self.runner = DecodeRunner(self.model, self.store, self.mesh)
-        self.chunk_size = chunk_size_on(self.store.device)  # a transformers model feeds prompts in pieces of this many
-        self.on_prefill: Callable[[int], object] | None = None  # called with the tokens of each finished piece
+        self.chunk_size = chunk_size_on(
+            self.store.device
+        )  # a transformers model feeds prompts in pieces of this many
+        self.on_prefill: Callable[[int], object] | None = (
+            None  # called with the tokens of each finished piece
+        )
 
     def __deepcopy__(self, memo: dict) -> "ShardedCache":
         twin = ShardedCache(self.model, self.max_tokens, self.batch_size, self.store.dtype)
@@ -88,7 +98,9 @@ class ShardedCache(StoreCache):
         A token that was or is given as an embedding matches none. One from a file without ids matches any.
         """
         store, past, (rows, length) = self.store, self.get_seq_length(), prompt.shape
-        if not past or rows > self.batch_size or length > self.max_tokens:  # the pass refuses what cannot fit
+        if (
+            not past or rows > self.batch_size or length > self.max_tokens
+        ):  # the pass refuses what cannot fit
             return
         shared = min(rows, store.rows), min(past, length)
         held, wanted = (x[: shared[0], : shared[1]] for x in (store.ids, prompt.to(store.device)))
@@ -103,7 +115,8 @@ class ShardedCache(StoreCache):
                 "whole text, and crop the cache to a shorter prefix of it or reset it"
             )
         rope_differs = any(
-            isinstance(each.rope, RotaryEmbedding) and each.rope.depends_on_length(max(past, length))
+            isinstance(each.rope, RotaryEmbedding)
+            and each.rope.depends_on_length(max(past, length))
             for each in self.attentions
         )
         keep = 0 if rope_differs or rows > store.rows else min(common, length - 1)
@@ -117,7 +130,9 @@ class ShardedCache(StoreCache):
 
 def attentions_of(model: nn.Module) -> list[CausalBlock]:
     if not (found := [module for module in model.modules() if isinstance(module, CausalBlock)]):
-        raise ValueError(f"{type(model).__name__} has no GroupedQueryAttention; pass it to tpa.parallelize first")
+        raise ValueError(
+            f"{type(model).__name__} has no GroupedQueryAttention; pass it to tpa.parallelize first"
+        )
     return found
 
 
@@ -126,21 +141,35 @@ def chunk_size_on(device: torch.device) -> int:
 
 
 def make_store(
-    model: nn.Module, max_tokens: int, batch_size: int, dtype: torch.dtype | None, pooled: bool = False
+    model: nn.Module,
+    max_tokens: int,
+    batch_size: int,
+    dtype: torch.dtype | None,
+    pooled: bool = False,
 ) -> Store:
     """In a pool, the layers with a window keep all tokens too."""
     if max_tokens < 1 or batch_size < 1:
-        raise ValueError(f"max_tokens and batch_size must be positive, got {max_tokens} and {batch_size}")
+        raise ValueError(
+            f"max_tokens and batch_size must be positive, got {max_tokens} and {batch_size}"
+        )
     if max_tokens * batch_size >= 2**31:
-        raise ValueError(f"max_tokens × batch_size must be below 2**31, got {max_tokens} × {batch_size}")
+        raise ValueError(
+            f"max_tokens × batch_size must be below 2**31, got {max_tokens} × {batch_size}"
+        )
     attentions = attentions_of(model)
     weight = next(attentions[0].get_submodule(attentions[0].output_name).parameters())
     if (dtype := dtype or weight.dtype) not in _DTYPES:
-        raise ValueError(f"a cache cannot be stored as {dtype}; use one of {', '.join(map(str, _DTYPES))}")
-    shapes = [each.cache_shape()._replace(window=None if pooled else each.window) for each in attentions]
+        raise ValueError(
+            f"a cache cannot be stored as {dtype}; use one of {', '.join(map(str, _DTYPES))}"
+        )
+    shapes = [
+        each.cache_shape()._replace(window=None if pooled else each.window) for each in attentions
+    ]
     try_kernels = partial(why_no_kernels, attentions, mesh_of(model).cp_tp, pooled)
     try:
-        return Store(shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype, try_kernels)
+        return Store(
+            shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype, try_kernels
+        )
     except RuntimeError as error:
         if "allocate" not in str(error):
             raise

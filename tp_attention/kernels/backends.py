@@ -14,7 +14,9 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 class Backend(NamedTuple):
-    name: Literal["cpu", "flash", "efficient", "math"]  # "math" is no kernel: it builds all the scores
+    name: Literal[
+        "cpu", "flash", "efficient", "math"
+    ]  # "math" is no kernel: it builds all the scores
     dtype: torch.dtype  # that it computes in
 
 
@@ -44,7 +46,12 @@ def choose_backend(
     if chip.capability < (8, 0):  # there is no flash kernel, and none at all for bfloat16
         return Backend("efficient", torch.float32 if dtype == torch.bfloat16 else dtype)
     # The flash kernel takes no mask, and aligns causality to the last key where the others take the first.
-    if masked or uneven_causal or dtype not in _HALVES or not _flash_takes(chip, head_size, dropout):
+    if (
+        masked
+        or uneven_causal
+        or dtype not in _HALVES
+        or not _flash_takes(chip, head_size, dropout)
+    ):
         return Backend("efficient", dtype)
     return Backend("flash", dtype)
 

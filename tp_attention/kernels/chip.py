@@ -50,7 +50,11 @@ def name_of(device: torch.device) -> str:
 
 
 def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+    return (
+        torch.cuda.get_device_properties(device).multi_processor_count
+        if device.type == "cuda"
+        else 8
+    )
 
 
 def why_no_triton(device: torch.device, *dtypes: torch.dtype) -> str | None:

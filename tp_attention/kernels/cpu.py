@@ -35,7 +35,12 @@ _BLOCK = 64  # keys
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, on any device."""
-    if not (AVOIDS_MKL and _is_plain_inference(x) and weight.dtype is torch.float32 and weight.numel() >= _SMALL):
+    if not (
+        AVOIDS_MKL
+        and _is_plain_inference(x)
+        and weight.dtype is torch.float32
+        and weight.numel() >= _SMALL
+    ):
         return F.linear(x, weight, bias)
     if USES_NUMPY and x.numel() == x.shape[-1]:
         # One dot product a row reads the weights as a single stream, which is faster than a matrix-vector product.
@@ -88,11 +93,21 @@ def attend_by_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     np.matmul(queries[:, :, None], blocks(keys).mT, out=blocks(scores.mT).mT)
     np.matmul(queries, keys[:, :, whole:].mT, out=scores[..., whole:])
     weights = torch.from_numpy(scores).softmax(-1).numpy()
-    out = (blocks(weights.mT).mT @ blocks(values)).sum(2) + weights[..., whole:] @ values[:, :, whole:]
+    out = (blocks(weights.mT).mT @ blocks(values)).sum(2) + weights[..., whole:] @ values[
+        :, :, whole:
+    ]
     return torch.from_numpy(out)
 
 
 def _is_plain_inference(x: Tensor) -> bool:
     """Whether nothing records, traces or recasts what happens to `x` on the CPU, in float32, and the routes are on."""
-    watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
-    return not watched and x.is_cpu and x.dtype is torch.float32 and type(x) is Tensor and not trial.is_switched_off()
+    watched = (
+        torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
+    )
+    return (
+        not watched
+        and x.is_cpu
+        and x.dtype is torch.float32
+        and type(x) is Tensor
+        and not trial.is_switched_off()
+    )

@@ -27,12 +27,19 @@ class Graph:
 
     def __init__(self, work: Callable[[], Tensor], sibling: "Graph | None" = None) -> None:
         self._graph, self._done = torch.cuda.CUDAGraph(), torch.cuda.Event()
-        self._memory: tuple = sibling._memory if sibling else (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+        self._memory: tuple = (
+            sibling._memory if sibling else (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+        )
         stream = self._memory[1]
         stream.wait_stream(torch.cuda.current_stream())
         # Casts that autocast cached would be freed under the graph.
-        autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        with torch.cuda.stream(stream), autocast:  # unlike `torch.cuda.graph`, this restores the stream on any error
+        autocast = torch.autocast(
+            "cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False
+        )
+        with (
+            torch.cuda.stream(stream),
+            autocast,
+        ):  # unlike `torch.cuda.graph`, this restores the stream on any error
             self._expected = work()
             torch.cuda.synchronize()
             self._out = self._record(work)
@@ -61,14 +68,18 @@ class Graph:
         try:
             # The random generator makes tensors here that all graphs write to, in whichever mode they run.
             with torch.inference_mode(False):
-                self._graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog calls CUDA too
+                self._graph.capture_begin(
+                    pool, capture_error_mode="thread_local"
+                )  # NCCL's watchdog calls CUDA too
             try:
                 return work()
             finally:
                 self._graph.capture_end()
         except Exception as error:  # the work has just run, so the capture is the cause
             _leave_capture(pool)
-            raise CaptureError(str(error.__context__ or error).strip().partition("\n")[0]) from error
+            raise CaptureError(
+                str(error.__context__ or error).strip().partition("\n")[0]
+            ) from error
         finally:
             if collects:
                 gc.enable()

@@ -8,7 +8,10 @@ import torch
 from .chip import multiprocessors
 from .transfer import to_device
 
-NARROW, WIDE = 16, 64  # query heads that a program takes, of one sequence or of several that read the same tokens
+NARROW, WIDE = (
+    16,
+    64,
+)  # query heads that a program takes, of one sequence or of several that read the same tokens
 _QUERY_BYTES = 1 << 14  # and the most that they may fill of its shared memory
 _STEP = 128  # a piece's slots are a multiple of this
 
@@ -28,13 +31,22 @@ class ReadTables:
         self.rows = rows
         self.window = window
         wide = min(WIDE, _QUERY_BYTES >> (head_bytes - 1).bit_length())
-        self.widths = [max(NARROW, width, 1 << (group - 1).bit_length()) for width in (NARROW, wide)]
+        self.widths = [
+            max(NARROW, width, 1 << (group - 1).bit_length()) for width in (NARROW, wide)
+        ]
         self.widths = self.widths[: 2 if is_shared and rows * group > self.widths[0] else 1]
         self._rows_each = [min(rows, width // group) for width in self.widths]
         wave = max(1, 2 * multiprocessors(device) // kv_heads)
-        self._targets = [wave * (3 if rows > 1 else 1), wave][: len(self.widths)]  # more even out uneven sequences
-        lines = [self._targets[0] + reads, *(wave + reads + pairs // each for each in self._rows_each[1:])]
-        self.parts = pairs + sum(target * each for target, each in zip(self._targets, self._rows_each, strict=True))
+        self._targets = [wave * (3 if rows > 1 else 1), wave][
+            : len(self.widths)
+        ]  # more even out uneven sequences
+        lines = [
+            self._targets[0] + reads,
+            *(wave + reads + pairs // each for each in self._rows_each[1:]),
+        ]
+        self.parts = pairs + sum(
+            target * each for target, each in zip(self._targets, self._rows_each, strict=True)
+        )
         self.usual_parts = self._targets[0] // rows + wave * (len(self.widths) - 1) + 4
         self._sizes = [8 * count for count in lines] + [rows + 1]
         self._memory = torch.zeros(sum(self._sizes), dtype=torch.int32, device=device)
@@ -49,15 +61,31 @@ class ReadTables:
         lines: list[list[tuple[int, ...]]] = [[] for _ in self.widths]
         counts = np.zeros(self.rows + 1, np.int32)
         for kind, (rows, slots, shift) in zip(kinds, reads, strict=True):
-            cuts, each = max(1, len(slots) * self._targets[kind] // (work[kind] - 1)), self._rows_each[kind]
+            cuts, each = (
+                max(1, len(slots) * self._targets[kind] // (work[kind] - 1)),
+                self._rows_each[kind],
+            )
             size = -(-len(slots) // (cuts * _STEP)) * _STEP
             lines[kind] += [
-                (row, min(each, rows.stop - row), start, min(start + size, slots.stop), shift, part, 0, 0)
+                (
+                    row,
+                    min(each, rows.stop - row),
+                    start,
+                    min(start + size, slots.stop),
+                    shift,
+                    part,
+                    0,
+                    0,
+                )
                 for part, start in enumerate(slots[::size], int(counts[rows.start + 1]))
                 for row in rows[::each]
             ]
             counts[rows.start + 1 : rows.stop + 1] += len(slots[::size])
         memory = [np.zeros(size, np.int32) for size in self._sizes[:-1]]
         for table, own in zip(memory, lines, strict=True):
-            table[: 8 * len(own)] = np.ravel(sorted(own, key=lambda line: line[2] - line[3]))  # the longest start first
-        self._memory.copy_(to_device(np.concatenate([*memory, counts.cumsum(dtype=np.int32)]), self._memory.device))
+            table[: 8 * len(own)] = np.ravel(
+                sorted(own, key=lambda line: line[2] - line[3])
+            )  # the longest start first
+        self._memory.copy_(
+            to_device(np.concatenate([*memory, counts.cumsum(dtype=np.int32)]), self._memory.device)
+        )

@@ -39,7 +39,9 @@ class Scratch:
         return torch.stack([places >= tokens // 3, places % 11 != 5])
 
 
-def with_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], for_result: Tensor) -> list[Tensor]:
+def with_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], for_result: Tensor
+) -> list[Tensor]:
     """The result, and the gradients of the `inputs` if `for_result` is its own."""
     with torch.enable_grad():
         leaves = [x.detach().requires_grad_() for x in inputs]

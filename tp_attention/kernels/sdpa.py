@@ -36,7 +36,9 @@ class KernelCall:
     mask: Tensor | None
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float) -> Tensor:
+def sdpa(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float
+) -> Tensor:
     """Through PyTorch's public function, with its own backward. The caller has done autocast's casts."""
     shape = (*q.shape[:3], v.shape[3])
     fully_masked = None
@@ -44,10 +46,18 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, sca
         fully_masked = _fully_masked(mask)[..., None]
         mask = mask.masked_fill(fully_masked, 0 if mask.is_floating_point() else True)
     call = arrange(q, k, v, mask, causal, dropout > 0)
-    if shape[2] == 1 and mask is None and not (causal or dropout) and cpu.suits_blocks(call.q, call.k):
+    if (
+        shape[2] == 1
+        and mask is None
+        and not (causal or dropout)
+        and cpu.suits_blocks(call.q, call.k)
+    ):
         out = cpu.attend_by_blocks(call.q * scale, call.k, call.v)
     elif q.is_cuda:
-        with _without_cudnn(), torch.autocast("cuda", enabled=False):  # autocast would undo a widening
+        with (
+            _without_cudnn(),
+            torch.autocast("cuda", enabled=False),
+        ):  # autocast would undo a widening
             out = _public(call, causal, scale, dropout).to(q.dtype)
     else:
         out = _public(call, causal, scale, dropout)
@@ -66,7 +76,9 @@ def sdpa_forward(
             *tensors, 0.0, causal, attn_mask=call.mask, scale=scale
         )
     elif call.backend.name == "flash":
-        out, lse, *rest, _ = aten._scaled_dot_product_flash_attention(*tensors, 0.0, causal, scale=scale)
+        out, lse, *rest, _ = aten._scaled_dot_product_flash_attention(
+            *tensors, 0.0, causal, scale=scale
+        )
     else:
         out, lse, *rest = aten._scaled_dot_product_efficient_attention(
             *tensors, call.mask, True, 0.0, causal, scale=scale
@@ -110,7 +122,15 @@ def sdpa_backward(
         )
     else:
         found = aten._scaled_dot_product_efficient_attention_backward(
-            *tensors, call.mask, out, lse, *rest, 0.0, [True, True, True, False], causal, scale=scale
+            *tensors,
+            call.mask,
+            out,
+            lse,
+            *rest,
+            0.0,
+            [True, True, True, False],
+            causal,
+            scale=scale,
         )
     for_q, *for_kv = found[:3]
     if call.k.shape[:2] != k.shape[:2]:  # each query head had its own view of K and V
@@ -118,14 +138,21 @@ def sdpa_backward(
     return tuple(map(_restore, (for_q, *for_kv), (q.shape, k.shape, v.shape)))
 
 
-def arrange(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: bool = False) -> KernelCall:
+def arrange(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, dropout: bool = False
+) -> KernelCall:
     """Choose the backend, and lay the call out for it without repeating K or V."""
     batch, heads, queries, head_size = q.shape
     _, kv_heads, keys, _ = k.shape
     chip = chip_of(q.device)
     uneven_causal = causal and queries != keys
     backend = choose_backend(
-        chip, q.dtype, head_size, masked=mask is not None, uneven_causal=uneven_causal, dropout=dropout
+        chip,
+        q.dtype,
+        head_size,
+        masked=mask is not None,
+        uneven_causal=uneven_causal,
+        dropout=dropout,
     )
     if backend.dtype != q.dtype:
         q, k, v = (x.to(backend.dtype) for x in (q, k, v))
@@ -136,18 +163,25 @@ def arrange(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, 
     if mask is not None and chip.kind != "cpu":
         # With a mask, and K and V of stride 0 over heads, the efficient kernel gets the last of 65, 129, ... queries
         # wrong (pytorch#191937).
-        k, v = (x.clone(memory_format=torch.contiguous_format) if x.stride(1) == 0 else x for x in (k, v))
+        k, v = (
+            x.clone(memory_format=torch.contiguous_format) if x.stride(1) == 0 else x
+            for x in (k, v)
+        )
 
     group = heads // kv_heads
     takes_groups = chip.kind == "cpu" or backend.name == "flash"
     if group == 1 or (takes_groups and (queries > 1 or causal)):
         return KernelCall(backend, q, k, v, mask)
-    if causal:  # there is no mask, so KV heads can move into the batch, where a stride of 0 shares them
+    if (
+        causal
+    ):  # there is no mask, so KV heads can move into the batch, where a stride of 0 shares them
         k, v = (x.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for x in (k, v))
         return KernelCall(backend, q.reshape(batch * kv_heads, group, queries, size), k, v, None)
     # The heads of a group become more queries of their KV head, which is then read once.
     folded = q.reshape(batch, kv_heads, group * queries, size)
-    return KernelCall(backend, folded, k, v, None if mask is None else _fold_mask(mask, group, queries))
+    return KernelCall(
+        backend, folded, k, v, None if mask is None else _fold_mask(mask, group, queries)
+    )
 
 
 def _fold_mask(mask: Tensor, group: int, queries: int) -> Tensor:
@@ -156,14 +190,20 @@ def _fold_mask(mask: Tensor, group: int, queries: int) -> Tensor:
     if mask.shape[1:3] == (1, 1):
         return mask
     heads = max(heads, group)
-    return mask.expand(rows, heads, queries, keys).reshape(rows, heads // group, group * queries, keys)
+    return mask.expand(rows, heads, queries, keys).reshape(
+        rows, heads // group, group * queries, keys
+    )
 
 
-def _arrange_for_private_op(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> KernelCall:
+def _arrange_for_private_op(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
+) -> KernelCall:
     if mask is not None and not mask.is_floating_point():  # they take additive masks only
         mask = q.new_zeros(()).where(mask, -torch.inf)
     call = arrange(q, k, v, mask, causal)
-    if call.backend.name == "efficient" and call.mask is not None:  # its rows must start at aligned addresses
+    if (
+        call.backend.name == "efficient" and call.mask is not None
+    ):  # its rows must start at aligned addresses
         keys = k.shape[2]
         aligned = F.pad(call.mask, (0, 16 - keys % 16)).contiguous()[..., :keys]
         call.mask = aligned.expand(*call.q.shape[:3], keys)
@@ -180,7 +220,9 @@ def _public(call: KernelCall, causal: bool, scale: float, dropout: float) -> Ten
 def _without_cudnn() -> AbstractContextManager:
     """On recent GPUs PyTorch prefers cuDNN. The user's own choice of backends holds, also if it is cuDNN alone."""
     if torch.compiler.is_compiling():  # it cannot trace the questions below
-        return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+        return sdpa_kernel(
+            [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        )
     allowed = [backend for backend, is_enabled in _ALL_BUT_CUDNN.items() if is_enabled()]
     return sdpa_kernel(allowed) if allowed else nullcontext()
 

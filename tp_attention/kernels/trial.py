@@ -43,7 +43,9 @@ def why_dropped(routes: Sequence[Route], gather: Gather = lambda value: [value])
 
     They all begin the trials or none does, and all time them or none does, so a route may itself be a collective.
     """
-    new = [route for route in dict.fromkeys(routes) if route not in _reached]  # most layers are of one kind
+    new = [
+        route for route in dict.fromkeys(routes) if route not in _reached
+    ]  # most layers are of one kind
     if any(_is_capturing(route.device) for route in new):
         return "it was first met inside a capture, where it cannot be tried"
     stored = {route: _look_up(route) for route in new}
@@ -68,7 +70,11 @@ def limit_of(route: Route) -> str | None:
 
 def is_traced() -> bool:
     """Whether a compiler or a transform follows the call. It must see PyTorch's public operations."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+    )
 
 
 @cache
@@ -97,7 +103,9 @@ def _agree(routes: Sequence[Route], gather: Gather) -> str | None:
     reason = _first(gather(own))
     if reason and not own:
         for route in routes:
-            _reached[route] = replace(_reached.get(route, Verdict()), reason=f"on another rank, {reason}")
+            _reached[route] = replace(
+                _reached.get(route, Verdict()), reason=f"on another rank, {reason}"
+            )
     return reason
 
 
@@ -109,12 +117,22 @@ def _judge(route: Route, stored: Verdict | None, is_timed: bool) -> Verdict:
         # A new thread has none of the caller's modes: autocast, inference mode, or the hooks of a checkpoint.
         with ThreadPoolExecutor(1) as thread:
             error, speedup = thread.submit(_run, route, is_timed).result()
-    except (torch.OutOfMemoryError, _TwinError) as failure:  # that says nothing of the route, so it is not kept
+    except (
+        torch.OutOfMemoryError,
+        _TwinError,
+    ) as failure:  # that says nothing of the route, so it is not kept
         reason = f"it could not be tried ({_one_line(failure)})"
-        log.warning("tp-attention runs the plain twin of %s (%s) in this run: %s", route.name, route.describe(), reason)
+        log.warning(
+            "tp-attention runs the plain twin of %s (%s) in this run: %s",
+            route.name,
+            route.describe(),
+            reason,
+        )
         return Verdict(reason)
     except Exception as failure:
-        verdict = verdicts.keep(route, Verdict(f"it failed to run ({_one_line(failure)})"), replaces=True)
+        verdict = verdicts.keep(
+            route, Verdict(f"it failed to run ({_one_line(failure)})"), replaces=True
+        )
     else:
         if error > measure.tolerance(route.coarsest_dtype(), route.device):
             wrong = Verdict(f"it differs from its twin by {error:.1e}", error, speedup)
@@ -122,7 +140,11 @@ def _judge(route: Route, stored: Verdict | None, is_timed: bool) -> Verdict:
         elif stored is not None:
             verdict = replace(stored, error=error)
         else:
-            slow = f"it takes {1 / speedup:.1f} times as long as its twin" if speedup and speedup < SLOWEST else None
+            slow = (
+                f"it takes {1 / speedup:.1f} times as long as its twin"
+                if speedup and speedup < SLOWEST
+                else None
+            )
             verdict = verdicts.keep(route, Verdict(slow, error, speedup), replaces=False)
     if verdict.reason:
         _say_dropped(route, verdict.reason)

@@ -38,7 +38,10 @@ def path_for(device: torch.device) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tp-attention")
     facts = machine(device)
     chip = re.sub(r"\W+", "-", name_of(device))
-    return Path(os.environ.get(FOLDER) or usual, f"routes-{chip}-{_digest(json.dumps([FORMAT, facts]).encode())}.json")
+    return Path(
+        os.environ.get(FOLDER) or usual,
+        f"routes-{chip}-{_digest(json.dumps([FORMAT, facts]).encode())}.json",
+    )
 
 
 def read(route: Route) -> Verdict | None:
@@ -68,7 +71,10 @@ def keep(route: Route, verdict: Verdict, replaces: bool) -> Verdict:
 def _read_all(path: Path) -> dict[str, Verdict]:
     """Nothing, from a file that is absent or damaged."""
     try:
-        return {key: Verdict(**entry) for key, entry in json.loads(path.read_bytes())["verdicts"].items()}
+        return {
+            key: Verdict(**entry)
+            for key, entry in json.loads(path.read_bytes())["verdicts"].items()
+        }
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return {}
 
@@ -84,7 +90,12 @@ def _versions() -> dict[str, str | None]:
     except PackageNotFoundError:
         triton = None
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return {"torch": str(torch.__version__), "cuda": torch.version.cuda, "triton": triton, "kernels": _digest(sources)}
+    return {
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "triton": triton,
+        "kernels": _digest(sources),
+    }
 
 
 def _digest(content: bytes) -> str:

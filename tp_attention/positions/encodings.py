@@ -27,7 +27,9 @@ class PositionalEncoding(nn.Module):
 
     injection_point = "embedding"
 
-    def apply_to_qk(self, q: Tensor, k: Tensor, q_offset: int = 0, k_offset: int = 0) -> tuple[Tensor, Tensor]:
+    def apply_to_qk(
+        self, q: Tensor, k: Tensor, q_offset: int = 0, k_offset: int = 0
+    ) -> tuple[Tensor, Tensor]:
         """q (B, H, Q, D) and the new keys (B, H, K, D), whose first tokens stand at these positions."""
         return q, k
 
@@ -53,7 +55,9 @@ class RotaryPE(PositionalEncoding):
     def __init__(self, dim: int, base: float = 10000) -> None:
         super().__init__()
         if dim < 2 or dim % 2:
-            raise ValueError(f"RotaryPE rotates pairs of channels, so dim must be even and positive, got {dim}")
+            raise ValueError(
+                f"RotaryPE rotates pairs of channels, so dim must be even and positive, got {dim}"
+            )
         self.dim, self.base = dim, base
 
     @on_local_heads
@@ -61,7 +65,9 @@ class RotaryPE(PositionalEncoding):
         self, q: Tensor, k: Tensor, q_offset: int = 0, k_offset: int = 0, heads: range | None = None
     ) -> tuple[Tensor, Tensor]:
         if self.dim > q.shape[-1]:
-            raise ValueError(f"RotaryPE has dim={self.dim}, more than the {q.shape[-1]} channels of a head")
+            raise ValueError(
+                f"RotaryPE has dim={self.dim}, more than the {q.shape[-1]} channels of a head"
+            )
         frequencies = base_frequencies(self.dim, self.base, q.dtype, q.device)
         q, k = (
             Rotation.at(_positions(x, offset)[None], frequencies, x.dtype)(x)
@@ -84,7 +90,9 @@ class DistanceBias(PositionalEncoding):
 
     def terms(self, q_len: int, k_len: int, q_offset: int, like: Tensor) -> Tensor:
         """From the last query's first key to the first query's last key."""
-        return self.by_distance(torch.arange(1 - q_len, k_len, device=like.device) - q_offset, like.dtype)
+        return self.by_distance(
+            torch.arange(1 - q_len, k_len, device=like.device) - q_offset, like.dtype
+        )
 
     def tile(self, terms: Tensor, query: Tensor | None, k_len: int, heads: range) -> Tensor:
         """The bias (B or 1, heads, Q, K) that a span of Q + K - 1 `terms` describes."""
@@ -92,7 +100,9 @@ class DistanceBias(PositionalEncoding):
 
     def check_heads(self, count: int) -> None:
         if getattr(self, "n_heads", count) != count:
-            raise ValueError(f"{type(self).__name__} was built for {self.n_heads} heads, and attention has {count}")
+            raise ValueError(
+                f"{type(self).__name__} was built for {self.n_heads} heads, and attention has {count}"
+            )
 
     def apply_to_scores(
         self, scores: Tensor, q_len: int, k_len: int, q_offset: int = 0, query: Tensor | None = None
@@ -110,23 +120,37 @@ class ALiBiPE(DistanceBias):
         self.n_heads = n_heads
         power = 1 << (n_heads.bit_length() - 1)
         # Heads past a power of two take the slopes that lie between the others'.
-        steps = [head + 1.0 for head in range(power)] + [head + 0.5 for head in range(n_heads - power)]
-        self.slopes = [2 ** (-8 * step / power) for step in steps]  # no buffer, which a cast would round
+        steps = [head + 1.0 for head in range(power)] + [
+            head + 0.5 for head in range(n_heads - power)
+        ]
+        self.slopes = [
+            2 ** (-8 * step / power) for step in steps
+        ]  # no buffer, which a cast would round
 
     def by_distance(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
-        slopes = torch.tensor(self.slopes, dtype=torch.promote_types(dtype, torch.float32), device=distances.device)
+        slopes = torch.tensor(
+            self.slopes, dtype=torch.promote_types(dtype, torch.float32), device=distances.device
+        )
         return -slopes[:, None] * distances.abs()
 
 
 class T5RelativeBias(DistanceBias):
     """A learned number per head and bucket of distance. Half the buckets are exact, and the rest grow by a factor."""
 
-    def __init__(self, n_heads: int, num_buckets: int = 32, max_distance: int = 128, bidirectional: bool = True):
+    def __init__(
+        self,
+        n_heads: int,
+        num_buckets: int = 32,
+        max_distance: int = 128,
+        bidirectional: bool = True,
+    ):
         super().__init__()
         self.n_heads, self.num_buckets = n_heads, num_buckets
         self.max_distance, self.bidirectional = max_distance, bidirectional
         if not 0 < num_buckets // (4 if bidirectional else 2) < max_distance:
-            raise ValueError(f"{num_buckets} buckets leave none exact, or none to grow up to {max_distance=}")
+            raise ValueError(
+                f"{num_buckets} buckets leave none exact, or none to grow up to {max_distance=}"
+            )
         self.embedding = nn.Embedding(num_buckets, n_heads)
 
     def by_distance(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
@@ -134,9 +158,15 @@ class T5RelativeBias(DistanceBias):
         exact = per_side // 2
         away = distances.abs() if self.bidirectional else (-distances).clamp(min=0)
         # In float32 and in this order, since T5's checkpoints were trained with this rounding at the buckets' edges.
-        progress = (away.clamp(min=exact).float() / exact).log() / math.log(self.max_distance / exact)
-        buckets = away.clamp(max=exact) + (progress * (per_side - exact)).long().clamp(max=per_side - exact - 1)
-        return self.embedding(buckets + per_side * (distances > 0) if self.bidirectional else buckets).T
+        progress = (away.clamp(min=exact).float() / exact).log() / math.log(
+            self.max_distance / exact
+        )
+        buckets = away.clamp(max=exact) + (progress * (per_side - exact)).long().clamp(
+            max=per_side - exact - 1
+        )
+        return self.embedding(
+            buckets + per_side * (distances > 0) if self.bidirectional else buckets
+        ).T
 
 
 class RelativePE(DistanceBias):
@@ -154,7 +184,9 @@ class RelativePE(DistanceBias):
 
     def tile(self, terms: Tensor, query: Tensor | None, k_len: int, heads: range) -> Tensor:
         if query is None or query.shape[3] != self.head_dim:
-            raise ValueError(f"RelativePE needs the query, as (batch, heads, length, {self.head_dim})")
+            raise ValueError(
+                f"RelativePE needs the query, as (batch, heads, length, {self.head_dim})"
+            )
         rows = _positions(query, 0).flip(0)
         columns = rows[:, None] + torch.arange(k_len, device=rows.device)
         return (query @ terms.to(query.dtype)).gather(3, columns.expand(*query.shape[:2], -1, -1))
@@ -163,7 +195,9 @@ class RelativePE(DistanceBias):
 class SinusoidalPE(PositionalEncoding):
     """Adds sines on the even channels and cosines on the odd ones."""
 
-    def __init__(self, d_model: int, max_seq_len: int | None = None, *, base: float = 10000) -> None:
+    def __init__(
+        self, d_model: int, max_seq_len: int | None = None, *, base: float = 10000
+    ) -> None:
         super().__init__()
         self.d_model, self.max_seq_len, self.base = d_model, max_seq_len, base
 
@@ -171,7 +205,9 @@ class SinusoidalPE(PositionalEncoding):
         angles = _positions(x, offset, self.max_seq_len)[:, None] * base_frequencies(
             self.d_model, self.base, x.dtype, x.device
         )
-        return x + torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, : self.d_model].to(x.dtype)
+        return x + torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, : self.d_model].to(
+            x.dtype
+        )
 
 
 class LearnedPE(PositionalEncoding):

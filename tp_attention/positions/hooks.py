@@ -20,7 +20,9 @@ def injection_point(pe: Encoding) -> str | None:
         return None
     point = getattr(pe, "injection_point", None)
     if point not in ("qk", "scores", "embedding"):
-        raise ValueError(f"{type(pe).__name__}.injection_point is {point!r}; use 'qk', 'scores' or 'embedding'")
+        raise ValueError(
+            f"{type(pe).__name__}.injection_point is {point!r}; use 'qk', 'scores' or 'embedding'"
+        )
     return point
 
 
@@ -32,7 +34,9 @@ def encode_qk(
     return narrow(q), narrow(k)
 
 
-def encode_scores(heads: HeadShare, pe: Encoding, scores: Tensor, q: Tensor, q_offset: int) -> Tensor:
+def encode_scores(
+    heads: HeadShare, pe: Encoding, scores: Tensor, q: Tensor, q_offset: int
+) -> Tensor:
     hook, widen, narrow = _prepare(heads, pe, pe.apply_to_scores)
     return narrow(hook(widen(scores), *scores.shape[2:], q_offset=q_offset, query=widen(q)))
 

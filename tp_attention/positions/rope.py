@@ -16,8 +16,12 @@ def angle_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def base_frequencies(width: int, base: float, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    return 1.0 / base ** (torch.arange(0, width, 2, dtype=angle_dtype(dtype), device=device) / width)
+def base_frequencies(
+    width: int, base: float, dtype: torch.dtype, device: torch.device | str
+) -> Tensor:
+    return 1.0 / base ** (
+        torch.arange(0, width, 2, dtype=angle_dtype(dtype), device=device) / width
+    )
 
 
 def head_size(config: PretrainedConfig) -> int:
@@ -29,16 +33,22 @@ def rope_settings(config: PretrainedConfig, layer_type: str | None = None) -> di
     given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     if any(isinstance(value, dict) for value in given.values()):
         if layer_type not in given:
-            raise ValueError(f"this config has RoPE settings per layer type; pass layer_type as one of {list(given)}")
+            raise ValueError(
+                f"this config has RoPE settings per layer type; pass layer_type as one of {list(given)}"
+            )
         given = given[layer_type]
     settings = {key: value for key, value in given.items() if value is not None}
     settings.setdefault("rope_type", settings.pop("type", "default"))
     settings.setdefault("rope_theta", getattr(config, "rope_theta", None) or 10000.0)
-    settings.setdefault("partial_rotary_factor", getattr(config, "partial_rotary_factor", None) or 1.0)
+    settings.setdefault(
+        "partial_rotary_factor", getattr(config, "partial_rotary_factor", None) or 1.0
+    )
     if original := getattr(config, "original_max_position_embeddings", None):
         settings["original_max_position_embeddings"] = original
     if settings["rope_type"] not in ROPE_TYPES:
-        raise ValueError(f"RoPE type {settings['rope_type']!r} is not supported; use one of {', '.join(ROPE_TYPES)}")
+        raise ValueError(
+            f"RoPE type {settings['rope_type']!r} is not supported; use one of {', '.join(ROPE_TYPES)}"
+        )
     return settings
 
 
@@ -58,7 +68,9 @@ class RotaryEmbedding(nn.Module):
     The scores are to be multiplied by `attention_scaling`. Frequencies are no buffers, so casts leave them exact.
     """
 
-    def __init__(self, config: PretrainedConfig, layer_type: str | None = None, *, partial: bool = True) -> None:
+    def __init__(
+        self, config: PretrainedConfig, layer_type: str | None = None, *, partial: bool = True
+    ) -> None:
         """Without `partial`, all channels turn, whatever the config's `partial_rotary_factor`."""
         super().__init__()
         self.settings = rope_settings(config, layer_type)
@@ -70,7 +82,9 @@ class RotaryEmbedding(nn.Module):
         if self.width % 2:
             raise ValueError(f"RoPE rotates pairs of channels, and {self.width} is odd")
         self.trained_length: int = getattr(config, "max_position_embeddings", None) or 2048
-        self.short_length: int = self.settings.get("original_max_position_embeddings", self.trained_length)
+        self.short_length: int = self.settings.get(
+            "original_max_position_embeddings", self.trained_length
+        )
         self._frequencies = _Frequencies()
         self._scaled: list[Tensor] = []
         factor = 1.0
@@ -80,7 +94,9 @@ class RotaryEmbedding(nn.Module):
         if self.rope_type == "longrope":
             self._scaled.append(self._ask_transformers(self.short_length + 1)[0])
         # transformers multiplies cos and sin, so q and k both: the scores get the square, if all channels rotate.
-        self.attention_scaling, self._table_factor = (factor**2, 1.0) if self.width == self.head_dim else (1.0, factor)
+        self.attention_scaling, self._table_factor = (
+            (factor**2, 1.0) if self.width == self.head_dim else (1.0, factor)
+        )
 
     def extra_repr(self) -> str:
         return f"{self.rope_type}, theta={self.settings['rope_theta']:g}, width={self.width}"
@@ -92,13 +108,23 @@ class RotaryEmbedding(nn.Module):
 
     def depends_on_length(self, length: int) -> bool:
         """Whether a text this long rotates its first tokens otherwise than a short one does."""
-        return length > {"dynamic": self.trained_length, "longrope": self.short_length}.get(self.rope_type, length)
+        return length > {"dynamic": self.trained_length, "longrope": self.short_length}.get(
+            self.rope_type, length
+        )
 
     def regime(self, length: int) -> int:
         """Equal for two lengths of a text at which its tokens are rotated alike."""
-        return 0 if not self.depends_on_length(length) else length if self.rope_type == "dynamic" else 1
+        return (
+            0
+            if not self.depends_on_length(length)
+            else length
+            if self.rope_type == "dynamic"
+            else 1
+        )
 
-    def rotation(self, position_ids: Tensor, dtype: torch.dtype, planned_length: int | Tensor = 0) -> Rotation:
+    def rotation(
+        self, position_ids: Tensor, dtype: torch.dtype, planned_length: int | Tensor = 0
+    ) -> Rotation:
         """A chunk of a prompt takes its frequencies from the prompt's whole `planned_length`.
 
         Given as a tensor, that is each token's own, and no token's position counts for another.
@@ -106,8 +132,16 @@ class RotaryEmbedding(nn.Module):
         positions = torch.atleast_2d(position_ids)
         frequencies = self._stored(0, positions.device, dtype)
         if self.rope_type in ("longrope", "dynamic"):
-            last = positions[:, None, :, None] if isinstance(planned_length, Tensor) else positions.max()
-            planned = planned_length[:, None, :, None] if isinstance(planned_length, Tensor) else planned_length
+            last = (
+                positions[:, None, :, None]
+                if isinstance(planned_length, Tensor)
+                else positions.max()
+            )
+            planned = (
+                planned_length[:, None, :, None]
+                if isinstance(planned_length, Tensor)
+                else planned_length
+            )
             lengths = (last + 1).clamp(min=planned)
             if self.rope_type == "longrope":
                 long = self._stored(1, positions.device, dtype)
@@ -147,4 +181,6 @@ class RotaryEmbedding(nn.Module):
 def check_positions(position_ids: Tensor, batch: int, length: int) -> None:
     shape = tuple(position_ids.shape)
     if shape != (batch, length) and shape != (1, length) and shape != (length,):
-        raise ValueError(f"position_ids has shape {shape}; expected (batch or 1, length) = ({batch}, {length})")
+        raise ValueError(
+            f"position_ids has shape {shape}; expected (batch or 1, length) = ({batch}, {length})"
+        )

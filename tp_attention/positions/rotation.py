@@ -20,13 +20,17 @@ class Rotation(NamedTuple):
     sin: Tensor
 
     @classmethod
-    def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype, factor: float = 1.0) -> "Rotation":
+    def at(
+        cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype, factor: float = 1.0
+    ) -> "Rotation":
         angles = positions[:, None, :, None] * frequencies  # no matmul, which autocast would narrow
         cos, sin = angles.cos() * factor, angles.sin() * factor
         return cls(torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._fits_kernel(x) and trial.admits(RotaryRoute(x.device, x.dtype, x.shape[3], self.cos.shape[3])):
+        if self._fits_kernel(x) and trial.admits(
+            RotaryRoute(x.device, x.dtype, x.shape[3], self.cos.shape[3])
+        ):
             return self.by_kernel(x)
         return self.by_twin(x)
 
@@ -40,7 +44,9 @@ class Rotation(NamedTuple):
         if width < x.shape[-1]:
             return torch.cat([self.by_twin(x[..., :width]), x[..., width:]], -1)
         # Flipping, unlike `roll`, keeps the projection's memory layout, which saves copies around SDPA.
-        return torch.addcmul(x * self.cos, torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2), self.sin)
+        return torch.addcmul(
+            x * self.cos, torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2), self.sin
+        )
 
     def _fits_kernel(self, x: Tensor) -> bool:
         """The kernel broadcasts only over rows and heads, promotes nothing, and gives the tables no gradient."""
@@ -73,7 +79,9 @@ class RotaryRoute(Route):
         tokens = scratch.tokens // 2
         by_row = scratch_rotation(scratch, 2, tokens, self.rotated)
         x = scratch.heads(2, 11, tokens, self.head_size)
-        run = partial(with_gradients, inputs=[x], for_result=scratch.heads(2, 11, tokens, self.head_size))
+        run = partial(
+            with_gradients, inputs=[x], for_result=scratch.heads(2, 11, tokens, self.head_size)
+        )
         yield Case(partial(run, by_row.by_kernel), partial(run, by_row.by_twin))
 
         shared = scratch_rotation(scratch, 1, 3, self.rotated)

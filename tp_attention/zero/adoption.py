@@ -37,6 +37,8 @@ def adopt_engines(kind: Any) -> None:
         engine.save_checkpoint = partial(save, engine, mesh)
         engine.load_checkpoint = partial(load, engine, mesh)
         engine.save_16bit_model = partial(save_whole_weights, engine, mesh)
-        engine._copy_recovery_script = lambda _: None  # `save` does it, where all ranks hear of a failure
+        engine._copy_recovery_script = lambda _: (
+            None
+        )  # `save` does it, where all ranks hear of a failure
 
     kind.__init__ = build_and_adopt

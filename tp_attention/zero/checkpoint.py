@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..parallel.communication.agreement import roll_call, together
+from ..parallel.communication.agreement import raise_on_all_ranks, roll_call
 from ..parallel.communication.mesh import Mesh
 from ..parallel.layers.randomness import generators
 from ..parallel.saving.checksums import check_files, checksum, read_versioned, write_manifest
@@ -42,26 +42,35 @@ def save(
     """DeepSpeed's checkpoint, with the layout, the random state and checksums beside it."""
     roll_call(mesh, mesh.world, "engine.save_checkpoint")
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
-    own = {kind: generator.get_state().numpy().tobytes().hex() for kind, generator in generators(mesh.device).items()}
+    own = {
+        kind: generator.get_state().numpy().tobytes().hex()
+        for kind, generator in generators(mesh.device).items()
+    }
     manifest: dict[str, object] = {"version": VERSION, "layout": _layout(engine, mesh)}
     manifest["random"] = mesh.world.gather_objects(own)[:: mesh.tp_size]
     manifest["frozen"] = not exclude_frozen_parameters
     leads = engine.local_rank == 0 if engine.use_node_local_storage() else mesh.rank == 0
-    in_background = engine.checkpoint_engine.is_decoupled()  # then only DeepSpeed knows when it has finished
+    in_background = (
+        engine.checkpoint_engine.is_decoupled()
+    )  # then only DeepSpeed knows when it has finished
 
-    with _diverted(engine, mesh, _frozen_names(engine) if exclude_frozen_parameters else set()) as drafts:
+    with _diverted(
+        engine, mesh, _frozen_names(engine) if exclude_frozen_parameters else set()
+    ) as drafts:
         arguments = (client_state or {}, save_latest and in_background, exclude_frozen_parameters)
-        with together(mesh.world):
+        with raise_on_all_ranks(mesh.world):
             Path(save_dir, tag).mkdir(parents=True, exist_ok=True)
         with writing_shards():  # each TP rank has files of its own
             type(engine).save_checkpoint(engine, str(save_dir), tag, *arguments)
-        with together(mesh.world):
+        with raise_on_all_ranks(mesh.world):
             checksums = drafts.checksums()
-        manifest["checksums"] = {k: v for each in mesh.world.gather_objects(checksums) for k, v in each.items()}
-        with together(mesh.world):
+        manifest["checksums"] = {
+            k: v for each in mesh.world.gather_objects(checksums) for k, v in each.items()
+        }
+        with raise_on_all_ranks(mesh.world):
             if leads:
                 write_manifest(Path(save_dir, tag, LAYOUT_FILE), manifest)
-    with together(mesh.world):
+    with raise_on_all_ranks(mesh.world):
         if leads and engine.zero_optimization():
             _leave_scripts(engine, mesh, Path(save_dir))
         if leads and save_latest and not in_background:
@@ -78,10 +87,12 @@ def load(
     *args: object,
     **kwargs: object,
 ) -> tuple:
-    with together(mesh.world):
+    with raise_on_all_ranks(mesh.world):
         tag = latest_tag(Path(load_dir)) if tag is None else tag
         folder = Path(load_dir, str(tag))
-        saved = read_layout(folder) if (folder / LAYOUT_FILE).exists() else {}  # DeepSpeed alone may have saved it
+        saved = (
+            read_layout(folder) if (folder / LAYOUT_FILE).exists() else {}
+        )  # DeepSpeed alone may have saved it
         if saved and saved["layout"] != _layout(engine, mesh):
             raise ValueError(
                 f"{folder} was saved at {saved['layout']}, and this is {_layout(engine, mesh)}; to change the layout, "
@@ -89,7 +100,9 @@ def load(
             )
         files = list(saved.get("checksums", {}).items())
         if engine.use_node_local_storage():
-            check_files(folder, {k: v for k, v in files if engine.local_rank == 0 and (folder / k).exists()})
+            check_files(
+                folder, {k: v for k, v in files if engine.local_rank == 0 and (folder / k).exists()}
+            )
         else:
             check_files(folder, dict(files[mesh.rank :: mesh.size]))
     if not saved.get("frozen", True) and not args:
@@ -111,11 +124,15 @@ def save_whole_weights(
 ) -> bool:
     """`engine.save_16bit_model`, whose own version writes one rank's shards."""
     roll_call(mesh, mesh.world, "engine.save_16bit_model")
-    frozen = {id(p) for p in engine.module.parameters() if exclude_frozen_parameters and not p.requires_grad}
+    frozen = {
+        id(p)
+        for p in engine.module.parameters()
+        if exclude_frozen_parameters and not p.requires_grad
+    }
     found = [entry for entry in entries(engine) if id(entry.tensor) not in frozen]
     tensors = whole_tensors(found, mesh, access_to(engine).read)
     state = {name: tensor.to("cpu", copy=True) for name, tensor in tensors if mesh.rank == 0}
-    with together(mesh.world):
+    with raise_on_all_ranks(mesh.world):
         if mesh.rank == 0:
             write_pickle(state, Path(save_dir, save_filename))
     return True
@@ -133,7 +150,9 @@ def latest_tag(folder: Path) -> str | None:
 def read_layout(folder: Path) -> dict[str, Any]:
     saved = read_versioned(folder / LAYOUT_FILE, "layout", VERSION)
     if not {"layout", "random"} <= saved.keys():
-        raise ValueError(f"{folder / LAYOUT_FILE} is damaged: it lacks the layout or the random state")
+        raise ValueError(
+            f"{folder / LAYOUT_FILE} is damaged: it lacks the layout or the random state"
+        )
     return saved
 
 
@@ -146,7 +165,9 @@ class _Drafts:
     """Takes DeepSpeed's writes. It keeps a failure for later, since the other ranks are on their way to a barrier."""
 
     def __init__(self, left_out: set[str]) -> None:
-        self.left_out = left_out  # DeepSpeed would keep a frozen weight under the second of two tied names
+        self.left_out = (
+            left_out  # DeepSpeed would keep a frozen weight under the second of two tied names
+        )
         self.paths: dict[Path, Path] = {}
         self.failure: OSError | None = None
 
@@ -173,7 +194,7 @@ def _diverted(engine: "DeepSpeedEngine", mesh: Mesh, left_out: set[str]) -> Iter
         writer.save = drafts.write
     try:
         yield drafts
-        with together(mesh.world):
+        with raise_on_all_ranks(mesh.world):
             for path, draft in drafts.paths.items():
                 draft.replace(path)
     finally:
@@ -183,14 +204,20 @@ def _diverted(engine: "DeepSpeedEngine", mesh: Mesh, left_out: set[str]) -> Iter
 
 
 def _frozen_names(engine: "DeepSpeedEngine") -> set[str]:
-    return {name for name, x in engine.module.named_parameters(remove_duplicate=False) if not x.requires_grad}
+    return {
+        name
+        for name, x in engine.module.named_parameters(remove_duplicate=False)
+        if not x.requires_grad
+    }
 
 
 def _load_trained(frozen: set[str], src: dict[str, Any], dst: torch.nn.Module) -> None:
     """A strict load of a checkpoint without the `frozen` parameters. DeepSpeed passes `src` and `dst` by name."""
     missing, unexpected = dst.load_state_dict(src, strict=False)
     if differing := [*unexpected, *(name for name in missing if name not in frozen)]:
-        raise ValueError(f"this is another model's checkpoint: only one of the two has {some(differing)}")
+        raise ValueError(
+            f"this is another model's checkpoint: only one of the two has {some(differing)}"
+        )
 
 
 def _leave_scripts(engine: "DeepSpeedEngine", mesh: Mesh, folder: Path) -> None:

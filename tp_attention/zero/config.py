@@ -25,8 +25,21 @@ _CONFLICTS = {
 }
 
 # For ZeRO's sizes, DeepSpeed reads "auto" as its default. For these it crashes, or trains otherwise than was meant.
-SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}  # after the warm-up
-_NEED_VALUES = ("train_", "gradient_", "optimizer.", "scheduler.", "bf16.", "bfloat16.", "fp16.", "amp.")
+SCHEDULES = {
+    "WarmupLR": "constant",
+    "WarmupDecayLR": "linear",
+    "WarmupCosineLR": "cosine",
+}  # after the warm-up
+_NEED_VALUES = (
+    "train_",
+    "gradient_",
+    "optimizer.",
+    "scheduler.",
+    "bf16.",
+    "bfloat16.",
+    "fp16.",
+    "amp.",
+)
 
 
 def read_config(config: dict[str, Any] | str | os.PathLike | None) -> dict[str, Any]:
@@ -51,19 +64,33 @@ def read_config(config: dict[str, Any] | str | os.PathLike | None) -> dict[str, 
 
 def setting(settings: dict[str, Any], path: str) -> Any:
     """The value at a dotted `path`, or None."""
-    return reduce(lambda node, key: node.get(key) if isinstance(node, dict) else None, path.split("."), settings)  # type: ignore[arg-type,return-value]
+    return reduce(
+        lambda node, key: node.get(key) if isinstance(node, dict) else None,
+        path.split("."),
+        settings,
+    )  # type: ignore[arg-type,return-value]
 
 
 def check_config(settings: dict[str, Any]) -> None:
     """Refuse what DeepSpeed would compute wrongly on shards."""
     for path, most in _CONFLICTS.items():
         value = setting(settings, path)
-        if (isinstance(value, int) or str(value).isdigit()) and int(value) > most:  # DeepSpeed takes "2" for 2
-            raise ValueError(f"DeepSpeed's {path}={value} does not work on a sharded model; remove that setting")
+        if (isinstance(value, int) or str(value).isdigit()) and int(
+            value
+        ) > most:  # DeepSpeed takes "2" for 2
+            raise ValueError(
+                f"DeepSpeed's {path}={value} does not work on a sharded model; remove that setting"
+            )
     if setting(settings, "zero_optimization.zenflow") is not None:
-        raise ValueError("ZenFlow picks columns within each shard; remove zero_optimization.zenflow")
+        raise ValueError(
+            "ZenFlow picks columns within each shard; remove zero_optimization.zenflow"
+        )
     half = "bf" not in str(setting(settings, "torch_autocast.dtype"))
-    if setting(settings, "torch_autocast.enabled") and half and not setting(settings, "zero_optimization.stage"):
+    if (
+        setting(settings, "torch_autocast.enabled")
+        and half
+        and not setting(settings, "zero_optimization.stage")
+    ):
         raise ValueError(
             "under ZeRO-0, torch_autocast in float16 skips an overflowed step on some ranks only; "
             "set torch_autocast.dtype to bfloat16, or use fp16.enabled"
@@ -90,7 +117,9 @@ def put(settings: dict[str, Any], path: str, value: object) -> None:
     *sections, key = path.split(".")
     for section in sections:
         if not isinstance(settings := settings.setdefault(section, {}), dict):
-            raise ValueError(f"{section} in the DeepSpeed config must be a section, got {settings!r}")
+            raise ValueError(
+                f"{section} in the DeepSpeed config must be a section, got {settings!r}"
+            )
     settings[key] = value
 
 

@@ -41,7 +41,9 @@ def _scale_the_loss(engine: "DeepSpeedEngine") -> None:
     """ZeRO-0 divides the gradients by the loss scale, but never multiplies the loss by it."""
     backward = engine.backward
 
-    def scaled_backward(loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+    def scaled_backward(
+        loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Tensor:
         steps = engine.gradient_accumulation_steps() if scale_wrt_gas else 1
         seed = engine.optimizer.loss_scale_config.cur_scale / steps
         loss = loss.to(torch.float32, copy=True)
@@ -59,12 +61,17 @@ def _raise_the_scale_last(optimizer: "DeepSpeedOptimizer") -> None:
     def step_then_raise(closure: object = None) -> object:
         result = step(closure)
         if not optimizer.overflow:
-            if type(optimizer).__name__ == "FP16_UnfusedOptimizer":  # it alone leaves the scale in the norm
+            if (
+                type(optimizer).__name__ == "FP16_UnfusedOptimizer"
+            ):  # it alone leaves the scale in the norm
                 optimizer._global_grad_norm /= optimizer.loss_scale_config.cur_scale
             update_scale(False)
         return result
 
-    optimizer.step, optimizer._update_scale = step_then_raise, lambda skip: skip and update_scale(True)
+    optimizer.step, optimizer._update_scale = (
+        step_then_raise,
+        lambda skip: skip and update_scale(True),
+    )
 
 
 def _record_the_norm(engine: "DeepSpeedEngine") -> None:
@@ -72,7 +79,9 @@ def _record_the_norm(engine: "DeepSpeedEngine") -> None:
 
     def clip_and_record() -> Tensor:
         clip = require("deepspeed").runtime.utils.clip_grad_norm_
-        engine._global_grad_norm = clip(engine.module.parameters(), engine.gradient_clipping(), mpu=engine.mpu)
+        engine._global_grad_norm = clip(
+            engine.module.parameters(), engine.gradient_clipping(), mpu=engine.mpu
+        )
         return engine._global_grad_norm
 
     engine.clip_fp32_gradients = clip_and_record

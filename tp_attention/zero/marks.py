@@ -59,7 +59,9 @@ def mark_for_deepspeed(model: nn.Module) -> None:
         if sums_gradients(module) or module in encodings:
             for parameter in (each for child in module.children() for each in child.parameters()):
                 deepspeed.zero.register_external_parameter(module, parameter)
-        if isinstance(module, Block) and module.runs_in_pieces:  # gather once, whatever a replica's length is
+        if (
+            isinstance(module, Block) and module.runs_in_pieces
+        ):  # gather once, whatever a replica's length is
             deepspeed.utils.set_z3_leaf_module(module, True)
     state_of(model).engine_access = ZeroAccess()
     adopt_engines(deepspeed.DeepSpeedEngine)
@@ -83,18 +85,26 @@ class ZeroAccess(Access):
         if getattr(tensor, "ds_tensor", None) is None:
             return tensor.detach()
         start = dist.get_rank(tensor.ds_process_group) * tensor.ds_tensor.numel()
-        return tensor.ds_tensor.detach()[: max(0, tensor.ds_numel - start)]  # without ZeRO-3's padding
+        return tensor.ds_tensor.detach()[
+            : max(0, tensor.ds_numel - start)
+        ]  # without ZeRO-3's padding
 
-    def is_cut(self, tensor: Tensor) -> bool:
+    def is_partitioned(self, tensor: Tensor) -> bool:
         return getattr(tensor, "ds_tensor", None) is not None
 
     def gradient(self, parameter: Tensor) -> Tensor | None:
-        return require("deepspeed").utils.safe_get_full_grad(parameter) if parameter.requires_grad else None
+        return (
+            require("deepspeed").utils.safe_get_full_grad(parameter)
+            if parameter.requires_grad
+            else None
+        )
 
     def write(self, tensor: Tensor, value: Tensor) -> None:
         with require("deepspeed").zero.GatheredParameters([tensor], modifier_rank=0):
             tensor.detach().copy_(value)
 
     def finish_writing(self) -> None:
-        if hasattr(self.optimizer, "refresh_fp32_params"):  # or the next step would put the old weights back
+        if hasattr(
+            self.optimizer, "refresh_fp32_params"
+        ):  # or the next step would put the old weights back
             self.optimizer.refresh_fp32_params()

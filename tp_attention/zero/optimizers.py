@@ -21,19 +21,27 @@ def check_optimizer_type(name: object) -> None:
         return
     kind = getattr(torch.optim, str(name), None)
     if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
-        raise ValueError(f"optimizer.type {name} is unknown, or works on whole tensors and would see shards. {_ADVICE}")
+        raise ValueError(
+            f"optimizer.type {name} is unknown, or works on whole tensors and would see shards. {_ADVICE}"
+        )
     checked(kind([nn.Parameter(torch.zeros(2, 2, device="cpu"))]))  # type: ignore[call-arg]
 
 
 def checked(optimizer: Optimizer) -> Optimizer:
     if has_whole_tensors(optimizer):
-        raise ValueError("whole_tensor_optimizer does not work under DeepSpeed; use tpa.data_parallel")
+        raise ValueError(
+            "whole_tensor_optimizer does not work under DeepSpeed; use tpa.data_parallel"
+        )
     if reason := why_not_elementwise(optimizer):
-        raise ValueError(f"{type(optimizer).__name__} works on whole tensors and would see shards: {reason}. {_ADVICE}")
+        raise ValueError(
+            f"{type(optimizer).__name__} works on whole tensors and would see shards: {reason}. {_ADVICE}"
+        )
     return optimizer
 
 
-def checked_argument(optimizer: Optimizer | Callable[..., Optimizer]) -> Optimizer | Callable[..., Optimizer]:
+def checked_argument(
+    optimizer: Optimizer | Callable[..., Optimizer],
+) -> Optimizer | Callable[..., Optimizer]:
     """For `deepspeed.initialize(optimizer=...)`, which also takes a function that makes one."""
     if isinstance(optimizer, Optimizer):
         return checked(optimizer)

@@ -27,7 +27,9 @@ class StoredEngine:
 
     def state(self, tp_rank: int = 0) -> dict[str, Any]:
         """What `load_checkpoint` would read, with the client's state among it."""
-        return self._open("zero_pp_rank_0_" * (self.stage == 3) + f"mp_rank_{tp_rank:02d}_model_states.pt")
+        return self._open(
+            "zero_pp_rank_0_" * (self.stage == 3) + f"mp_rank_{tp_rank:02d}_model_states.pt"
+        )
 
     def are_tied(self, name: str, first_name: str) -> bool:
         state = self.state()
@@ -47,10 +49,15 @@ class StoredEngine:
         if self.stage < 3:
             return self.state(tp_rank)["module"][name]
         start = 0  # each replica lays its equal, padded parts of all parameters end to end
-        for key, shape in (item for group in self.state(tp_rank)["param_shapes"] for item in group.items()):
+        for key, shape in (
+            item for group in self.state(tp_rank)["param_shapes"] for item in group.items()
+        ):
             size = -(-math.prod(shape) // self.dp_size)
             if key == name:
-                parts = [_span(self._masters(tp_rank, replica), start, size) for replica in range(self.dp_size)]
+                parts = [
+                    _span(self._masters(tp_rank, replica), start, size)
+                    for replica in range(self.dp_size)
+                ]
                 return torch.cat(parts)[: math.prod(shape)].view(shape)
             start += size
         raise KeyError(name)
@@ -60,14 +67,18 @@ class StoredEngine:
         state = self._open(f"bf16_{name}" if (self.folder / f"bf16_{name}").exists() else name)
         masters = state["optimizer_state_dict"]["fp32_flat_groups"]
         if (self.folder / "offloaded_tensors").exists():
-            raise ValueError(f"{self.folder} was offloaded to NVMe; load it at its layout and call save_pretrained")
+            raise ValueError(
+                f"{self.folder} was offloaded to NVMe; load it at its layout and call save_pretrained"
+            )
         return masters
 
     def _open(self, name: str) -> dict[str, Any]:
         if name not in self._opened:
             check_files(self.folder, {name: self.checksums[name]} if name in self.checksums else {})
             try:
-                self._opened[name] = torch.load(self.folder / name, "cpu", weights_only=False, mmap=True)
+                self._opened[name] = torch.load(
+                    self.folder / name, "cpu", weights_only=False, mmap=True
+                )
             except RuntimeError as error:  # format 1 has no checksums
                 raise ValueError(f"{self.folder / name} is damaged: {error}") from None
         return self._opened[name]

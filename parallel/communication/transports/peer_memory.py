@@ -13,7 +13,9 @@ from torch import Tensor
 from .process_group import ProcessGroupTransport
 
 SWITCH = "TP_ATTENTION_PEER_MEMORY"
-MAX_BYTES = 1 << 18  # every rank reads every other's whole tensor, so a large one is better off with NCCL
+MAX_BYTES = (
+    1 << 18
+)  # every rank reads every other's whole tensor, so a large one is better off with NCCL
 Gather = Callable[[Any], list[Any]]  # from this rank's value to every rank's
 
 
@@ -45,14 +47,22 @@ def _uuid(index: int) -> str:
 def _linked_to(index: int) -> set[str]:
     """This GPU, and those that PyTorch finds NVLink to."""
     try:
-        links = torch._C._distributed_c10d._detect_dma_connectivity(torch.autograd.DeviceType.CUDA, "nvlink")  # type: ignore[attr-defined]
+        links = torch._C._distributed_c10d._detect_dma_connectivity(
+            torch.autograd.DeviceType.CUDA, "nvlink"
+        )  # type: ignore[attr-defined]
     except (RuntimeError, AttributeError):  # it needs NVML, and a build with symmetric memory
         return set()
-    return {_uuid(other) for other, count in enumerate(links.matrix[index]) if count or other == index}
+    return {
+        _uuid(other) for other, count in enumerate(links.matrix[index]) if count or other == index
+    }
 
 
 def suits(x: Tensor) -> bool:
-    return x.dtype in (torch.float32, torch.bfloat16) and 0 < x.nbytes <= MAX_BYTES and not x.nbytes % 16
+    return (
+        x.dtype in (torch.float32, torch.bfloat16)
+        and 0 < x.nbytes <= MAX_BYTES
+        and not x.nbytes % 16
+    )
 
 
 @dataclass(eq=False)
@@ -65,7 +75,9 @@ class PeerMemory(ProcessGroupTransport):
     buffer: Tensor
 
     @classmethod
-    def connect(cls, group: dist.ProcessGroup, device: torch.device, gather: Gather) -> "PeerMemory":
+    def connect(
+        cls, group: dist.ProcessGroup, device: torch.device, gather: Gather
+    ) -> "PeerMemory":
         """Every rank of `group` must call it."""
         failure = None
         try:
@@ -75,13 +87,17 @@ class PeerMemory(ProcessGroupTransport):
                 buffer = symmetric.empty(MAX_BYTES, dtype=torch.uint8, device=device)
         except (RuntimeError, ImportError) as error:
             failure = str(error)
-        if reason := next(filter(None, gather(failure)), None):  # the others would wait for this rank's buffer
+        if reason := next(
+            filter(None, gather(failure)), None
+        ):  # the others would wait for this rank's buffer
             raise RuntimeError(reason)
         symmetric.rendezvous(buffer, group)
         return cls(group, buffer)
 
     def all_reduce(self, out: Tensor) -> None:
-        if torch.compiler.is_compiling() or not (torch.cuda.is_current_stream_capturing() and suits(out)):
+        if torch.compiler.is_compiling() or not (
+            torch.cuda.is_current_stream_capturing() and suits(out)
+        ):
             return super().all_reduce(out)
         own = out.detach().view(-1)
         if own.data_ptr() % 16:  # the kernel reads 16 bytes at a time
@@ -89,4 +105,6 @@ class PeerMemory(ProcessGroupTransport):
             own.copy_(aligned)
         else:  # all ranks add in rank order, so their sums are bit-equal
             shared = self.buffer[: out.nbytes].view(out.dtype)
-            torch.ops.symm_mem.one_shot_all_reduce_copy_out(shared, own, "sum", self.group.group_name, own)
+            torch.ops.symm_mem.one_shot_all_reduce_copy_out(
+                shared, own, "sum", self.group.group_name, own
+            )

@@ -15,7 +15,9 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 @dataclass(eq=False)
 class ProcessGroupTransport:
     group: dist.ProcessGroup
-    unfinished: list[dist.Work] | None = field(default=None, kw_only=True)  # with this, calls do not wait, and join it
+    unfinished: list[dist.Work] | None = field(
+        default=None, kw_only=True
+    )  # with this, calls do not wait, and join it
 
     def all_reduce(self, out: Tensor) -> None:
         self._run(dist.all_reduce, out)

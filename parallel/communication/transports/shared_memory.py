@@ -47,16 +47,24 @@ class SharedMemory:
         fd, offer, shared = None, None, None
         usable = sys.platform == "linux" and platform.machine() == "x86_64"
         if usable and rank == 0:
-            with suppress(OSError, AttributeError):  # a sandbox may forbid it, and an old libc lack it
+            with suppress(
+                OSError, AttributeError
+            ):  # a sandbox may forbid it, and an old libc lack it
                 name = f"tp-attention-{uuid.uuid4().hex}"
-                fd = ctypes.CDLL(None).memfd_create(name.encode(), _CLOSE_ON_EXEC)  # conda's `os` does not have it
-                os.ftruncate(fd, SLOT_BYTES * (1 + 2 * len(ranks)))  # also refuses the -1 of a failure
+                fd = ctypes.CDLL(None).memfd_create(
+                    name.encode(), _CLOSE_ON_EXEC
+                )  # conda's `os` does not have it
+                os.ftruncate(
+                    fd, SLOT_BYTES * (1 + 2 * len(ranks))
+                )  # also refuses the -1 of a failure
                 offer = (f"/proc/{os.getpid()}/fd/{fd}", name)
         offer = gather(offer)[0]
         with suppress(OSError):
             # On another host or in another container that path is missing, or leads to a file of another name.
             if usable and offer and offer[1] in os.readlink(offer[0]):
-                shared = cls(os.open(offer[0], os.O_RDWR) if fd is None else fd, ranks, rank, timeout)
+                shared = cls(
+                    os.open(offer[0], os.O_RDWR) if fd is None else fd, ranks, rank, timeout
+                )
         return shared if all(gather(shared is not None)) else None
 
     def all_reduce(self, out: Tensor) -> None:
@@ -140,13 +148,17 @@ class SharedMemory:
             elif not self._is_alive(peer) and self._words[peer * _LINE] < self._round:
                 raise RuntimeError(f"rank {self._ranks[peer]} has exited")
             elif waited > self._timeout:
-                raise RuntimeError(f"rank {self._ranks[peer]} did not arrive within {self._timeout:g} s")
+                raise RuntimeError(
+                    f"rank {self._ranks[peer]} did not arrive within {self._timeout:g} s"
+                )
             else:
                 time.sleep(2e-4)
 
     def _make_slots(self, shape: torch.Size, dtype: torch.dtype) -> list[list[Tensor]]:
         with torch.inference_mode(False):  # these views outlive the caller's mode
-            slots = torch.frombuffer(self._memory, dtype=dtype, offset=SLOT_BYTES).view(2, len(self._ranks), -1)
+            slots = torch.frombuffer(self._memory, dtype=dtype, offset=SLOT_BYTES).view(
+                2, len(self._ranks), -1
+            )
             return [[slot[: shape.numel()].view(shape) for slot in side] for side in slots]
 
 

@@ -33,7 +33,11 @@ def _watch(kind: Any) -> None:
 
 def _check(scheduler: Any) -> None:
     if scheduler.step_with_optimizer and not scheduler.split_batches:
-        parameters = [parameter for optimizer in scheduler.optimizers for parameter in parameters_of(optimizer)]
+        parameters = [
+            parameter
+            for optimizer in scheduler.optimizers
+            for parameter in parameters_of(optimizer)
+        ]
         if (ranks := mesh_among(locate(parameters)).cp_tp.size) > 1:
             raise ValueError(
                 f"Accelerate takes each rank for a replica, and would run this schedule {ranks} times too fast. "

@@ -10,9 +10,11 @@ from .inputs import InputWatch, compare_inputs, is_decode_step
 from .weights import check_weights
 
 
-def check_call(layer: Sharded, watch: InputWatch | None, group: Group, inputs: Mapping[str, object]) -> None:
+def check_call(
+    layer: Sharded, watch: InputWatch | None, group: Group, inputs: Mapping[str, object]
+) -> None:
     """Compare the `inputs` over `group` once a pass, and the layer's weights when it first trains."""
-    if watch is None or group.is_silent:
+    if watch is None or group.is_local:
         return
     if torch.compiler.is_compiling():
         # A graph cannot count passes, and a decode step is too short for a check in every layer.

@@ -48,7 +48,7 @@ def compare_inputs(
     A GPU's decode step must not wait for the host, and a graph cannot. There the device itself stops the run.
     """
     tensors = [x for x in inputs.values() if isinstance(x, Tensor)]
-    if group.is_silent or any(x.is_meta for x in tensors):
+    if group.is_local or any(x.is_meta for x in tensors):
         return
     if torch.compiler.is_compiling() or (tensors and not mesh.check and must_not_wait(tensors[0])):
         _compare_on_device(group, tensors, f"ranks disagree on {occasion}. {advice}")
@@ -73,7 +73,9 @@ def _sample(x: Tensor) -> Tensor:
     values = x.detach().reshape(-1)
     if x.numel() <= most:
         return values
-    return values[:: x.numel() // most // 2 * 2 + 1]  # an odd step meets all columns of a width that is a power of two
+    return values[
+        :: x.numel() // most // 2 * 2 + 1
+    ]  # an odd step meets all columns of a width that is a power of two
 
 
 def _description(value: object) -> object:
@@ -109,9 +111,15 @@ def _compare_on_device(group: Group, tensors: list[Tensor], message: str) -> Non
         torch._assert_async(_are_close(group.all_gather(own)), message)
 
 
-def _refuse_unless_rounding(group: Group, occasion: str, inputs: Mapping[str, object], advice: str) -> None:
-    floats = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.is_floating_point()}
-    agree(group, occasion, {**inputs, **{name: _description(x) for name, x in floats.items()}}, advice)
+def _refuse_unless_rounding(
+    group: Group, occasion: str, inputs: Mapping[str, object], advice: str
+) -> None:
+    floats = {
+        name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.is_floating_point()
+    }
+    agree(
+        group, occasion, {**inputs, **{name: _description(x) for name, x in floats.items()}}, advice
+    )
     for name, x in floats.items():
         if not _are_close(group.all_gather(_projection(x).cpu())):
             agree(group, occasion, {name: x}, advice)

@@ -29,7 +29,9 @@ def install_guards() -> None:
     register_optimizer_step_pre_hook(check_step)
     watch_accelerate()
     # `clip_grad_norm_` looks this name up at each call, so it is right however it was imported.
-    clip_grad._get_total_norm = nn.utils.get_total_norm = _over_all_shards(clip_grad._get_total_norm)
+    clip_grad._get_total_norm = nn.utils.get_total_norm = _over_all_shards(
+        clip_grad._get_total_norm
+    )
     scaler: Any = torch.amp.GradScaler
     scaler._unscale_grads_ = _sharing_overflow(scaler._unscale_grads_)
     torch.save = torch.serialization.save = _refusing_shards(torch.save)
@@ -48,21 +50,25 @@ def _over_all_shards(get_total_norm: Callable[..., Tensor]) -> Callable[..., Ten
     ) -> Tensor:
         tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         places = locate(tensors)
-        if mesh_among(places).tp.is_silent:
+        if mesh_among(places).tp.is_local:
             return get_total_norm(tensors, norm_type, error_if_nonfinite, foreach)
         return whole_norm(tensors, places, norm_type, error_if_nonfinite)
 
     return wrapper
 
 
-def _sharing_overflow(unscale: Callable[..., dict[torch.device, Tensor]]) -> Callable[..., dict[torch.device, Tensor]]:
+def _sharing_overflow(
+    unscale: Callable[..., dict[torch.device, Tensor]],
+) -> Callable[..., dict[torch.device, Tensor]]:
     """An overflow in one rank's shard makes all ranks skip the step and lower their scale."""
 
     @wraps(unscale)
-    def wrapper(scaler: object, optimizer: Optimizer, *args: object, **kwargs: object) -> dict[torch.device, Tensor]:
+    def wrapper(
+        scaler: object, optimizer: Optimizer, *args: object, **kwargs: object
+    ) -> dict[torch.device, Tensor]:
         overflows = unscale(scaler, optimizer, *args, **kwargs)
         group = mesh_among(locate(parameters_of(optimizer))).tp
-        for overflow in () if group.is_silent else overflows.values():
+        for overflow in () if group.is_local else overflows.values():
             overflow.copy_(group.all_reduce(overflow).clamp(max=1))
         return overflows
 

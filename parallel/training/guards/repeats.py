@@ -13,14 +13,18 @@ _VALUES = 32  # of each shard. They are its first, since uneven shards that are 
 class Origin:
     """What a layer knows of where its shards came from. Whole weights may repeat themselves, and that is no fault."""
 
-    openings: dict[str, Tensor] = field(default_factory=dict)  # as of the last time that they were cut from a whole
+    openings: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # as of the last time that they were cut from a whole
     may_repeat: set[str] = field(default_factory=set)
 
     def note(self, name: str, shard: Tensor) -> None:
         self.openings[name] = opening_of(shard)
 
     def has_changed(self, name: str, opening: Tensor) -> bool:
-        return name not in self.may_repeat and not are_alike(opening, self.openings.get(name, opening[:0]))
+        return name not in self.may_repeat and not are_alike(
+            opening, self.openings.get(name, opening[:0])
+        )
 
 
 def opening_of(shard: Tensor) -> Tensor:

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 _MAY_WRITE_SHARDS: ContextVar[bool] = ContextVar("tp_attention_may_write_shards", default=False)
-_EXPORTS = {"untyped_storage", "storage", "data_ptr", "numpy", "__array__"}  # how files get at a tensor's bytes
+_EXPORTS = {
+    "untyped_storage",
+    "storage",
+    "data_ptr",
+    "numpy",
+    "__array__",
+}  # how files get at a tensor's bytes
 
 
 def refuse_shards() -> NoReturn:
@@ -85,4 +91,8 @@ def holds_shards(value: Any, depth: int = 4) -> bool:
     if isinstance(value, UnsavableShard | UnsavableState):
         return True
     items = value.values() if isinstance(value, dict) else value
-    return depth > 0 and isinstance(value, dict | list | tuple) and any(holds_shards(x, depth - 1) for x in items)
+    return (
+        depth > 0
+        and isinstance(value, dict | list | tuple)
+        and any(holds_shards(x, depth - 1) for x in items)
+    )

@@ -16,7 +16,7 @@ def check_weights(modules: Iterable[nn.Module]) -> None:
     places = [
         (layer, name)
         for layer in modules
-        if isinstance(layer, Sharded) and not layer.mesh.cp_tp.is_silent
+        if isinstance(layer, Sharded) and not layer.mesh.cp_tp.is_local
         for name in layer.shards
     ]
     if not places:
@@ -30,7 +30,9 @@ def check_weights(modules: Iterable[nn.Module]) -> None:
     ranks = mesh.tp.gather_objects([(opening.numpy(), has_changed) for opening, has_changed in own])
 
     for (layer, name), first, last in zip(places, ranks[0], ranks[-1], strict=True):
-        if layer.shards[name].is_whole or not are_alike(torch.from_numpy(first[0]), torch.from_numpy(last[0])):
+        if layer.shards[name].is_whole or not are_alike(
+            torch.from_numpy(first[0]), torch.from_numpy(last[0])
+        ):
             continue
         if first[1] or last[1]:
             raise ValueError(

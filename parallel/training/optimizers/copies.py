@@ -38,7 +38,9 @@ def keep_only(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
     kept = set(map(id, parameters))
     for each in optimizers_in(optimizer):
         for group in each.param_groups:
-            group["params"][:] = [parameter for parameter in group["params"] if id(parameter) in kept]
+            group["params"][:] = [
+                parameter for parameter in group["params"] if id(parameter) in kept
+            ]
 
 
 def copy_onto(optimizer: Optimizer, replace: Callable[[Tensor], Tensor]) -> Optimizer:
@@ -79,7 +81,9 @@ class _Copier:
 
     def _make_object(self, value: Any) -> Any:
         kind = type(value)
-        if isinstance(value, Optimizer) and hasattr(kind, "__del__"):  # it would free what the original still uses
+        if isinstance(value, Optimizer) and hasattr(
+            kind, "__del__"
+        ):  # it would free what the original still uses
             kind = type(kind.__name__, (kind,), {"__del__": lambda _: None})
         elif hasattr(kind, "__del__") or kind.__new__ is not object.__new__:
             return value  # it stands for something outside Python's objects, such as a file

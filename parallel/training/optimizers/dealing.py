@@ -35,7 +35,9 @@ class Round:
         remaining = iter(shares)
         arrived = self._exchange([[next(remaining) for _ in parts] for parts in self.tensors])
         by_rank = [_unpack(row, self.own, rank) for rank, row in enumerate(arrived)]
-        wholes = [_join(entry, [row[index] for row in by_rank]) for index, entry in enumerate(self.own)]
+        wholes = [
+            _join(entry, [row[index] for row in by_rank]) for index, entry in enumerate(self.own)
+        ]
         if not wholes:
             return None
         return torch.cat(wholes) if len(wholes) > 1 else wholes[0]
@@ -44,16 +46,26 @@ class Round:
         """The inverse of `collect`."""
         messages = []
         if whole is not None:
-            wholes = whole.split([entry.shape[0] for entry in self.own]) if len(self.own) > 1 else [whole]
+            wholes = (
+                whole.split([entry.shape[0] for entry in self.own])
+                if len(self.own) > 1
+                else [whole]
+            )
             for rank in range(self.group.size):
-                messages.append([_share(entry, x, rank) for entry, x in zip(self.own, wholes, strict=True)])
+                messages.append(
+                    [_share(entry, x, rank) for entry, x in zip(self.own, wholes, strict=True)]
+                )
         rows = zip(self._exchange(messages), self.tensors, strict=False)
         return [share for row, parts in rows for share in _unpack(row, parts, self.group.rank)]
 
     def _exchange(self, messages: Sequence[Sequence[Tensor]]) -> Tensor:
         """Send rank r the tensors `messages[r]`, end to end. The rows of the result are padded."""
         ranks = range(self.group.size)
-        width = max(sum(prod(_share_shape(entry, rank)) for entry in parts) for parts in self.tensors for rank in ranks)
+        width = max(
+            sum(prod(_share_shape(entry, rank)) for entry in parts)
+            for parts in self.tensors
+            for rank in ranks
+        )
         rows = local_part(self.entries[0].tensor).new_zeros(self.group.size, width)
         for row, message in zip(rows, messages, strict=False):
             torch.cat([x.reshape(-1) for x in message], out=row[: sum(x.numel() for x in message)])
@@ -63,7 +75,9 @@ class Round:
 def deal(tensors: Sequence[Parts], group: Group, replicas: int) -> list[Round]:
     """Rounds of tensors of about one size, so that all ranks get about the same work and little is padding."""
     rounds: list[Round] = []
-    in_order = sorted(tensors, key=lambda parts: (str(parts[0].tensor.dtype), -prod(stored_shape(parts))))
+    in_order = sorted(
+        tensors, key=lambda parts: (str(parts[0].tensor.dtype), -prod(stored_shape(parts)))
+    )
     for _, run in groupby(in_order, key=lambda parts: parts[0].tensor.dtype):
         alike = list(run)
         for start in range(0, len(alike), group.size):
@@ -78,7 +92,9 @@ def _share(entry: Entry, whole: Tensor, rank: int) -> Tensor:
 def _join(entry: Entry, shares: Sequence[Tensor]) -> Tensor:
     if (shard := entry.shard) is None:
         return shares[0].clone()
-    return shard.join([share for rank, share in enumerate(shares) if replace(shard, rank=rank).is_owner])
+    return shard.join(
+        [share for rank, share in enumerate(shares) if replace(shard, rank=rank).is_owner]
+    )
 
 
 def _share_shape(entry: Entry, rank: int) -> tuple[int, ...]:

@@ -10,7 +10,10 @@ from torch.optim import Optimizer
 
 from .copies import copy_onto, keep_only, optimizers_in, parameters_of
 
-_WHOLE, _PART = 12, 7  # the size of each dimension of a small parameter, and of the corner that stands for a shard
+_WHOLE, _PART = (
+    12,
+    7,
+)  # the size of each dimension of a small parameter, and of the corner that stands for a shard
 _TOLERANCE = 1e-3  # of an update's norm
 _RATE = 0.05  # the optimizer's own may be 0, at the start of a warm-up
 
@@ -31,9 +34,13 @@ def why_not_elementwise(optimizer: Optimizer) -> str | None:
         whole, part = _run(optimizer, _WHOLE), _run(optimizer, _PART)
     except Exception as error:  # the user's code can raise anything
         return f"a trial of its step on small tensors fails with {error!r}"
-    if whole.has_other_shapes or not _are_equal([_corner(x, _PART) for x in whole.updates], part.updates):
+    if whole.has_other_shapes or not _are_equal(
+        [_corner(x, _PART) for x in whole.updates], part.updates
+    ):
         return "its update of an element depends on other elements, or on the tensor's shape"
-    is_wrapper = len(list(optimizers_in(optimizer))) > 1  # it may wait for more steps, and what it wraps is tried too
+    is_wrapper = (
+        len(list(optimizers_in(optimizer))) > 1
+    )  # it may wait for more steps, and what it wraps is tried too
     if not is_wrapper and not any(x.any() for x in whole.updates):
         return "its `step` changes nothing, so we cannot see how it updates"
     return None
@@ -42,23 +49,29 @@ def why_not_elementwise(optimizer: Optimizer) -> str | None:
 def why_not_tensorwise(optimizer: Optimizer) -> str | None:
     """None if it steps each tensor alike whichever others it has, so that the tensors may be dealt out."""
     try:
-        together, apart = _run(optimizer, _WHOLE), _run(optimizer, _WHOLE, every=2)
+        raise_on_all_ranks, apart = _run(optimizer, _WHOLE), _run(optimizer, _WHOLE, every=2)
     except Exception as error:
         return f"a trial of its step on small tensors fails with {error!r}"
-    if not _are_equal(together.updates[::2], apart.updates):
+    if not _are_equal(raise_on_all_ranks.updates[::2], apart.updates):
         return "its update of one tensor depends on the others. If it clips, turn that off and call tpa.clip_grad_norm_"
-    if together.has_double_state:
+    if raise_on_all_ranks.has_double_state:
         return "both it and an optimizer inside it keep a state for one parameter"
     return None
 
 
 def _are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    return all((a - b).norm() <= _TOLERANCE * b.norm() + 1e-6 for a, b in zip(first, second, strict=True))
+    return all(
+        (a - b).norm() <= _TOLERANCE * b.norm() + 1e-6 for a, b in zip(first, second, strict=True)
+    )
 
 
 def _run(optimizer: Optimizer, size: int, every: int = 1) -> _Outcome:
     devices = list({x.device for x in parameters_of(optimizer) if x.is_cuda})
-    with torch.random.fork_rng(devices), torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
+    with (
+        torch.random.fork_rng(devices),
+        torch.inference_mode(False),
+        warnings.catch_warnings(action="ignore"),
+    ):
         try:
             return _step(_small_copy(optimizer, size, keeps_state=False), size, every)
         except Exception:  # it may have made its state in its constructor
@@ -97,23 +110,32 @@ def _step(twin: Optimizer, size: int, every: int) -> _Outcome:
     for step, contrast in enumerate(_CONTRASTS):
         for number, parameter in numbered:
             scale = contrast if number % 2 else 1.0
-            parameter.grad = scale * _values(parameter, size, seed=1 + step + 10 * number, contrast=contrast)
+            parameter.grad = scale * _values(
+                parameter, size, seed=1 + step + 10 * number, contrast=contrast
+            )
         twin.step()
 
     has_other_shapes = has_double_state = False
     for _, parameter in numbered:
         kept = (getattr(each, "state", {}).get(parameter) for each in optimizers_in(twin))
         states = list({id(state): state for state in kept if state}.values())
-        tensors = [value for state in states for value in state.values() if isinstance(value, Tensor)]
+        tensors = [
+            value for state in states for value in state.values() if isinstance(value, Tensor)
+        ]
         has_other_shapes |= any(x.numel() > 1 and x.shape != parameter.shape for x in tensors)
         has_double_state |= len(states) > 1
-    updates = [(parameter.detach() - start).cpu() for (_, parameter), start in zip(numbered, starts, strict=True)]
+    updates = [
+        (parameter.detach() - start).cpu()
+        for (_, parameter), start in zip(numbered, starts, strict=True)
+    ]
     return _Outcome(updates, has_other_shapes, has_double_state)
 
 
 def _values(like: Tensor, size: int, seed: int, contrast: float) -> Tensor:
     """Random float32 values in as many dimensions as `like`, `contrast` times as large outside the corner."""
-    whole = torch.randn([_WHOLE] * like.ndim, generator=torch.Generator().manual_seed(seed), device="cpu").float()
+    whole = torch.randn(
+        [_WHOLE] * like.ndim, generator=torch.Generator().manual_seed(seed), device="cpu"
+    ).float()
     _corner(whole, _PART).div_(contrast)
     return _corner(whole * contrast, size).contiguous().to(like.device)
 

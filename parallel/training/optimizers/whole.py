@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ...communication.agreement import agree, together
+from ...communication.agreement import agree, raise_on_all_ranks
 from ...communication.group import Group
 from ...communication.mesh import Mesh
 from ...sharding.inventory import by_stored_name, entries, local_part
@@ -32,12 +32,18 @@ def whole_tensor_optimizer(model: nn.Module, optimizer: Optimizer) -> Optimizer:
         is `optimizer` itself.
     """
     if type(access_to(model)) is not Access:
-        raise ValueError("whole_tensor_optimizer does not work under DeepSpeed; use tpa.data_parallel")
+        raise ValueError(
+            "whole_tensor_optimizer does not work under DeepSpeed; use tpa.data_parallel"
+        )
     mesh = mesh_of(model)
     by_id = {id(entry.tensor): entry for entry in entries(model, buffers=False, ties=False)}
     if any(id(parameter) not in by_id for parameter in parameters_of(optimizer)):
-        raise ValueError("the optimizer has parameters that the model lacks; build it after sharding and wrapping")
-    groups = [[by_id[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+        raise ValueError(
+            "the optimizer has parameters that the model lacks; build it after sharding and wrapping"
+        )
+    groups = [
+        [by_id[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups
+    ]
     in_order = {id(entry): index for index, entry in enumerate(by_id.values())}
     tensors = [
         sorted(parts, key=lambda entry: in_order[id(entry)])
@@ -45,15 +51,23 @@ def whole_tensor_optimizer(model: nn.Module, optimizer: Optimizer) -> Optimizer:
         for parts in by_stored_name(group).values()
     ]
     is_fully_sharded = any(isinstance(parameter, DTensor) for parameter in parameters_of(optimizer))
-    is_split = any(len(parts) > 1 for parts in tensors)  # as Phi-3's fused projections are, even on one rank
-    if has_whole_tensors(optimizer) or (mesh.tp.is_silent and not is_fully_sharded and not is_split):
+    is_split = any(
+        len(parts) > 1 for parts in tensors
+    )  # as Phi-3's fused projections are, even on one rank
+    if has_whole_tensors(optimizer) or (mesh.tp.is_local and not is_fully_sharded and not is_split):
         return optimizer
 
-    agree(mesh.tp, "whole_tensor_optimizer", {"the parameters": [parts[0].name for parts in tensors]})
-    with together(mesh.tp):
+    agree(
+        mesh.tp, "whole_tensor_optimizer", {"the parameters": [parts[0].name for parts in tensors]}
+    )
+    with raise_on_all_ranks(mesh.tp):
         if reason := _why_state_cannot_move(optimizer) or why_not_tensorwise(optimizer):
-            raise ValueError(f"{type(optimizer).__name__} cannot be spread over the ranks: {reason}")
-    return WholeTensorOptimizer(optimizer, tensors, mesh, mesh.dp_cp if is_fully_sharded else Group())
+            raise ValueError(
+                f"{type(optimizer).__name__} cannot be spread over the ranks: {reason}"
+            )
+    return WholeTensorOptimizer(
+        optimizer, tensors, mesh, mesh.dp_cp if is_fully_sharded else Group()
+    )
 
 
 def has_whole_tensors(optimizer: Optimizer) -> bool:
@@ -68,7 +82,9 @@ class WholeTensorOptimizer(Optimizer):
     The stand-ins have values only during a step. The first part of a fused tensor stands for all of it.
     """
 
-    def __init__(self, optimizer: Optimizer, tensors: Sequence[Parts], mesh: Mesh, replicas: Group) -> None:
+    def __init__(
+        self, optimizer: Optimizer, tensors: Sequence[Parts], mesh: Mesh, replicas: Group
+    ) -> None:
         """`replicas` are the ranks over which FSDP2 has cut the shares again. They share the work too."""
         self._rounds: list[Round] = []
         super().__init__(optimizer.param_groups, optimizer.defaults)
@@ -103,7 +119,11 @@ class WholeTensorOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        rounds = [each for each in self._rounds if any(entry.tensor.grad is not None for entry in each.entries)]
+        rounds = [
+            each
+            for each in self._rounds
+            if any(entry.tensor.grad is not None for entry in each.entries)
+        ]
         try:
             for each in rounds:
                 self._fill_stand_in(each)
@@ -123,11 +143,15 @@ class WholeTensorOptimizer(Optimizer):
     def _fill_stand_in(self, round: Round) -> None:
         parameters = [entry.tensor for entry in round.entries]
         weight = self._collect(round, parameters)
-        gradient = self._collect(round, [torch.zeros_like(x) if x.grad is None else x.grad for x in parameters])
+        gradient = self._collect(
+            round, [torch.zeros_like(x) if x.grad is None else x.grad for x in parameters]
+        )
         if weight is not None:
             stand_in = self._stand_ins[round.own[0].tensor]
             stand_in.data = weight
-            stand_in.grad = gradient if any(entry.tensor.grad is not None for entry in round.own) else None
+            stand_in.grad = (
+                gradient if any(entry.tensor.grad is not None for entry in round.own) else None
+            )
 
     def _step_copy(self) -> None:
         optimizer = self._copy
@@ -136,7 +160,11 @@ class WholeTensorOptimizer(Optimizer):
         for parameter, stand_in in self._stand_ins.items():
             keepers[stand_in].state[stand_in] = self.state[parameter]
         # A parameter without a gradient has no values now, so the optimizer must not see it.
-        listed = [(group, list(group["params"])) for each in optimizers_in(optimizer) for group in each.param_groups]
+        listed = [
+            (group, list(group["params"]))
+            for each in optimizers_in(optimizer)
+            for group in each.param_groups
+        ]
         keep_only(optimizer, [x for x in self._stand_ins.values() if x.grad is not None])
         try:
             optimizer.step()
@@ -151,7 +179,9 @@ class WholeTensorOptimizer(Optimizer):
         if round.replica == self._replicas.rank:
             shares = round.hand_back(self._stand_ins[round.own[0].tensor] if round.own else None)
         else:
-            shares = [local_part(entry.tensor).new_empty(entry.tensor.shape) for entry in round.entries]
+            shares = [
+                local_part(entry.tensor).new_empty(entry.tensor.shape) for entry in round.entries
+            ]
         for entry, share in zip(round.entries, shares, strict=True):
             self._replicas.broadcast(share, round.replica)
             if entry.tensor.grad is not None:
@@ -162,11 +192,22 @@ class WholeTensorOptimizer(Optimizer):
         """Take over what an optimizer has made in its constructor, as Adagrad does."""
         keepers = _state_keepers(optimizer)
         for round in self._rounds:
-            states = {entry.tensor: keepers[entry.tensor].state.pop(entry.tensor, {}) for entry in round.entries}
+            states = {
+                entry.tensor: keepers[entry.tensor].state.pop(entry.tensor, {})
+                for entry in round.entries
+            }
             own = dict(states[round.own[0].tensor]) if round.own else {}
-            names = {name: None for state in states.values() for name, value in state.items() if _has_elements(value)}
+            names = {
+                name: None
+                for state in states.values()
+                for name, value in state.items()
+                if _has_elements(value)
+            }
             for name in names:
-                shares = [state.get(name, torch.zeros_like(parameter)) for parameter, state in states.items()]
+                shares = [
+                    state.get(name, torch.zeros_like(parameter))
+                    for parameter, state in states.items()
+                ]
                 whole = self._collect(round, shares)
                 if name in own:
                     own[name] = whole
@@ -188,9 +229,13 @@ def _why_state_cannot_move(optimizer: Optimizer) -> str | None:
 
 def _state_keepers(optimizer: Optimizer) -> dict[Tensor, Optimizer]:
     """For each parameter, the innermost optimizer that has it."""
-    return {parameter: each for each in optimizers_in(optimizer) for parameter in parameters_of(each)}
+    return {
+        parameter: each for each in optimizers_in(optimizer) for parameter in parameters_of(each)
+    }
 
 
 def _copy_settings(sources: Sequence[dict[str, Any]], targets: Sequence[dict[str, Any]]) -> None:
     for source, target in zip(sources, targets, strict=True):
-        target.update({key: value for key, value in source.items() if key not in ("params", "param_names")})
+        target.update(
+            {key: value for key, value in source.items() if key not in ("params", "param_names")}
+        )

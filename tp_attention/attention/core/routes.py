@@ -38,7 +38,9 @@ def choose_routes(chip: Chip, call: Call, mask: Mask, block: int) -> list[RouteN
     None of them builds a mask or scores for more than `block` queries at a time.
     """
     is_learned = mask.given is not None and mask.given.requires_grad
-    is_large = call.queries > block and (call.with_lse or _is_quadratic(chip, call, mask, is_learned))
+    is_large = call.queries > block and (
+        call.with_lse or _is_quadratic(chip, call, mask, is_learned)
+    )
     routes: list[RouteName] = []
     if (is_large or mask.documents) and _fits_spans(chip, call, mask):
         routes.append("spans")
@@ -47,18 +49,26 @@ def choose_routes(chip: Chip, call: Call, mask: Mask, block: int) -> list[RouteN
     if not (call.with_lse or is_large):
         return ["whole"]
     needs_autograd_or_scores = call.softcap or call.dropout or is_learned or mask.bias is not None
-    if not needs_autograd_or_scores and choose_backend(chip, call.dtype, call.head_size).name != "math":
+    if (
+        not needs_autograd_or_scores
+        and choose_backend(chip, call.dtype, call.head_size).name != "math"
+    ):
         routes.append("tiles")
     return [*routes, "blocks"]
 
 
 def _is_quadratic(chip: Chip, call: Call, mask: Mask, is_learned: bool) -> bool:
     """Whether one call of SDPA would need a queries × keys tensor that nobody has made yet."""
-    if call.softcap or choose_backend(chip, call.dtype, call.head_size, dropout=call.dropout).name == "math":
+    if (
+        call.softcap
+        or choose_backend(chip, call.dtype, call.head_size, dropout=call.dropout).name == "math"
+    ):
         return True
     if chip.kind == "cpu" and is_learned:
         return True
-    if chip.kind != "cpu" and call.group > 1 and not mask.is_by_key:  # it is repeated for each head of a group
+    if (
+        chip.kind != "cpu" and call.group > 1 and not mask.is_by_key
+    ):  # it is repeated for each head of a group
         return True
     everything = slice(0, call.queries)
     return mask.needs_built_mask(everything, mask.keys(everything, call.keys))

@@ -9,11 +9,13 @@ from torch import Tensor
 from ...kernels.chip import why_no_triton
 from ...kernels.route import Case, Route, Scratch, with_gradients
 from .masks import Mask
-from .parts import Part, Scoring, finish
+from .parts import PartialAttention, ScoreSettings, finish
 
-Attend = Callable[[Tensor, Tensor, Tensor, Mask, Scoring, bool], Sequence[Tensor]]
+Attend = Callable[[Tensor, Tensor, Tensor, Mask, ScoreSettings, bool], Sequence[Tensor]]
 _MOST_HEADS = 8  # a larger group runs the same code, and the twin's scores would take much memory
-_SINK = 5.0  # near the log-sum-exp of the scratch calls, so that an error in that shows in the output
+_SINK = (
+    5.0  # near the log-sum-exp of the scratch calls, so that an error in that shows in the output
+)
 
 
 @dataclass(frozen=True)
@@ -43,14 +45,16 @@ class _AttentionRoute(Route):
         k = scratch.heads(2, kv_heads, keys, self.head_size)
         v = scratch.heads(2, kv_heads, keys, self.value_size)
         for_out = scratch.heads(2, kv_heads * group, queries, self.value_size)
-        scoring = Scoring(self.head_size**-0.5, 2.0 if softcap else None, sinks=q.new_full((1,), _SINK))
+        scoring = ScoreSettings(
+            self.head_size**-0.5, 2.0 if softcap else None, sinks=q.new_full((1,), _SINK)
+        )
 
         def output(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             out, *rest = attend(q, k, v, mask, scoring, with_lse)
             if not with_lse:
                 return out
             lse = rest[0].detach() if is_timed else rest[0]
-            return finish(Part(out, lse), scoring, lse.dtype)
+            return finish(PartialAttention(out, lse), scoring, lse.dtype)
 
         def run(attend: Attend) -> list[Tensor]:
             if self.backward:
@@ -68,7 +72,9 @@ class TilesRoute(_AttentionRoute):
 
     def cases(self, scratch: Scratch) -> Iterator[Case]:
         past = 430  # on the CPU, the keys then cross its tiles of 512
-        yield self._case(scratch, Mask(past), queries=scratch.tokens, keys=past + scratch.tokens, is_timed=True)
+        yield self._case(
+            scratch, Mask(past), queries=scratch.tokens, keys=past + scratch.tokens, is_timed=True
+        )
         padding = scratch.padding(130)[:, None, None]
         yield self._case(scratch, Mask(given=padding), queries=65, keys=130)
         yield self._case(scratch, Mask(1, 40, padding), queries=129, keys=130)

@@ -10,12 +10,20 @@ from transformers import PretrainedConfig
 class Family:
     """How a decoder differs from Llama's. Biases, the score scale and per-layer windows are read off the model."""
 
-    qk_norm: Literal["head", "full"] | None = None  # `q_norm` and `k_norm` span each head, or all heads together
-    window: str | None = None  # the config attribute with a sliding window that applies to every layer
+    qk_norm: Literal["head", "full"] | None = (
+        None  # `q_norm` and `k_norm` span each head, or all heads together
+    )
+    window: str | None = (
+        None  # the config attribute with a sliding window that applies to every layer
+    )
     softcap: str | None = None  # the config attribute with the softcap of the attention scores
     fused: bool = False  # checkpoints hold `qkv_proj` and `gate_up_proj`
-    norm_offset: float | None = None  # norms are rms(x) × (offset + weight); None: leave the model's own code in place
-    refills_cache: bool = False  # `generate` starts over when LongRoPE changes to its long frequencies
+    norm_offset: float | None = (
+        None  # norms are rms(x) × (offset + weight); None: leave the model's own code in place
+    )
+    refills_cache: bool = (
+        False  # `generate` starts over when LongRoPE changes to its long frequencies
+    )
 
 
 FAMILIES = {
@@ -42,7 +50,9 @@ def register_family(model_type: str, family: Family) -> None:
 
 def is_listed(config: PretrainedConfig) -> bool:
     """Whether our tests are its proof."""
-    return config.model_type in _LISTED and FAMILIES[config.model_type] == _LISTED[config.model_type]
+    return (
+        config.model_type in _LISTED and FAMILIES[config.model_type] == _LISTED[config.model_type]
+    )
 
 
 class Unsupported(ValueError):
@@ -51,7 +61,9 @@ class Unsupported(ValueError):
 
 def unsupported(config: PretrainedConfig, reason: object) -> Unsupported:
     registered = " as registered" * (config.model_type in FAMILIES and not is_listed(config))
-    error = Unsupported(f"the architecture {config.model_type!r} is not supported{registered}: {reason}")
+    error = Unsupported(
+        f"the architecture {config.model_type!r} is not supported{registered}: {reason}"
+    )
     error.reason = str(reason)
     return error
 
@@ -59,14 +71,26 @@ def unsupported(config: PretrainedConfig, reason: object) -> Unsupported:
 def check_config(config: PretrainedConfig) -> None:
     """Refuse what a config alone shows that we cannot honour."""
     if getattr(config, "quantization_config", None):
-        raise ValueError("a quantised model (quantization_config) cannot be sharded; use tpa.from_pretrained")
+        raise ValueError(
+            "a quantised model (quantization_config) cannot be sharded; use tpa.from_pretrained"
+        )
     check_is_causal(config)
-    if unknown := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        is_recurrent = any(word in name for name in unknown for word in ("linear", "mamba", "hybrid"))
+    if unknown := set(getattr(config, "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+    }:
+        is_recurrent = any(
+            word in name for name in unknown for word in ("linear", "mamba", "hybrid")
+        )
         kind = "state-space or linear-attention layers" if is_recurrent else "layers"
         raise unsupported(config, f"it has {kind} of the types {sorted(unknown)}")
 
 
 def check_is_causal(config: PretrainedConfig) -> None:
-    if getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", True) is False:
-        raise ValueError("bidirectional attention (use_bidirectional_attention, is_causal=False) is not supported")
+    if (
+        getattr(config, "use_bidirectional_attention", False)
+        or getattr(config, "is_causal", True) is False
+    ):
+        raise ValueError(
+            "bidirectional attention (use_bidirectional_attention, is_causal=False) is not supported"
+        )

@@ -20,7 +20,9 @@ _MOST = 1 << 28  # weights
 def miniature(kind: type[PreTrainedModel], config: PretrainedConfig, ranks: int) -> PreTrainedModel:
     """On the CPU in float32, with random weights that are large enough for softcaps and routers to matter."""
     with torch.device("meta"), without_zero_init():
-        model = kind._from_config(_shrunk(config, ranks), dtype=torch.float32, attn_implementation="eager")
+        model = kind._from_config(
+            _shrunk(config, ranks), dtype=torch.float32, attn_implementation="eager"
+        )
     check_model(model)
     seen = []
     for index, layer in enumerate(model.base_model.layers):
@@ -41,7 +43,11 @@ def miniature(kind: type[PreTrainedModel], config: PretrainedConfig, ranks: int)
 
 def _shrunk(config: PretrainedConfig, ranks: int) -> PretrainedConfig:
     small, heads = copy.deepcopy(config), config.num_attention_heads
-    sizes = {"intermediate_size": ALIGNMENT * (ranks + 1), "vocab_size": 64 + ranks, "lora_rank": 16}
+    sizes = {
+        "intermediate_size": ALIGNMENT * (ranks + 1),
+        "vocab_size": 64 + ranks,
+        "lora_rank": 16,
+    }
     sizes |= {"sliding_window": WINDOW, "ffn_hidden_size": sizes["intermediate_size"]}
     for key, value in vars(config).items():
         size = next((size for word, size in sizes.items() if word in key), None)
@@ -49,12 +55,19 @@ def _shrunk(config: PretrainedConfig, ranks: int) -> PretrainedConfig:
             setattr(small, key, size)
     rope, size = getattr(config, "rope_parameters", None) or {}, head_size(config)
     if size * heads != config.hidden_size or getattr(config, "kv_lora_rank", None):
-        small.hidden_size = next(n for n in range(heads, 65 * heads, heads) if n >= 32 and not n % ALIGNMENT)
+        small.hidden_size = next(
+            n for n in range(heads, 65 * heads, heads) if n >= 32 and not n % ALIGNMENT
+        )
     elif "long_factor" not in rope:  # which has an entry for each pair of a head's channels
         fractions = [
-            each.get("partial_rotary_factor") or 1 for each in (rope, *rope.values()) if isinstance(each, dict)
+            each.get("partial_rotary_factor") or 1
+            for each in (rope, *rope.values())
+            if isinstance(each, dict)
         ]
-        size = next((n for n in range(16, size, 8) if not any(int(n * each) % 2 for each in fractions)), size)
+        size = next(
+            (n for n in range(16, size, 8) if not any(int(n * each) % 2 for each in fractions)),
+            size,
+        )
         small.hidden_size = heads * size  # some code relies on that equality
         if vars(config).get("head_dim"):
             small.head_dim = size
@@ -67,7 +80,14 @@ def _structure(layer: nn.Module) -> list[object]:
     """Layers for which this is equal do the same with their weights."""
     plain = bool | int | float | str | None
     return [
-        (type(module), {key: x for key, x in vars(module).items() if isinstance(x, plain) and key != "layer_idx"})
+        (
+            type(module),
+            {
+                key: x
+                for key, x in vars(module).items()
+                if isinstance(x, plain) and key != "layer_idx"
+            },
+        )
         for module in layer.modules()
     ] + [parameter.shape for parameter in layer.parameters()]
 

@@ -20,10 +20,19 @@ def text_config(config: PretrainedConfig) -> PretrainedConfig:
     if config.model_type not in WRAPPERS:
         return config
     text = copy.deepcopy(config.text_config)
-    for key in ("dtype", "quantization_config", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"):
+    for key in (
+        "dtype",
+        "quantization_config",
+        "tie_word_embeddings",
+        "bos_token_id",
+        "eos_token_id",
+        "pad_token_id",
+    ):
         if (value := getattr(config, key, None)) is not None:
             setattr(text, key, value)
-    if getattr(text, "final_logit_softcapping", None):  # the wrapper has its own head, which does not apply it
+    if getattr(
+        text, "final_logit_softcapping", None
+    ):  # the wrapper has its own head, which does not apply it
         text.final_logit_softcapping = None
     text.architectures, text.name_or_path = None, config.name_or_path
     setattr(text, ORIGIN, config.model_type)
@@ -59,13 +68,17 @@ def refuse_media(config: PretrainedConfig, kwargs: Arguments) -> None:
     if ORIGIN in vars(config):
         kwargs.pop("token_type_ids", None)
     if given := [key for key in _MEDIA if kwargs.pop(key, None) is not None]:
-        raise ValueError(f"images ({given[0]}) are not supported: only the text model of a multimodal one is loaded")
+        raise ValueError(
+            f"images ({given[0]}) are not supported: only the text model of a multimodal one is loaded"
+        )
 
 
 def refuse_to_replace_whole(config: PretrainedConfig, folder: Path) -> None:
     saved = folder / "config.json"
     if ORIGIN in vars(config) and saved.exists() and read_json(saved).get("model_type") in WRAPPERS:
-        raise ValueError(f"{folder} holds a multimodal model, whose vision tower this would delete; use another folder")
+        raise ValueError(
+            f"{folder} holds a multimodal model, whose vision tower this would delete; use another folder"
+        )
 
 
 def say_what_is_left_out(config: PretrainedConfig) -> None:

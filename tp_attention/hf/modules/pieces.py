@@ -15,7 +15,9 @@ class Pieces:
 
     layer: nn.Module | None = None
 
-    def __call__(self, function: Callable[..., Tensor], *tensors: Tensor, dim: int = 1, ranks: int = 1) -> Tensor:
+    def __call__(
+        self, function: Callable[..., Tensor], *tensors: Tensor, dim: int = 1, ranks: int = 1
+    ) -> Tensor:
         """`ranks` ranks have as many tokens each, which `function` gathers."""
         layer, x = self.layer, tensors[0]
         if (
@@ -24,6 +26,8 @@ class Pieces:
             or (count := count_pieces(x.shape[dim] * ranks, x.device.type)) == 1
         ):
             return function(*tensors)
-        if torch.is_grad_enabled() and not (layer.training and getattr(layer, "gradient_checkpointing", False)):
+        if torch.is_grad_enabled() and not (
+            layer.training and getattr(layer, "gradient_checkpointing", False)
+        ):
             return function(*tensors)
         return in_pieces(function, tensors, dim, count)

@@ -15,16 +15,20 @@ from ...kernels.cpu import linear, rms_norm
 from ...parallel.communication.collectives import sum_gradient, sum_statistic
 from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
-from ...parallel.layers.hooks import has_hook_or_patch, is_a_librarys, take_hooks
-from ...parallel.layers.linear import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from ...parallel.layers.linear import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+)
 from ...parallel.layers.replicas import sum_gradients
+from ...parallel.layers.watchers import has_users_hook_or_patch, is_library_code, take_hooks
 from ...parallel.sharding.shards import Sharded, convert
 from ..architectures.families import Family
 from ..compat import CACHE
 from ..running.call import is_generating
 from .pieces import Pieces
 
-Stock = Any  # one of transformers' own modules, whose class differs by family
+HFModule = Any  # one of transformers' own modules, whose class differs by family
 
 
 class DecoderBlock(Block):
@@ -49,11 +53,22 @@ class DecoderAttention(DecoderBlock, GroupedQueryAttention):
     layer_type: str | None = None
     whole_parts = ("rope",)  # it treats all heads alike
 
-    def __init__(self, original: Stock, config: PretrainedConfig, family: Family, rope: nn.Module, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        original: HFModule,
+        config: PretrainedConfig,
+        family: Family,
+        rope: nn.Module,
+        mesh: Mesh,
+    ) -> None:
         with torch.device("meta"):
             super().__init__(config)
         self.rope = rope
-        self.layer_idx, self.scaling, self.qk_norm = original.layer_idx, original.scaling, family.qk_norm
+        self.layer_idx, self.scaling, self.qk_norm = (
+            original.layer_idx,
+            original.scaling,
+            family.qk_norm,
+        )
         self.attention_dropout = getattr(original, "attention_dropout", self.attention_dropout)
         has_window = family.window or getattr(original, "sliding_window", None)
         self.window = getattr(config, family.window or "sliding_window") if has_window else None
@@ -65,7 +80,7 @@ class DecoderAttention(DecoderBlock, GroupedQueryAttention):
                 setattr(self, name, sum_gradients(quicken(getattr(original, name), family), mesh))
             elif family.qk_norm == "full":
                 norm = convert(getattr(original, name), FullWidthNorm)
-                norm.cut(mesh, {"weight": 0}, projection.shards["weight"].slices)
+                norm.shard_parameters(mesh, {"weight": 0}, projection.shards["weight"].slices)
                 setattr(self, name, norm)
         self.train(original.training)
         take_hooks(self, original)
@@ -75,7 +90,9 @@ class DecoderAttention(DecoderBlock, GroupedQueryAttention):
     ) -> tuple[Tensor, None]:
         refuse_other_mask(tpa_batch, kwargs)
         if kwargs.get("position_embeddings") is not None:
-            raise ValueError("a hook or a patch has set position_embeddings, which a sharded layer would not read")
+            raise ValueError(
+                "a hook or a patch has set position_embeddings, which a sharded layer would not read"
+            )
         return self.run(hidden_states, tpa_batch, kwargs.get(CACHE), self.layer_idx), None
 
     def follow_config(self, config: PretrainedConfig, layer_type: str | None) -> None:
@@ -84,10 +101,14 @@ class DecoderAttention(DecoderBlock, GroupedQueryAttention):
     def normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if self.qk_norm == "head":
             heads = (-1, self.head_dim)
-            return self.q_norm(q.unflatten(2, heads)).flatten(2), self.k_norm(k.unflatten(2, heads)).flatten(2)
+            return self.q_norm(q.unflatten(2, heads)).flatten(2), self.k_norm(
+                k.unflatten(2, heads)
+            ).flatten(2)
         if self.qk_norm == "full":
             wide = torch.promote_types(q.dtype, torch.float32)
-            q_squares, k_squares = (x.to(wide).square().sum(-1, keepdim=True) / self.head_dim for x in (q, k))
+            q_squares, k_squares = (
+                x.to(wide).square().sum(-1, keepdim=True) / self.head_dim for x in (q, k)
+            )
             k_squares = k_squares / self.heads.kv_ranks.size  # a shared head counts once
             means = torch.stack([q_squares / self.num_heads, k_squares / self.num_kv_heads])
             q_mean, k_mean = sum_statistic(means, self.mesh.tp)
@@ -110,7 +131,7 @@ class GatedMLP(TokenBlock):
     input_names = ("gate_proj", "up_proj")
     output_name = "down_proj"
 
-    def __init__(self, original: Stock, family: Family, mesh: Mesh) -> None:
+    def __init__(self, original: HFModule, family: Family, mesh: Mesh) -> None:
         super().__init__()
         adopt_projections(self, original, "gate_up_proj" if family.fused else None)
         self.act_fn = original.activation_fn if family.fused else original.act_fn
@@ -143,15 +164,19 @@ class NoRotary(nn.Module):
         return None
 
     def is_edited(self) -> bool:
-        has_settings = any(name.endswith(("inv_freq", "scaling", "rope_type", "config")) for name in vars(self))
-        return has_settings or bool(self._buffers or self._parameters) or has_hook_or_patch(self)
+        has_settings = any(
+            name.endswith(("inv_freq", "scaling", "rope_type", "config")) for name in vars(self)
+        )
+        return (
+            has_settings or bool(self._buffers or self._parameters) or has_users_hook_or_patch(self)
+        )
 
 
 @dataclass(eq=False)
 class QuickNorm:
     """The `forward` of an RMS norm: one call in inference, where transformers' takes eight."""
 
-    norm: Stock
+    norm: HFModule
     offset: float
     original: Callable[[Tensor], Tensor]
     pieces: Pieces  # transformers' keeps a float32 copy of its input
@@ -161,18 +186,25 @@ class QuickNorm:
         if norm.training or torch.is_grad_enabled() or weight.dtype != x.dtype:
             return self.pieces(self.original, x)
         if self.offset:  # in float32, where adding the offset loses nothing
-            return F.rms_norm(x.float(), weight.shape, self.offset + weight.float(), norm.eps).to(x.dtype)
+            return F.rms_norm(x.float(), weight.shape, self.offset + weight.float(), norm.eps).to(
+                x.dtype
+            )
         return rms_norm(x, weight, norm.variance_epsilon)
 
 
 def refuse_other_mask(batch: Batch, kwargs: dict[str, Any]) -> None:
     """An attention layer reads its mask from `batch`, so it would miss what a hook has done to its argument."""
-    if batch.unread_mask is not None and kwargs.get("attention_mask", batch.unread_mask) is not batch.unread_mask:
-        raise ValueError("a hook or a patch has changed a layer's attention_mask; pass a 4-D mask to the model")
+    if (
+        batch.unread_mask is not None
+        and kwargs.get("attention_mask", batch.unread_mask) is not batch.unread_mask
+    ):
+        raise ValueError(
+            "a hook or a patch has changed a layer's attention_mask; pass a 4-D mask to the model"
+        )
 
 
-def quicken(norm: Stock, family: Family, layer: nn.Module | None = None) -> nn.Module:
-    is_stock = is_a_librarys(type(norm).forward) and "forward" not in vars(norm)
+def quicken(norm: HFModule, family: Family, layer: nn.Module | None = None) -> nn.Module:
+    is_stock = is_library_code(type(norm).forward) and "forward" not in vars(norm)
     if (
         is_stock
         and family.norm_offset is not None
@@ -185,20 +217,29 @@ def quicken(norm: Stock, family: Family, layer: nn.Module | None = None) -> nn.M
 def adopt_projections(block: Block, original: nn.Module, fused: str | None) -> None:
     """Move the original's linear layers into `block`, a `fused` one as separate parameters."""
     if fused is None:
-        layers = [convert(getattr(original, name), ColumnParallelLinear) for name in block.input_names]
+        layers = [
+            convert(getattr(original, name), ColumnParallelLinear) for name in block.input_names
+        ]
     else:
         whole = getattr(original, fused)
-        widths = [getattr(block, name).out_features for name in block.input_names if hasattr(block, name)]
+        widths = [
+            getattr(block, name).out_features for name in block.input_names if hasattr(block, name)
+        ]
         widths = widths or [whole.out_features // 2] * 2
         layers = split_fused(whole, widths)
         block.stored_as = dict.fromkeys(block.input_names, fused)
     for name, layer in zip(block.input_names, layers, strict=True):
         setattr(block, name, layer)
-    setattr(block, block.output_name, convert(getattr(original, block.output_name), RowParallelLinear))
+    setattr(
+        block, block.output_name, convert(getattr(original, block.output_name), RowParallelLinear)
+    )
 
 
 def split_fused(whole: nn.Linear, widths: list[int]) -> list[ColumnParallelLinear]:
-    layers = [ColumnParallelLinear(whole.in_features, n, whole.bias is not None, device="meta") for n in widths]
+    layers = [
+        ColumnParallelLinear(whole.in_features, n, whole.bias is not None, device="meta")
+        for n in widths
+    ]
     for kind, parameter in whole.named_parameters():
         for layer, rows in zip(layers, parameter.detach().split(widths), strict=True):
             setattr(layer, kind, nn.Parameter(rows, parameter.requires_grad))

@@ -16,12 +16,16 @@ from .inputs import described, token_key
 from .logprobs import own_logits
 
 
-def run_cached(model: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments) -> CausalLMOutputWithPast:
+def run_cached(
+    model: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments
+) -> CausalLMOutputWithPast:
     cache, tokens, mask = kwargs[CACHE], kwargs[token_key(kwargs)], kwargs.get("attention_mask")
     is_step = tokens.shape[1] == 1
     if not isinstance(cache, ShardedCache):
         if is_step:
-            say_why_no_graph(state, tokens.device, f"a {type(cache).__name__} is no tpa.ShardedCache")
+            say_why_no_graph(
+                state, tokens.device, f"a {type(cache).__name__} is no tpa.ShardedCache"
+            )
         return forward(**kwargs)
     call = current_call(state)
     call = call if call is not None and call.cache is cache else None
@@ -32,7 +36,12 @@ def run_cached(model: PreTrainedModel, state: ModelState, forward: Method, kwarg
         or (mask is not None and mask.ndim != 2)
     )
     if not is_step:
-        return _prefill(model, forward, kwargs, None if wants_more else (call and call.chunk_size) or cache.chunk_size)
+        return _prefill(
+            model,
+            forward,
+            kwargs,
+            None if wants_more else (call and call.chunk_size) or cache.chunk_size,
+        )
 
     def logits_of(ids: Tensor, batch: Batch) -> Tensor:
         return forward(input_ids=ids, return_dict=True, **{CACHE: cache, BATCH: batch}).logits
@@ -42,13 +51,17 @@ def run_cached(model: PreTrainedModel, state: ModelState, forward: Method, kwarg
         if reason:
             out = forward(**kwargs | {BATCH: batch})
         else:
-            out = CausalLMOutputWithPast(logits=cache.runner.step(logits_of, tokens, batch), **{CACHE: cache})
+            out = CausalLMOutputWithPast(
+                logits=cache.runner.step(logits_of, tokens, batch), **{CACHE: cache}
+            )
     if reason := reason or cache.runner.obstacle:
         say_why_no_graph(state, tokens.device, reason)
     return out
 
 
-def run_pooled(model: PreTrainedModel, state: ModelState, kwargs: Arguments) -> CausalLMOutputWithPast:
+def run_pooled(
+    model: PreTrainedModel, state: ModelState, kwargs: Arguments
+) -> CausalLMOutputWithPast:
     """A pass that an `Engine` has described. The logits are this rank's columns."""
     with running(GenerateCall(state, None, None, None, 0)):
         forward = with_parts(model, lm_head=partial(own_logits, model.lm_head))
@@ -58,10 +71,14 @@ def run_pooled(model: PreTrainedModel, state: ModelState, kwargs: Arguments) -> 
 def _why_no_runner(call: GenerateCall | None, cache: ShardedCache, is_unusual: bool) -> str | None:
     if call is None:
         return "only `generate` replays one"
-    return "hidden states were asked for, or embeddings given" if is_unusual else cache.runner.obstacle
+    return (
+        "hidden states were asked for, or embeddings given" if is_unusual else cache.runner.obstacle
+    )
 
 
-def _prefill(model: PreTrainedModel, forward: Method, kwargs: Arguments, size: int | None) -> CausalLMOutputWithPast:
+def _prefill(
+    model: PreTrainedModel, forward: Method, kwargs: Arguments, size: int | None
+) -> CausalLMOutputWithPast:
     """Chunks of `size` tokens that need no logits stop at the decoder. The rest is one pass."""
     cache, mask, positions = kwargs[CACHE], kwargs.get("attention_mask"), kwargs.get("position_ids")
     key, past, keep = token_key(kwargs), cache.get_seq_length(), kwargs.get("logits_to_keep")
@@ -71,7 +88,9 @@ def _prefill(model: PreTrainedModel, forward: Method, kwargs: Arguments, size: i
     planned = 0 if not last else past + length if positions is None else int(positions.max()) + 1
     report = cache.on_prefill or (lambda _: None)
 
-    def run(module: Method, options: Arguments, start: int, stop: int, tentative: int = 0) -> CausalLMOutputWithPast:
+    def run(
+        module: Method, options: Arguments, start: int, stop: int, tentative: int = 0
+    ) -> CausalLMOutputWithPast:
         options = options | {key: kwargs[key][:, start:stop], CACHE: cache}
         if last and positions is not None:
             options["position_ids"] = positions[..., start:stop]
@@ -88,6 +107,8 @@ def _prefill(model: PreTrainedModel, forward: Method, kwargs: Arguments, size: i
         # Assisted decoding asks for the logits of its guesses, and then crops the wrong ones.
         return run(forward, kwargs, last, length, max(0, min(keep, length) - 1))
     except BaseException:
-        if cache.get_seq_length() > past and not cache.store.why_no_crop(past):  # else the finished chunks stay
+        if cache.get_seq_length() > past and not cache.store.why_no_crop(
+            past
+        ):  # else the finished chunks stay
             cache.store.crop(past)
         raise

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ...attention.batch import BATCH
-from ...parallel.communication.context import Cut
+from ...parallel.communication.context import ContextSplit
 from ...parallel.layers.randomness import rank_rng
 from ...parallel.layers.replicas import average_over_cp
 from ...parallel.sharding.model_state import ModelState
@@ -18,13 +18,15 @@ from .inputs import token_key
 OWN_TOKENS = "tpa_own_tokens"  # the keyword by which a caller leaves `last_hidden_state` ungathered
 
 
-def cut_of(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> Cut | None:
+def context_split_of(
+    decoder: PreTrainedModel, state: ModelState, kwargs: Arguments
+) -> ContextSplit | None:
     """How a call with these arguments is cut. A cache needs every rank to see every token, and then it is not."""
     if state.mesh.cp_size == 1 or kwargs.get(CACHE) is not None:
         return None
     if (fills_cache := kwargs.get("use_cache")) is None:
         fills_cache = not decoder.training and getattr(decoder.config, "use_cache", False)
-    return None if fills_cache else Cut(kwargs[token_key(kwargs)].shape[1], state.mesh.cp)
+    return None if fills_cache else ContextSplit(kwargs[token_key(kwargs)].shape[1], state.mesh.cp)
 
 
 def have_averaged(module: nn.Module, state: ModelState) -> None:
@@ -34,7 +36,9 @@ def have_averaged(module: nn.Module, state: ModelState) -> None:
 def check_ids(name: str, ids: Tensor, vocabulary: int) -> None:
     """Only the rank that has a bad one would notice it otherwise."""
     if not ids.is_meta and len(bad := ids[(ids < 0) | (ids >= vocabulary)]):
-        raise ValueError(f"{name} has {int(bad[0])}, which is outside the vocabulary of {vocabulary}")
+        raise ValueError(
+            f"{name} has {int(bad[0])}, which is outside the vocabulary of {vocabulary}"
+        )
 
 
 def run_own_tokens(
@@ -42,26 +46,32 @@ def run_own_tokens(
     kwargs: Arguments, gathers: bool,
 ) -> BaseModelOutputWithPast:  # fmt: skip
     batch, key = kwargs[BATCH].part(state.mesh.cp), token_key(kwargs)
-    cut, tokens = batch.cut, kwargs[key]
+    context_split, tokens = batch.context_split, kwargs[key]
     embedding = decoder.get_input_embeddings()
     have_averaged(decoder, state)
     if key == "input_ids":
         check_ids(key, tokens, embedding.num_embeddings)
     if key == "input_ids" and _has_output_hook(embedding):
         kwargs, key, tokens = kwargs | {key: None}, "inputs_embeds", embedding(tokens)
-    with rank_rng(cut.group, tokens) if decoder.training else nullcontext():  # tokens must not drop alike
-        out = run(kwargs | {BATCH: batch, key: cut.split(tokens)})
+    with (
+        rank_rng(context_split.group, tokens) if decoder.training else nullcontext()
+    ):  # tokens must not drop alike
+        out = run(kwargs | {BATCH: batch, key: context_split.split(tokens)})
     if gathers:
-        out.last_hidden_state = cut.gather(out.last_hidden_state)
+        out.last_hidden_state = context_split.gather(out.last_hidden_state)
     if out.get("hidden_states"):
-        out.hidden_states = tuple(x if x is None else cut.gather(x) for x in out.hidden_states)
+        out.hidden_states = tuple(
+            x if x is None else context_split.gather(x) for x in out.hidden_states
+        )
     if out.get("router_logits"):
         by_row = (x.view(len(tokens), -1, x.shape[-1]) for x in out.router_logits)
-        out.router_logits = tuple(cut.gather(x).flatten(0, 1) for x in by_row)
+        out.router_logits = tuple(context_split.gather(x).flatten(0, 1) for x in by_row)
     return out
 
 
 def _has_output_hook(embedding: nn.Module) -> bool:
     """Such a hook needs whole rows: NEFTune's scales its noise by their length. FSDP2's and ZeRO's do not."""
     hooks = (hook for part in embedding.modules() for hook in part._forward_hooks.values())
-    return any(not getattr(hook, "__module__", "").startswith(("deepspeed.", "torch.")) for hook in hooks)
+    return any(
+        not getattr(hook, "__module__", "").startswith(("deepspeed.", "torch.")) for hook in hooks
+    )

@@ -26,10 +26,15 @@ def install(model: PreTrainedModel) -> None:
     if family := FAMILIES.get(model.config.model_type):
         refills = family.refills_cache
     else:  # as Phi-3's relatives do
-        has_own = type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
+        has_own = (
+            type(model).prepare_inputs_for_generation
+            is not GenerationMixin.prepare_inputs_for_generation
+        )
         refills = has_own and getattr(attentions_of(model)[0].rope, "rope_type", None) == "longrope"
     state_of(model).refills_cache = refills
-    override(model, "prepare_inputs_for_generation", _refill_at_long_rope if refills else _prepare_inputs)
+    override(
+        model, "prepare_inputs_for_generation", _refill_at_long_rope if refills else _prepare_inputs
+    )
     adapt_generation_internals(model, _stop_together, _room_for_guesses)
 
 
@@ -37,7 +42,12 @@ def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> ob
     refuse_media(model.config, kwargs)
     state, cache, mask = state_of(model), kwargs.get(CACHE), kwargs.get("attention_mask")
     prompt = next(
-        (kwargs[key] for key in ("inputs_embeds", "inputs", "input_ids") if kwargs.get(key) is not None), None
+        (
+            kwargs[key]
+            for key in ("inputs_embeds", "inputs", "input_ids")
+            if kwargs.get(key) is not None
+        ),
+        None,
     )
     settings = model.generation_config.to_diff_dict()
     if kwargs.get("generation_config") is not None:
@@ -47,26 +57,37 @@ def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> ob
     facts = {key: value for key, value in settings.items() if key not in ("max_time", "inputs")}
     facts |= {"input_ids": prompt, "the cache": type(cache).__name__}
     past = cached_length(cache)
-    facts |= {"the cache's length": past, "logits processors": len(kwargs.get("logits_processor") or ())}
+    facts |= {
+        "the cache's length": past,
+        "logits processors": len(kwargs.get("logits_processor") or ()),
+    }
     agree(state.mesh.cp_tp, "generate", facts)
-    share_rng(state.mesh.cp_tp, state.mesh.device)  # all ranks have the same logits, so now they sample alike
+    share_rng(
+        state.mesh.cp_tp, state.mesh.device
+    )  # all ranks have the same logits, so now they sample alike
     if settings.get("cache_implementation") == "paged":
         raise ValueError("cache_implementation='paged' is not supported; pass a tpa.ShardedCache")
 
     given = 1 if prompt is None else prompt.shape[1]
-    length = given if mask is None else mask.shape[1]  # a longer mask covers what the cache holds too
+    length = (
+        given if mask is None else mask.shape[1]
+    )  # a longer mask covers what the cache holds too
     chunk_size, planned_length = settings.get("prefill_chunk_size"), 0
     assert state.structure is not None
     state.structure()
     if isinstance(cache, ShardedCache):
         cache.check_serves(state.structure.attentions)
         if given < length <= past:
-            raise ValueError(f"the cache holds {past} tokens and the input {length}; pass the whole text")
+            raise ValueError(
+                f"the cache holds {past} tokens and the input {length}; pass the whole text"
+            )
         cache.refresh(has_whole_text=given == length)
         kwargs |= {"use_cache": True} | ({"prefill_chunk_size": None} if chunk_size else {})
     elif chunk_size:
         planned_length = length if mask is None else int(mask.sum(1).max())
-    with running(GenerateCall(state, cache, given if given == length else None, chunk_size, planned_length)):
+    with running(
+        GenerateCall(state, cache, given if given == length else None, chunk_size, planned_length)
+    ):
         return generate(**kwargs)
 
 
@@ -94,7 +115,9 @@ def _room_for_guesses(model: PreTrainedModel) -> int | None:
 
 def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return type(value) in (list, tuple) and bool(value) and all(_is_plain(item) for item in value)
+        return (
+            type(value) in (list, tuple) and bool(value) and all(_is_plain(item) for item in value)
+        )
     return isinstance(value, Tensor | bool | int | float | str)
 
 
@@ -107,7 +130,9 @@ class _StopTogether(StoppingCriteriaList):
 
 def _stop_together(model: PreTrainedModel, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
     """Length and EOS stop all ranks alike. Any other criterion, on any rank, costs one small collective a step."""
-    unsure = any(type(criterion) not in (MaxLengthCriteria, EosTokenCriteria) for criterion in criteria)
+    unsure = any(
+        type(criterion) not in (MaxLengthCriteria, EosTokenCriteria) for criterion in criteria
+    )
     group = state_of(model).mesh.cp_tp
     if not any(group.gather_objects(unsure)):
         return criteria
@@ -121,11 +146,16 @@ def _refill_at_long_rope(model: PreTrainedModel, _: Method, kwargs: Arguments) -
     does so by discarding the caller's cache, even an empty one.
     """
     rope, cache = model.base_model.layers[0].self_attn.rope, kwargs.get(CACHE)
-    is_long = getattr(rope, "rope_type", None) == "longrope" and kwargs["input_ids"].shape[1] > rope.short_length
+    is_long = (
+        getattr(rope, "rope_type", None) == "longrope"
+        and kwargs["input_ids"].shape[1] > rope.short_length
+    )
     if is_long and cache is not None and 0 < cache.get_seq_length() <= rope.short_length:
         kwargs["next_sequence_length"] = None
         if isinstance(cache, ShardedCache):
             cache.reset()
         else:
             kwargs[CACHE] = None
-    return _prepare_inputs(model, partial(GenerationMixin.prepare_inputs_for_generation, model), kwargs)
+    return _prepare_inputs(
+        model, partial(GenerationMixin.prepare_inputs_for_generation, model), kwargs
+    )

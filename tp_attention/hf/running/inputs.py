@@ -39,7 +39,9 @@ def described(
     if mask is not None and mask.ndim != 4:
         too_long = mask.ndim == 2 and mask.shape[1] > length and cache is None
         if mask.ndim != 2 or len(mask) != rows or mask.shape[1] < past + length or too_long:
-            raise ValueError(f"attention_mask has shape {tuple(mask.shape)}; expected {(rows, past + length)} or 4-D")
+            raise ValueError(
+                f"attention_mask has shape {tuple(mask.shape)}; expected {(rows, past + length)} or 4-D"
+            )
         padding = mask.bool() if padded or (padded is None and not mask.all()) else None
         mask = None
     if (positions := kwargs.get("position_ids")) is None:
@@ -52,7 +54,9 @@ def described(
     placing: AbstractContextManager[Placement | None] = nullcontext()
     if isinstance(cache, StoreCache):
         columns = None if padding is None else padding[:, past : past + length]
-        placing = cache.extend(rows, length, None, as_noted(tokens, columns) if tokens.ndim == 2 else None, tentative)
+        placing = cache.extend(
+            rows, length, None, as_noted(tokens, columns) if tokens.ndim == 2 else None, tentative
+        )
     with placing as placement:
         yield Batch(
             positions.to(tokens.device), padding=padding, documents=documents, mask=mask, placement=placement,

@@ -26,8 +26,16 @@ if TYPE_CHECKING:
 else:
     accelerate = require("accelerate", "trainer")
 
-_PLUGINS = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
-_OTHER_WRAPPERS = "use tpa.data_parallel(model, mesh, shard=True) before `prepare`, or tpa.initialize_deepspeed"
+_PLUGINS = (
+    "deepspeed_plugin",
+    "deepspeed_plugins",
+    "fsdp_plugin",
+    "megatron_lm_plugin",
+    "parallelism_config",
+)
+_OTHER_WRAPPERS = (
+    "use tpa.data_parallel(model, mesh, shard=True) before `prepare`, or tpa.initialize_deepspeed"
+)
 
 
 class Accelerator(accelerate.Accelerator):
@@ -41,18 +49,26 @@ class Accelerator(accelerate.Accelerator):
 
     def __init__(self, mesh: Mesh, *args: Any, **kwargs: Any) -> None:
         if not isinstance(mesh, Mesh):
-            raise TypeError("tpa.Accelerator takes the mesh from tpa.init first, and then Accelerate's arguments")
+            raise TypeError(
+                "tpa.Accelerator takes the mesh from tpa.init first, and then Accelerate's arguments"
+            )
         self.mesh = mesh
         for name in _PLUGINS:
             if kwargs.get(name):
                 raise ValueError(f"tpa.Accelerator does not take {name}; {_OTHER_WRAPPERS}")
         super().__init__(*args, **{"cpu": mesh.device.type == "cpu"} | kwargs)
         if self.distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
-            raise ValueError(f"tpa.Accelerator does not run under {self.distributed_type.value}; {_OTHER_WRAPPERS}")
+            raise ValueError(
+                f"tpa.Accelerator does not run under {self.distributed_type.value}; {_OTHER_WRAPPERS}"
+            )
         if self.state.num_processes != mesh.size:
-            raise ValueError(f"Accelerate sees {self.state.num_processes} ranks, and the mesh has {mesh.size}")
+            raise ValueError(
+                f"Accelerate sees {self.state.num_processes} ranks, and the mesh has {mesh.size}"
+            )
         if self.dispatch_batches:
-            raise ValueError("tpa.Accelerator does not support dispatch_batches; each rank reads its replica's rows")
+            raise ValueError(
+                "tpa.Accelerator does not support dispatch_batches; each rank reads its replica's rows"
+            )
         self.dataloader_config.dispatch_batches = False
 
     @property
@@ -69,9 +85,13 @@ class Accelerator(accelerate.Accelerator):
         if isinstance(model, DistributedDataParallel):  # from tpa.data_parallel, or an earlier call
             self.prepare_model(model.module, device_placement, evaluation_mode=True)
             return model
-        model = super().prepare_model(model, device_placement, evaluation_mode=True)  # no DDP over all ranks
+        model = super().prepare_model(
+            model, device_placement, evaluation_mode=True
+        )  # no DDP over all ranks
         state = state_of(model)
-        is_trained = not evaluation_mode and any(parameter.requires_grad for parameter in model.parameters())
+        is_trained = not evaluation_mode and any(
+            parameter.requires_grad for parameter in model.parameters()
+        )
         if self.mesh.dp_cp.size == 1 or state.is_fully_sharded or not is_trained:
             return model
         state.mesh = self.mesh
@@ -86,12 +106,20 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if not getattr(scheduler, "_is_accelerate_prepared", False):
-            own = [each for each in self._optimizers if each.optimizer is getattr(scheduler, "optimizer", None)]
+            own = [
+                each
+                for each in self._optimizers
+                if each.optimizer is getattr(scheduler, "optimizer", None)
+            ]
             repeats = 1 if self.split_batches else self.mesh.dp_size
-            scheduler = _Scheduler(scheduler, own or self._optimizers, self.step_scheduler_with_optimizer, repeats)
+            scheduler = _Scheduler(
+                scheduler, own or self._optimizers, self.step_scheduler_with_optimizer, repeats
+            )
         return super().prepare_scheduler(scheduler)
 
-    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+    def clip_grad_norm_(
+        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Tensor:
         self.unscale_gradients()
         return clip_grad_norm_(parameters, max_norm, norm_type)
 
@@ -105,9 +133,15 @@ class Accelerator(accelerate.Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         loader = self.gradient_state.active_dataloader
-        if (stream := stream_of(loader)) is not None and loader.end_of_dataloader and not loader._drop_last:
+        if (
+            (stream := stream_of(loader)) is not None
+            and loader.end_of_dataloader
+            and not loader._drop_last
+        ):
             loader.remainder = stream.rows % (loader.batch_sampler.batch_size * self.mesh.dp_size)
-        is_objects = use_gather_object or not all(isinstance(x, Tensor) for x in tree_leaves(input_data))
+        is_objects = use_gather_object or not all(
+            isinstance(x, Tensor) for x in tree_leaves(input_data)
+        )
         if is_objects and self.mesh.cp_tp.rank > 0:
             input_data, use_gather_object = [], True  # the replica's first rank speaks for it
         return super().gather_for_metrics(input_data, use_gather_object)
@@ -121,7 +155,9 @@ class Accelerator(accelerate.Accelerator):
 
         return accelerate.utils.recursively_apply(over_replicas, tensor, error_on_other_type=True)
 
-    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> AbstractContextManager:
+    def split_between_processes(
+        self, inputs: Any, apply_padding: bool = False
+    ) -> AbstractContextManager:
         return accelerate.PartialState.split_between_processes(self, inputs, apply_padding)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Tensor]:
@@ -147,18 +183,26 @@ class Accelerator(accelerate.Accelerator):
 
         with self._without_optimizers(), self.register_load_state_pre_hook(load_ours):
             super().load_state(*args, **kwargs)
-        share_rng(self.mesh.cp_tp, self.mesh.device)  # Accelerate's files go by rank, and the layout may be another
+        share_rng(
+            self.mesh.cp_tp, self.mesh.device
+        )  # Accelerate's files go by rank, and the layout may be another
 
     def _pairs(self) -> list[tuple[nn.Module, Optimizer | None]]:
         """Each optimizer with its model, and then the models that have none."""
-        models = {id(parameter): model for model in self._models for parameter in model.parameters()}
+        models = {
+            id(parameter): model for model in self._models for parameter in model.parameters()
+        }
         pairs: list[tuple[nn.Module, Optimizer | None]] = []
         for optimizer in self._optimizers:
             owners = {models.get(id(parameter)) for parameter in parameters_of(optimizer)}
             if len(owners) != 1 or (model := owners.pop()) is None:
-                raise ValueError("to save or load the state, each optimizer must train one model that was prepared")
+                raise ValueError(
+                    "to save or load the state, each optimizer must train one model that was prepared"
+                )
             pairs.append((model, optimizer))
-        return pairs + [(model, None) for model in self._models if all(model is not other for other, _ in pairs)]
+        return pairs + [
+            (model, None) for model in self._models if all(model is not other for other, _ in pairs)
+        ]
 
     @contextmanager
     def _without_optimizers(self) -> Iterator[None]:
@@ -174,13 +218,21 @@ class _Scheduler(accelerate.scheduler.AcceleratedScheduler):
 
     _is_accelerate_prepared = True
 
-    def __init__(self, scheduler: Any, optimizers: list[Optimizer], step_with_optimizer: bool, repeats: int) -> None:
-        super().__init__(scheduler, optimizers, step_with_optimizer, split_batches=True)  # which means one step a call
+    def __init__(
+        self, scheduler: Any, optimizers: list[Optimizer], step_with_optimizer: bool, repeats: int
+    ) -> None:
+        super().__init__(
+            scheduler, optimizers, step_with_optimizer, split_batches=True
+        )  # which means one step a call
         self._repeats = repeats
 
     def step(self, *args: object, **kwargs: object) -> None:
         is_update = self.step_with_optimizer and self.gradient_state.sync_gradients
         for _ in range(self._repeats if is_update else 1):
-            has_ended = getattr(self.scheduler, "last_epoch", 0) >= getattr(self.scheduler, "total_steps", math.inf)
-            if not (is_update and has_ended):  # OneCycleLR would raise on a last batch that was filled up
+            has_ended = getattr(self.scheduler, "last_epoch", 0) >= getattr(
+                self.scheduler, "total_steps", math.inf
+            )
+            if not (
+                is_update and has_ended
+            ):  # OneCycleLR would raise on a last batch that was filled up
                 super().step(*args, **kwargs)

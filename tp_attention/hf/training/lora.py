@@ -13,7 +13,7 @@ from torch import nn
 
 from ...inference.sharded_cache import attentions_of
 from ...optional import require
-from ...parallel.communication.agreement import roll_call, together
+from ...parallel.communication.agreement import raise_on_all_ranks, roll_call
 from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
 from ...parallel.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -65,9 +65,11 @@ def get_peft_model(model: nn.Module, lora_config: peft.LoraConfig) -> peft.PeftM
     return wrapped.train(model.training)
 
 
-def load_adapter(model: nn.Module, name_or_folder: str | os.PathLike, is_trainable: bool = False) -> peft.PeftModel:
+def load_adapter(
+    model: nn.Module, name_or_folder: str | os.PathLike, is_trainable: bool = False
+) -> peft.PeftModel:
     """`PeftModel.from_pretrained` for a sharded model. Every rank must call it."""
-    with together(mesh_of(model).cp_tp):
+    with raise_on_all_ranks(mesh_of(model).cp_tp):
         config, file = read_adapter(name_or_folder)
     config.inference_mode = not is_trainable
     wrapped = get_peft_model(model, config)
@@ -80,7 +82,9 @@ def fill_adapter(wrapped: peft.PeftModel, file: safe_open, origin: str | os.Path
     stored = {_stored_name(wrapped, key): file.get_slice(key) for key in file.keys()}  # noqa: SIM118
     places = {entry.stored_name for entry in _renamed(wrapped, entries(wrapped))}
     if unexpected := sorted(stored.keys() - places):
-        raise ValueError(f"{origin} is an adapter for another model: this one has no {some(unexpected)}")
+        raise ValueError(
+            f"{origin} is an adapter for another model: this one has no {some(unexpected)}"
+        )
     state_of(wrapped).stored_with_adapter = set(stored)
     load_shares(wrapped, _adapter_entries(wrapped), stored, shapes_of(stored))
 
@@ -89,8 +93,12 @@ def read_adapter(name_or_folder: str | os.PathLike) -> tuple[peft.LoraConfig, sa
     """The config and the open weights of an adapter that we can shard."""
     folder = fetch(name_or_folder, ADAPTER_FILES)
     if missing := [name for name in ADAPTER_FILES if not (folder / name).exists()]:
-        raise FileNotFoundError(f"{name_or_folder} is no adapter in safetensors: it has no {missing[0]}")
-    settings = read_json(path := folder / ADAPTER_FILES[0])  # PEFT's errors name neither the file nor the setting
+        raise FileNotFoundError(
+            f"{name_or_folder} is no adapter in safetensors: it has no {missing[0]}"
+        )
+    settings = read_json(
+        path := folder / ADAPTER_FILES[0]
+    )  # PEFT's errors name neither the file nor the setting
     try:
         if (kind := settings.get("peft_type")) != "LORA":
             raise ValueError(f"only LoraConfig can be sharded, and peft_type is {kind!r}")
@@ -108,7 +116,9 @@ def check_types(settings: Mapping[str, Any]) -> None:
         if field.type in (bool, "bool") and value not in (True, False, None):
             raise ValueError(f"{field.name} must be true or false, got {value!r}")
         kinds = (int,) if field.name == "r" else (int, float)
-        if type(field.default) in (int, float) and not (type(value) in kinds and 0 <= value <= 2**16):
+        if type(field.default) in (int, float) and not (
+            type(value) in kinds and 0 <= value <= 2**16
+        ):
             raise ValueError(f"{field.name} must be a number from 0 to {2**16}, got {value!r}")
 
 
@@ -120,9 +130,13 @@ def check_options(config: peft.LoraConfig) -> None:
         if field.name not in _OPTIONS.split() and (getattr(config, field.name) or None) != (
             getattr(plain, field.name) or None
         ):
-            raise ValueError(f"LoRA's option {field.name} cannot be sharded; leave it at its default")
+            raise ValueError(
+                f"LoRA's option {field.name} cannot be sharded; leave it at its default"
+            )
     if config.init_lora_weights not in (True, False, "gaussian"):
-        raise ValueError(f"init_lora_weights={config.init_lora_weights!r} cannot be sharded; use True or 'gaussian'")
+        raise ValueError(
+            f"init_lora_weights={config.init_lora_weights!r} cannot be sharded; use True or 'gaussian'"
+        )
 
 
 def usual_targets(model: nn.Module) -> str | list[str]:
@@ -131,7 +145,9 @@ def usual_targets(model: nn.Module) -> str | list[str]:
         return "all-linear"
     children = (each for attention in attentions_of(model) for each in attention.named_children())
     stored_as = attentions_of(model)[0].stored_as
-    return sorted({stored_as.get(name, name) for name, child in children if isinstance(child, nn.Linear)})
+    return sorted(
+        {stored_as.get(name, name) for name, child in children if isinstance(child, nn.Linear)}
+    )
 
 
 def _has_experts(model: nn.Module) -> bool:
@@ -156,7 +172,9 @@ def _check_targets(model: nn.Module, config: peft.LoraConfig) -> None:
         raise ValueError("this model has an adapter already; call merge_and_unload or unload first")
     for name, module in model.named_modules():
         is_sharded = any(isinstance(part, Sharded) for part in module.modules())
-        by_vocabulary = is_sharded and (isinstance(module, nn.Embedding) or name.endswith("lm_head"))
+        by_vocabulary = is_sharded and (
+            isinstance(module, nn.Embedding) or name.endswith("lm_head")
+        )
         if is_sharded and not by_vocabulary and name.endswith(tuple(config.modules_to_save or ())):
             raise ValueError(
                 f"modules_to_save names {name}, which is sharded; only the embedding, lm_head and replicated modules "
@@ -180,13 +198,17 @@ def _as_stored(model: nn.Module) -> Iterator[None]:
     The parts of a fused projection then share its A and split its B.
     """
     swaps = []
-    for block in [module for module in model.modules() if isinstance(module, Block) and module.stored_as]:
+    for block in [
+        module for module in model.modules() if isinstance(module, Block) and module.stored_as
+    ]:
         (fused,) = set(block.stored_as.values())
         parts = {name: getattr(block, name) for name in block.stored_as}
         for name in parts:
             delattr(block, name)
         first = next(iter(parts.values()))
-        stand_in = nn.Linear(first.in_features, sum(p.out_features for p in parts.values()), False, device="meta")
+        stand_in = nn.Linear(
+            first.in_features, sum(p.out_features for p in parts.values()), False, device="meta"
+        )
         stand_in.weight = nn.Parameter(first.weight.new_empty(0))
         block._modules[fused] = stand_in
         swaps.append((block, fused, parts))
@@ -202,9 +224,13 @@ def _as_stored(model: nn.Module) -> Iterator[None]:
             block._modules = adapted | block._modules
 
 
-def _split_adapter(whole: peft.tuners.lora.LoraLayer, parts: dict[str, nn.Linear]) -> dict[str, nn.Module]:
+def _split_adapter(
+    whole: peft.tuners.lora.LoraLayer, parts: dict[str, nn.Linear]
+) -> dict[str, nn.Module]:
     layers, weight = {}, whole.lora_B["default"].weight
-    for (name, base), rows in zip(parts.items(), weight.split([p.out_features for p in parts.values()]), strict=True):
+    for (name, base), rows in zip(
+        parts.items(), weight.split([p.out_features for p in parts.values()]), strict=True
+    ):
         layer = layers[name] = copy.deepcopy(whole)
         layer.base_layer, layer.lora_A = base, whole.lora_A
         layer.out_features = layer.lora_B["default"].out_features = base.out_features
@@ -215,12 +241,16 @@ def _split_adapter(whole: peft.tuners.lora.LoraLayer, parts: dict[str, nn.Linear
 def _shard_factors(layer: peft.tuners.lora.LoraLayer, mesh: Mesh) -> None:
     base, a, b = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
     is_row = isinstance(base, RowParallelLinear)
-    cut, replicated = (convert(a, RowParallelLinear), b) if is_row else (convert(b, ColumnParallelLinear), a)
+    cut, replicated = (
+        (convert(a, RowParallelLinear), b) if is_row else (convert(b, ColumnParallelLinear), a)
+    )
     cut.shard(mesh, base.shards["weight"].slices)
     cut.in_block, cut.sequence_parallel = base.in_block, base.sequence_parallel
     if isinstance(cut, ColumnParallelLinear):
         cut.gather_output = base.gather_output
-    if base.in_block or base.sequence_parallel:  # it sees this rank's share of the sum, or of the tokens
+    if (
+        base.in_block or base.sequence_parallel
+    ):  # it sees this rank's share of the sum, or of the tokens
         sum_gradients(replicated, mesh)
     dropout = layer.lora_dropout["default"]
     if isinstance(dropout, nn.Dropout) and (is_row or base.sequence_parallel):
@@ -229,8 +259,12 @@ def _shard_factors(layer: peft.tuners.lora.LoraLayer, mesh: Mesh) -> None:
 
 def _adapter_entries(wrapped: Any, with_embeddings: bool = False) -> list[Entry]:
     """What an adapter's file holds, under the names that it has there."""
-    biases = {"all": ("bias",), "lora_only": ("base_layer.bias",)}.get(wrapped.peft_config["default"].bias, ())
-    layers = [wrapped.get_input_embeddings(), wrapped.get_output_embeddings()] if with_embeddings else []
+    biases = {"all": ("bias",), "lora_only": ("base_layer.bias",)}.get(
+        wrapped.peft_config["default"].bias, ()
+    )
+    layers = (
+        [wrapped.get_input_embeddings(), wrapped.get_output_embeddings()] if with_embeddings else []
+    )
     embeddings = {id(x) for layer in layers if layer is not None for x in layer.parameters()}
     return [
         entry
@@ -243,7 +277,10 @@ def _adapter_entries(wrapped: Any, with_embeddings: bool = False) -> list[Entry]
 
 
 def _renamed(wrapped: peft.PeftModel, found: list[Entry]) -> list[Entry]:
-    return [dataclasses.replace(entry, stored_name=_stored_name(wrapped, entry.stored_name)) for entry in found]
+    return [
+        dataclasses.replace(entry, stored_name=_stored_name(wrapped, entry.stored_name))
+        for entry in found
+    ]
 
 
 def _stored_name(wrapped: peft.PeftModel, name: str) -> str:
@@ -266,7 +303,7 @@ def _save_pretrained(wrapped: peft.PeftModel, _: Method, kwargs: Arguments) -> N
     gathered = whole_tensors(found, mesh, access_to(wrapped).read)
     state = {name: tensor.to("cpu", copy=True) for name, tensor in gathered}
     config.inference_mode = True
-    with together(mesh.world):
+    with raise_on_all_ranks(mesh.world):
         if mesh.rank == 0:
             with drafting(kwargs["save_directory"]) as draft:
                 write_safetensors(state, draft / ADAPTER_FILES[1], {"format": "pt"})

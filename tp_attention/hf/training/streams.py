@@ -13,13 +13,17 @@ class CountedStream(IterableDataset):
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
-        self._rows = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # a worker may do the reading
+        self._rows = torch.zeros(
+            (), dtype=torch.int64, device="cpu"
+        ).share_memory_()  # a worker may do the reading
 
     @property
     def rows(self) -> int:
         """As of the last time that the stream ended."""
         if self._rows < 0:
-            raise ValueError("several workers read this stream, so its rows cannot be counted; set num_workers to 1")
+            raise ValueError(
+                "several workers read this stream, so its rows cannot be counted; set num_workers to 1"
+            )
         return int(self._rows)
 
     def __iter__(self) -> Iterator:
@@ -40,7 +44,11 @@ class CountedStream(IterableDataset):
 
 
 def with_counted_stream(loader: DataLoader) -> DataLoader:
-    if not isinstance(loader.dataset, IterableDataset) or loader.batch_size is None or stream_of(loader) is not None:
+    if (
+        not isinstance(loader.dataset, IterableDataset)
+        or loader.batch_size is None
+        or stream_of(loader) is not None
+    ):
         return loader
     twin = copy.copy(loader)
     vars(twin)["dataset"] = CountedStream(loader.dataset)  # a DataLoader refuses the assignment

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import seed_worker
 
-from ...parallel.communication.agreement import together
+from ...parallel.communication.agreement import raise_on_all_ranks
 from ...parallel.saving.checkpoint import load_checkpoint, save_checkpoint
 from ...parallel.saving.checksums import check_files, checksum
 from ...parallel.saving.files import drafting, replacing, write_pickle, write_safetensors
@@ -21,13 +21,19 @@ from ...parallel.saving.whole import full_state_dict
 from ...parallel.sharding.inventory import entries
 from ...parallel.sharding.model_state import mesh_of
 from ...parallel.sharding.shards import convert
-from ...parallel.training.guards.steps import admit
+from ...parallel.training.guards.steps import check_optimizer
 from ...parallel.training.optimizers.trial import why_not_elementwise
 from ...parallel.training.optimizers.whole import whole_tensor_optimizer
 from ..running.call import loss_alone
 from .accelerator import Accelerator
 from .streams import stream_of
-from .trainer_resume import check_place, is_transformers_own, load_own_optimizer, load_own_weights, share_random_state
+from .trainer_resume import (
+    check_place,
+    is_transformers_own,
+    load_own_optimizer,
+    load_own_weights,
+    share_random_state,
+)
 from .trainer_zero import EngineSchedule, Zero, take_config
 
 
@@ -50,17 +56,27 @@ class _TrainersAccelerator(Accelerator):
         return nullcontext() if self.zero else super().no_sync(model)
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(data_loader.worker_init_fn, "func", None) is seed_worker:  # random collators must agree
+        if (
+            getattr(data_loader.worker_init_fn, "func", None) is seed_worker
+        ):  # random collators must agree
             data_loader.worker_init_fn = partial(data_loader.worker_init_fn, rank=self.mesh.dp_rank)
-        elif isinstance(data_loader.dataset, IterableDataset):  # for evaluation, which must count the stream's rows
+        elif isinstance(
+            data_loader.dataset, IterableDataset
+        ):  # for evaluation, which must count the stream's rows
             data_loader.num_workers = min(data_loader.num_workers, 1)
         return super().prepare_data_loader(data_loader, *args, **kwargs)
 
     def _ddp_options(self) -> dict[str, Any]:
         return {"gradient_as_bucket_view": True}
 
-    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
-        return self.zero.clip_and_step() if self.zero else super().clip_grad_norm_(parameters, max_norm, norm_type)
+    def clip_grad_norm_(
+        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Tensor:
+        return (
+            self.zero.clip_and_step()
+            if self.zero
+            else super().clip_grad_norm_(parameters, max_norm, norm_type)
+        )
 
 
 class Trainer(transformers.Trainer):
@@ -94,7 +110,9 @@ class Trainer(transformers.Trainer):
             )
         self.accelerator.mesh = mesh
         if self.optimizer is not None and self.zero_config is None:
-            admit(getattr(self.optimizer, "optimizer", self.optimizer))  # now, and not at the first step
+            check_optimizer(
+                getattr(self.optimizer, "optimizer", self.optimizer)
+            )  # now, and not at the first step
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         """One that the arguments name is given whole tensors if it needs them, since the user cannot wrap it."""
@@ -113,21 +131,33 @@ class Trainer(transformers.Trainer):
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         arguments = super()._build_accelerator_args(**kwargs)
-        return arguments if self.zero_config is None else arguments | {"mixed_precision": "no"}  # the engine casts
+        return (
+            arguments if self.zero_config is None else arguments | {"mixed_precision": "no"}
+        )  # the engine casts
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> tuple:
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> tuple:
         if resume_from_checkpoint is not None:
             check_place(self, train_dataloader, Path(resume_from_checkpoint), self.mesh)
         if self.zero_config is None:
-            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+            return super()._prepare_for_training(
+                max_steps, train_dataloader, resume_from_checkpoint
+            )
         if self._created_lr_scheduler:
             self.lr_scheduler, self._created_lr_scheduler = None, False
         zero = self.accelerator.zero or Zero(self, self.zero_config, self.mesh, max_steps)
         self.optimizer, self.model_wrapped, self.accelerator.zero = zero, zero.engine, zero
-        self.lr_scheduler = EngineSchedule(zero) if zero.has_scheduler else self.create_scheduler(max_steps)
+        self.lr_scheduler = (
+            EngineSchedule(zero) if zero.has_scheduler else self.create_scheduler(max_steps)
+        )
         self._load_optimizer_and_scheduler(resume_from_checkpoint)
         handler = self.callback_handler
-        handler.optimizer, handler.lr_scheduler, handler.train_dataloader = zero, self.lr_scheduler, train_dataloader
+        handler.optimizer, handler.lr_scheduler, handler.train_dataloader = (
+            zero,
+            self.lr_scheduler,
+            train_dataloader,
+        )
         return zero.engine, train_dataloader
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -136,9 +166,16 @@ class Trainer(transformers.Trainer):
         return super().training_step(*args, **kwargs)
 
     def prediction_step(
-        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        prediction_loss_only: bool,
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple:
-        reads_logits = type(self).compute_loss is not transformers.Trainer.compute_loss  # for all that we know
+        reads_logits = (
+            type(self).compute_loss is not transformers.Trainer.compute_loss
+        )  # for all that we know
         with loss_alone() if prediction_loss_only and not reads_logits else nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
@@ -156,7 +193,9 @@ class Trainer(transformers.Trainer):
 
     @cached_property
     def _multiplied_weights(self) -> int:
-        tables = {id(layer.weight) for layer in self.model.modules() if isinstance(layer, nn.Embedding)}
+        tables = {
+            id(layer.weight) for layer in self.model.modules() if isinstance(layer, nn.Embedding)
+        }
         found = entries(self.model, buffers=False, ties=False)
         return sum(math.prod(entry.shape) for entry in found if id(entry.tensor) not in tables)
 
@@ -165,10 +204,14 @@ class Trainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
-        state = None if hasattr(self.model, "save_pretrained") else full_state_dict(self.model, rank0_only=True)
+        state = (
+            None
+            if hasattr(self.model, "save_pretrained")
+            else full_state_dict(self.model, rank0_only=True)
+        )
         if state is None:
             self.model.save_pretrained(folder)
-        with together(self.mesh.world):
+        with raise_on_all_ranks(self.mesh.world):
             if self.mesh.rank == 0:
                 if state is not None:
                     with replacing(folder / "model.safetensors") as draft:
@@ -181,22 +224,38 @@ class Trainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         checksums = {}
-        with together(self.mesh.world):
+        with raise_on_all_ranks(self.mesh.world):
             if self.mesh.rank == 0:  # whose `extra` is the one that is saved
-                write_pickle(self.lr_scheduler.state_dict(), path := Path(output_dir, "scheduler.pt"))
+                write_pickle(
+                    self.lr_scheduler.state_dict(), path := Path(output_dir, "scheduler.pt")
+                )
                 checksums[path.name] = checksum(path)
         self._save_ours(output_dir, self.optimizer, checksums)
 
-    def _save_ours(self, folder: str | Path, optimizer: torch.optim.Optimizer | None, extra: object = None) -> None:
+    def _save_ours(
+        self, folder: str | Path, optimizer: torch.optim.Optimizer | None, extra: object = None
+    ) -> None:
         if isinstance(optimizer, Zero):
             optimizer.save(folder, self.state.global_step, extra)
         elif self.zero_config is None:
-            save_checkpoint(folder, self.model, optimizer, extra=extra, frozen=not hasattr(self.model, "peft_config"))
+            save_checkpoint(
+                folder,
+                self.model,
+                optimizer,
+                extra=extra,
+                frozen=not hasattr(self.model, "peft_config"),
+            )
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        self.mesh.world.gather_objects(None)  # the first rank may still be writing Trainer's own files
+    def _load_from_checkpoint(
+        self, resume_from_checkpoint: str, model: nn.Module | None = None
+    ) -> None:
+        self.mesh.world.gather_objects(
+            None
+        )  # the first rank may still be writing Trainer's own files
         if self.zero_config is None and Path(resume_from_checkpoint, "latest").exists():
-            raise ValueError(f"{resume_from_checkpoint} was saved by DeepSpeed; resume with deepspeed= as before")
+            raise ValueError(
+                f"{resume_from_checkpoint} was saved by DeepSpeed; resume with deepspeed= as before"
+            )
         if self.zero_config is not None:  # the engine loads it, once there is one
             return
         if is_transformers_own(Path(resume_from_checkpoint)):
@@ -212,7 +271,9 @@ class Trainer(transformers.Trainer):
         if not zero and is_transformers_own(folder):
             load_own_optimizer(folder, self.model, self.optimizer)
         else:
-            checksums = zero.load(folder) if zero else load_checkpoint(folder, self.model, self.optimizer)
+            checksums = (
+                zero.load(folder) if zero else load_checkpoint(folder, self.model, self.optimizer)
+            )
             check_files(folder, checksums or {})
         self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
 
@@ -230,12 +291,15 @@ def _refuse_options(args: transformers.TrainingArguments) -> None:
     names = "fsdp parallelism_config push_to_hub use_liger_kernel eval_use_gather_object auto_find_batch_size"
     given = {name: getattr(args, name, None) for name in [*names.split(), "save_on_each_node"]}
     given["accelerator_config.dispatch_batches"] = args.accelerator_config.dispatch_batches
-    given["train_sampling_strategy='batch_rebalance'"] = args.train_sampling_strategy == "batch_rebalance"
+    given["train_sampling_strategy='batch_rebalance'"] = (
+        args.train_sampling_strategy == "batch_rebalance"
+    )
     given["load_best_model_at_end with save_only_model under DeepSpeed"] = (
         args.deepspeed and args.load_best_model_at_end and args.save_only_model
     )
     for name, value in given.items():
         if value:
             raise ValueError(
-                f"tpa.Trainer does not support {name}" + "; use deepspeed=, or `tp-attention train`" * (name == "fsdp")
+                f"tpa.Trainer does not support {name}"
+                + "; use deepspeed=, or `tp-attention train`" * (name == "fsdp")
             )

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 from transformers.trainer_utils import has_length
 
-from ...parallel.communication.agreement import together
+from ...parallel.communication.agreement import raise_on_all_ranks
 from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.randomness import share_rng
 from ...parallel.saving.files import open_safetensors
@@ -31,7 +31,7 @@ def is_transformers_own(folder: Path) -> bool:
 
 def load_own_weights(folder: Path, model: Any) -> None:
     """From a checkpoint of transformers' own Trainer. Every rank must call it."""
-    with together(mesh_of(model).world):
+    with raise_on_all_ranks(mesh_of(model).world):
         if hasattr(model, "peft_config"):
             from .lora import ADAPTER_FILES, fill_adapter
 
@@ -39,16 +39,22 @@ def load_own_weights(folder: Path, model: Any) -> None:
         elif isinstance(model, transformers.PreTrainedModel):
             load_weights(model, folder)
         else:
-            load_full_state_dict(model, {name: tensor[...] for name, tensor in stored_tensors(folder).items()})
+            load_full_state_dict(
+                model, {name: tensor[...] for name, tensor in stored_tensors(folder).items()}
+            )
 
 
 def load_own_optimizer(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """Likewise."""
-    with together(mesh_of(model).world):
+    with raise_on_all_ranks(mesh_of(model).world):
         if not (path := folder / "optimizer.pt").exists():
-            raise ValueError(f"{folder} has no optimizer.pt, as after FSDP; load its weights with tpa.from_pretrained")
+            raise ValueError(
+                f"{folder} has no optimizer.pt, as after FSDP; load its weights with tpa.from_pretrained"
+            )
         try:
-            load_unsharded_state(model, optimizer, torch.load(path, "cpu", weights_only=True, mmap=True))
+            load_unsharded_state(
+                model, optimizer, torch.load(path, "cpu", weights_only=True, mmap=True)
+            )
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"cannot go on from {path}: {error}") from None
 
@@ -74,7 +80,9 @@ def check_place(trainer: transformers.Trainer, loader: Any, folder: Path, mesh: 
     if has_length(loader):
         is_same = _has_same_epoch(trainer, loader, saved, rows_at_once)
     else:  # a stream has no epoch to go by
-        saved_replicas = 1 if trainer.accelerator.split_batches else _saved_replicas(folder) or mesh.dp_size
+        saved_replicas = (
+            1 if trainer.accelerator.split_batches else _saved_replicas(folder) or mesh.dp_size
+        )
         is_same = saved.train_batch_size * saved_replicas == rows_at_once
     if not is_same:
         raise ValueError(
@@ -85,18 +93,26 @@ def check_place(trainer: transformers.Trainer, loader: Any, folder: Path, mesh: 
         )
 
 
-def _has_same_epoch(trainer: transformers.Trainer, loader: Any, saved: Any, rows_at_once: int) -> bool:
+def _has_same_epoch(
+    trainer: transformers.Trainer, loader: Any, saved: Any, rows_at_once: int
+) -> bool:
     """Whether steps of today's size lead to the saved fraction of an epoch, however they were cut into batches."""
     accumulated, rows = trainer.args.gradient_accumulation_steps, trainer.num_examples(loader)
     step_size = rows_at_once * accumulated
     epochs, steps = divmod(saved.global_step, math.ceil(len(loader) / accumulated))
     rounded = math.floor if trainer.args.dataloader_drop_last else math.ceil
     sizes = [
-        size for size in range(saved.train_batch_size, step_size + 1, saved.train_batch_size) if step_size % size == 0
+        size
+        for size in range(saved.train_batch_size, step_size + 1, saved.train_batch_size)
+        if step_size % size == 0
     ]
     fractions = [steps * step_size / size / max(1, rounded(rows / size)) for size in sizes]
-    fractions.append(steps * accumulated / len(loader))  # a loader of the user's may have batches of any size
-    return any(math.isclose(saved.epoch, epochs + fraction, rel_tol=1e-12) for fraction in fractions)
+    fractions.append(
+        steps * accumulated / len(loader)
+    )  # a loader of the user's may have batches of any size
+    return any(
+        math.isclose(saved.epoch, epochs + fraction, rel_tol=1e-12) for fraction in fractions
+    )
 
 
 def _saved_replicas(folder: Path) -> int:

@@ -40,24 +40,36 @@ def take_config(args: transformers.TrainingArguments) -> dict[str, Any] | None:
         return None
     args.deepspeed_plugin = args.hf_deepspeed_config = None
     if (state := PartialState()).distributed_type == DistributedType.DEEPSPEED:
-        state.distributed_type = DistributedType.MULTI_CPU if state.device.type == "cpu" else DistributedType.MULTI_GPU
+        state.distributed_type = (
+            DistributedType.MULTI_CPU if state.device.type == "cpu" else DistributedType.MULTI_GPU
+        )
     return read_config(args.deepspeed)
 
 
 class Zero(torch.optim.Optimizer):
     """An engine, in the place of Trainer's optimizer. It has stepped by the time that `step` is called."""
 
-    def __init__(self, trainer: transformers.Trainer, config: dict[str, Any], mesh: Mesh, steps: int) -> None:
+    def __init__(
+        self, trainer: transformers.Trainer, config: dict[str, Any], mesh: Mesh, steps: int
+    ) -> None:
         config, model = _filled(config, trainer, mesh, steps), trainer.model
         if "optimizer" in config and trainer.optimizer is not None:
-            raise ValueError("both the DeepSpeed config and optimizers= give an optimizer; keep one")
+            raise ValueError(
+                "both the DeepSpeed config and optimizers= give an optimizer; keep one"
+            )
         if "scheduler" in config and trainer.lr_scheduler is not None:
             raise ValueError("both the DeepSpeed config and optimizers= give a scheduler; keep one")
         if "optimizer" in config:
-            own = {"model_parameters": [parameter for parameter in model.parameters() if parameter.requires_grad]}
+            own = {
+                "model_parameters": [
+                    parameter for parameter in model.parameters() if parameter.requires_grad
+                ]
+            }
         else:
             own = {"optimizer": trainer.create_optimizer()}
-        self.engine, self.inner, _, scheduler = initialize_deepspeed(None, model, mesh=mesh, config=config, **own)
+        self.engine, self.inner, _, scheduler = initialize_deepspeed(
+            None, model, mesh=mesh, config=config, **own
+        )
         self.has_scheduler, self.defaults = scheduler is not None, {}
         self.rate = self.param_groups[0]["lr"]
 
@@ -95,7 +107,9 @@ class Zero(torch.optim.Optimizer):
 
     def load(self, folder: str | Path, weights_only: bool = False) -> Any:
         if not Path(folder, "latest").exists():
-            raise ValueError(f"{folder} was saved without DeepSpeed or its state; load it with tpa.from_pretrained")
+            raise ValueError(
+                f"{folder} was saved without DeepSpeed or its state; load it with tpa.from_pretrained"
+            )
         return self.engine.load_checkpoint(folder, load_module_only=weights_only)[1].get("extra")
 
 
@@ -118,7 +132,9 @@ class EngineSchedule:
         pass
 
 
-def _filled(config: dict[str, Any], trainer: transformers.Trainer, mesh: Mesh, steps: int) -> dict[str, Any]:
+def _filled(
+    config: dict[str, Any], trainer: transformers.Trainer, mesh: Mesh, steps: int
+) -> dict[str, Any]:
     """With each "auto" as transformers fills it in, if a TP group is one device."""
     args = trainer.args
     with without_zero_init():
@@ -148,8 +164,14 @@ def _with_arguments(config: dict[str, Any], args: transformers.TrainingArguments
     for path in paths:
         if path.partition(".")[0] in config and setting(config, path) is None:
             put(config, path, "auto")
-    if kind and wanted != defaults["lr_scheduler_type"] and SCHEDULES.get(kind) != wanted.removesuffix("_with_warmup"):
-        raise ValueError(f"lr_scheduler_type is {wanted}, and DeepSpeed's config has the scheduler {kind}; remove one")
+    if (
+        kind
+        and wanted != defaults["lr_scheduler_type"]
+        and SCHEDULES.get(kind) != wanted.removesuffix("_with_warmup")
+    ):
+        raise ValueError(
+            f"lr_scheduler_type is {wanted}, and DeepSpeed's config has the scheduler {kind}; remove one"
+        )
     return config
 
 

@@ -44,7 +44,9 @@ class Joined:
         pieces, start, own = [], 0, list(index)
         for part in self.parts:
             size = part.get_shape()[self.dim]
-            own[self.dim] = at = slice(max(0, index[self.dim].start - start), min(size, index[self.dim].stop - start))
+            own[self.dim] = at = slice(
+                max(0, index[self.dim].start - start), min(size, index[self.dim].stop - start)
+            )
             pieces += [part[tuple(own)]] if at.start < at.stop else []
             start += size
         return torch.cat(pieces, self.dim)
@@ -118,7 +120,9 @@ class Mxfp4:
 
     def __getitem__(self, index: Index) -> Tensor:
         runs, skipped = (*index[:-1], _blocks(index[-1], _FP4_BLOCK)), index[-1].start % _FP4_BLOCK
-        numbers = torch.tensor([*_FP4, *(-x for x in _FP4)], dtype=torch.bfloat16, device="cpu")  # which is exact
+        numbers = torch.tensor(
+            [*_FP4, *(-x for x in _FP4)], dtype=torch.bfloat16, device="cpu"
+        )  # which is exact
         pairs = torch.cartesian_prod(numbers, numbers).flip(1)  # by byte
         values = pairs[self.blocks[*runs, slice(0, _FP4_BLOCK // 2)].int()].flatten(-2)
         values = values.mul_(torch.exp2(self.scales[runs] - 127.0)[..., None]).flatten(-2)

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 
-from ...parallel.communication.agreement import agree, together
+from ...parallel.communication.agreement import agree, raise_on_all_ranks
 from ...parallel.communication.group import Group
 from ...parallel.communication.mesh import Mesh
 from ...parallel.saving.files import read_json
@@ -23,7 +23,7 @@ from ...parallel.sharding.inventory import entries
 from ...parallel.sharding.shards import Sharded
 from ..architectures.families import check_config, is_listed
 from ..architectures.multimodal import ORIGIN, WRAPPERS, text_config
-from ..architectures.probe import admit
+from ..architectures.probe import prove_architecture
 from ..compat import initialize
 from ..model import shard_model
 from ..modules.hosted.attention import HeadNorms
@@ -42,7 +42,9 @@ if TYPE_CHECKING:
     class LoadedModel(PreTrainedModel):
         """What type checkers are told of a loaded model. Most can generate, which `PreTrainedModel` does not say."""
 
-        def generate(self, inputs: torch.Tensor | None = None, *args: Any, **kwargs: Any) -> Any: ...
+        def generate(
+            self, inputs: torch.Tensor | None = None, *args: Any, **kwargs: Any
+        ) -> Any: ...
 
 
 def from_pretrained(
@@ -74,12 +76,14 @@ def from_pretrained(
     }
     if "transformers_weights" in config_changes:
         raise TypeError("transformers_weights is read from config.json alone")
-    with together(mesh.cp_tp):
+    with raise_on_all_ranks(mesh.cp_tp):
         folder = fetch(name_or_folder, TEXT_FILES, **where)
         config, block = _read_config(folder, config_changes)
         refuse_adapter_beside(folder)
         if trust_remote_code and getattr(config, "auto_map", None):
-            raise ValueError(f"{name_or_folder} has code of its own, which never runs here; drop trust_remote_code")
+            raise ValueError(
+                f"{name_or_folder} has code of its own, which never runs here; drop trust_remote_code"
+            )
         folder = fetch_with_weights(name_or_folder, **where)
         files = stored_tensors(folder)
         stored = plain_tensors(files, config, block)
@@ -87,19 +91,32 @@ def from_pretrained(
     first_rows = {name: tensor[:1] for name, tensor in files.items() if tensor.get_shape()}
     agree(mesh.cp_tp, "from_pretrained", first_rows)
     head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
-    if getattr(config, "tie_word_embeddings", False) and head and embedding and _differ(head, embedding, mesh.tp):
-        config.tie_word_embeddings = False  # as transformers does, trust the weights over the config
+    if (
+        getattr(config, "tie_word_embeddings", False)
+        and head
+        and embedding
+        and _differ(head, embedding, mesh.tp)
+    ):
+        config.tie_word_embeddings = (
+            False  # as transformers does, trust the weights over the config
+        )
     if dtype in (None, "auto"):
         dtype = config.dtype or next(
             row.dtype for row in first_rows.values() if row.is_floating_point() and row.itemsize > 1
         )
-    if hasattr(config, ORIGIN) and getattr(model_class, "__name__", "").endswith(("Generation", "ImageTextToText")):
+    if hasattr(config, ORIGIN) and getattr(model_class, "__name__", "").endswith(
+        ("Generation", "ImageTextToText")
+    ):
         model_class = None  # the multimodal model's, and only its text model is loaded
     model = _admitted(config, mesh, dtype, sequence_parallel, model_class)
 
     prefix, stored = f"{model.base_model_prefix}.", as_in_memory(stored, model)
     found, source = entries(model), _by_stored_name(model, stored)
-    new = [e.name for e in found if e.name.startswith(("score.", "qa_outputs.")) and e.name not in source]
+    new = [
+        e.name
+        for e in found
+        if e.name.startswith(("score.", "qa_outputs.")) and e.name not in source
+    ]
     if new:
         warnings.warn(f"the checkpoint has no {some(new)}, which starts untrained", stacklevel=2)
         head_module = model.get_submodule(new[0].split(".")[0])
@@ -107,11 +124,19 @@ def from_pretrained(
         for parameter in head_module.parameters():
             mesh.cp_tp.broadcast(parameter.detach())
     used = {name.removeprefix(prefix) for name in source}
-    if getattr(config, "tie_word_embeddings", False):  # a model without a head has all of it in the embedding
+    if getattr(
+        config, "tie_word_embeddings", False
+    ):  # a model without a head has all of it in the embedding
         used.add("lm_head.weight")
-    if unused := [name for name in stored if name not in used and not name.endswith("rotary_emb.inv_freq")]:
-        warnings.warn(f"{type(model).__name__} does not use the checkpoint's {some(unused)}", stacklevel=2)
-    load_shares(model, [entry for entry in found if entry.name not in new], source, shapes_of(source))
+    if unused := [
+        name for name in stored if name not in used and not name.endswith("rotary_emb.inv_freq")
+    ]:
+        warnings.warn(
+            f"{type(model).__name__} does not use the checkpoint's {some(unused)}", stacklevel=2
+        )
+    load_shares(
+        model, [entry for entry in found if entry.name not in new], source, shapes_of(source)
+    )
     if model.can_generate():
         model.generation_config = read_generation_config(folder, config_changes)
     return cast("LoadedModel", model.eval())
@@ -125,10 +150,16 @@ def from_config(
     drawn = set()
     for module in model.modules():
         shards = module.shards if isinstance(module, Sharded) else {}
-        own = {name: each for name, each in module.named_parameters(recurse=False) if id(each) not in drawn}
+        own = {
+            name: each
+            for name, each in module.named_parameters(recurse=False)
+            if id(each) not in drawn
+        }
         drawn |= set(map(id, own.values()))
         for name, parameter in own.items():
-            whole = parameter.new_full(shards[name].shape if name in shards else parameter.shape, name == "weight")
+            whole = parameter.new_full(
+                shards[name].shape if name in shards else parameter.shape, name == "weight"
+            )
             if whole.ndim > 1 and not name.endswith("bias") and not isinstance(module, HeadNorms):
                 whole.normal_(std=getattr(config, "initializer_range", None) or 0.02)
             if isinstance(module, nn.Embedding) and module.padding_idx is not None:
@@ -144,7 +175,9 @@ def read_config(folder: Path, **changes: object) -> PretrainedConfig:
     return _read_config(folder, changes)[0]
 
 
-def read_generation_config(folder: Path, config_changes: Mapping[str, object] | None = None) -> GenerationConfig:
+def read_generation_config(
+    folder: Path, config_changes: Mapping[str, object] | None = None
+) -> GenerationConfig:
     """As transformers does. It reads config.json anew, since a loaded config has dropped these settings."""
     if (path := folder / "generation_config.json").exists():
         config = GenerationConfig.from_pretrained(folder)
@@ -153,8 +186,13 @@ def read_generation_config(folder: Path, config_changes: Mapping[str, object] | 
             read_json(path := folder / "config.json") | dict(config_changes or {})
         )
     ends = config.eos_token_id
-    if not all(isinstance(token, int | float | None) for token in (ends if isinstance(ends, list | tuple) else [ends])):
-        raise ValueError(f"{path} has eos_token_id={ends!r}, which no token would equal; write numbers without quotes")
+    if not all(
+        isinstance(token, int | float | None)
+        for token in (ends if isinstance(ends, list | tuple) else [ends])
+    ):
+        raise ValueError(
+            f"{path} has eos_token_id={ends!r}, which no token would equal; write numbers without quotes"
+        )
     return config
 
 
@@ -179,7 +217,8 @@ def shapes_of(tensors: Mapping[str, Lazy]) -> dict[str, tuple[int, ...]]:
 def _by_stored_name(model: PreTrainedModel, in_memory: dict[str, Lazy]) -> dict[str, Lazy]:
     """Those of the tensors that the model has a place for."""
     keys = {
-        entry.stored_name: entry.stored_name.removeprefix(f"{model.base_model_prefix}.") for entry in entries(model)
+        entry.stored_name: entry.stored_name.removeprefix(f"{model.base_model_prefix}.")
+        for entry in entries(model)
     }
     return {name: in_memory[key] for name, key in keys.items() if key in in_memory}
 
@@ -188,24 +227,40 @@ def read_weights(folder: Path) -> dict[str, Lazy]:
     return plain_tensors(stored_tensors(folder), *_read_config(folder, {}))
 
 
-def _read_config(folder: Path, changes: dict[str, object]) -> tuple[PretrainedConfig, list[int] | None]:
+def _read_config(
+    folder: Path, changes: dict[str, object]
+) -> tuple[PretrainedConfig, list[int] | None]:
     """And the size of its FP8 blocks."""
     settings = read_json(folder / "config.json" if folder.is_dir() else folder)
-    if not isinstance(kind := settings.get("model_type"), str) or kind not in transformers.CONFIG_MAPPING:
-        raise ValueError(f"the architecture {kind!r} is not supported: this transformers release has no code for it")
+    if (
+        not isinstance(kind := settings.get("model_type"), str)
+        or kind not in transformers.CONFIG_MAPPING
+    ):
+        raise ValueError(
+            f"the architecture {kind!r} is not supported: this transformers release has no code for it"
+        )
     try:
         if kind in WRAPPERS:
             check_sizes(settings.get("text_config") or {})
             text = text_config(transformers.CONFIG_MAPPING[kind].from_dict(settings))
             kind, settings = text.model_type, text.to_dict()
         check_sizes(settings | changes)
-        config, unused = transformers.CONFIG_MAPPING[kind].from_dict(settings, return_unused_kwargs=True, **changes)
+        config, unused = transformers.CONFIG_MAPPING[kind].from_dict(
+            settings, return_unused_kwargs=True, **changes
+        )
     except StrictDataclassError as error:
         raise ValueError(f"the config of {folder} is not valid: {error}") from None
     if unused:
-        raise TypeError(f"{', '.join(unused)}: neither an argument of from_pretrained nor a setting of this config")
-    if isinstance(activation := getattr(config, "hidden_act", None), str) and activation not in ACT2FN:
-        raise ValueError(f"the config of {folder} has hidden_act={activation!r}, which transformers does not know")
+        raise TypeError(
+            f"{', '.join(unused)}: neither an argument of from_pretrained nor a setting of this config"
+        )
+    if (
+        isinstance(activation := getattr(config, "hidden_act", None), str)
+        and activation not in ACT2FN
+    ):
+        raise ValueError(
+            f"the config of {folder} has hidden_act={activation!r}, which transformers does not know"
+        )
     block = take_quantisation(config)
     check_config(config)
     if not is_listed(config):
@@ -214,11 +269,15 @@ def _read_config(folder: Path, changes: dict[str, object]) -> tuple[PretrainedCo
 
 
 def _admitted(
-    config: PretrainedConfig, mesh: Mesh, dtype: torch.dtype | str, sequence_parallel: bool, model_class: type | None
+    config: PretrainedConfig,
+    mesh: Mesh,
+    dtype: torch.dtype | str,
+    sequence_parallel: bool,
+    model_class: type | None,
 ) -> PreTrainedModel:
     """With memory for its weights."""
     model = whole_skeleton(config, dtype, model_class)
-    admit(model, mesh, sequence_parallel)
+    prove_architecture(model, mesh, sequence_parallel)
     shard_model(model, mesh, sequence_parallel)
     allocate(model, mesh.device)
     return model
@@ -236,4 +295,6 @@ def _differ(first: Any, second: Any, group: Group) -> bool:
     shape = first.get_shape()
     starts = range(0, shape[0], 1024)[group.rank :: group.size]
     pieces = [(slice(start, min(start + 1024, shape[0])), slice(0, shape[1])) for start in starts]
-    return shape != second.get_shape() or any(group.gather_objects(any(not first[p].equal(second[p]) for p in pieces)))
+    return shape != second.get_shape() or any(
+        group.gather_objects(any(not first[p].equal(second[p]) for p in pieces))
+    )

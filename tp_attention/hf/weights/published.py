@@ -33,7 +33,9 @@ def take_quantisation(config: PretrainedConfig) -> list[int] | None:
     return block if method == "fp8" else None
 
 
-def plain_tensors(stored: dict[str, Any], config: PretrainedConfig, block: list[int] | None) -> dict[str, Lazy]:
+def plain_tensors(
+    stored: dict[str, Any], config: PretrainedConfig, block: list[int] | None
+) -> dict[str, Lazy]:
     """Those of the text model, dequantised."""
     if hasattr(config, ORIGIN):
         stored = {text: tensor for name, tensor in stored.items() if (text := text_name(name))}
@@ -47,9 +49,13 @@ def plain_tensors(stored: dict[str, Any], config: PretrainedConfig, block: list[
             blocks = [-(-size // each) for size, each in zip(shape[-2:], block, strict=True)]
             _check_shape(f"{name}_scale_inv", factors.get_shape(), shape[:-2] + blocks)
             plain[name] = BlockFp8(tensor, factors, block)
-    for name, tensor in ((name, stored[name]) for name in stored if plain.get(name) is stored[name]):
+    for name, tensor in (
+        (name, stored[name]) for name in stored if plain.get(name) is stored[name]
+    ):
         if len(tensor.get_shape()) > 1 and re.match("F8|[IU]8", tensor.get_dtype()):
-            raise ValueError(f"{name} is quantised to {tensor.get_dtype()}, with no scales that the config describes")
+            raise ValueError(
+                f"{name} is quantised to {tensor.get_dtype()}, with no scales that the config describes"
+            )
     return plain
 
 
@@ -66,15 +72,26 @@ def as_in_memory(plain: dict[str, Lazy], model: PreTrainedModel) -> dict[str, La
         number = int(re.findall(r"\.(\d+)(?=\.)", f".0.{name}")[-1])
         groups.setdefault(target, (converter, {}))[1].setdefault(pattern, {})[number] = tensor
     for target, (converter, sources) in groups.items():
-        names = [target.replace(converter.target_patterns[0], each) for each in converter.target_patterns]
+        names = [
+            target.replace(converter.target_patterns[0], each) for each in converter.target_patterns
+        ]
         if all(name in shapes for name in names):
-            found |= zip(names, _converted(target, [shapes[name] for name in names], converter, sources), strict=True)
+            found |= zip(
+                names,
+                _converted(target, [shapes[name] for name in names], converter, sources),
+                strict=True,
+            )
     prefix = f"{model.base_model_prefix}."
     unused = dict.fromkeys(groups.keys() - found.keys(), Stacked([]))
-    return {name.removeprefix("model.").removeprefix(prefix): tensor for name, tensor in (found | unused).items()}
+    return {
+        name.removeprefix("model.").removeprefix(prefix): tensor
+        for name, tensor in (found | unused).items()
+    }
 
 
-def _converted(name: str, shapes: list[list[int]], converter: Any, sources: dict[str, dict[int, Lazy]]) -> list[Lazy]:
+def _converted(
+    name: str, shapes: list[list[int]], converter: Any, sources: dict[str, dict[int, Lazy]]
+) -> list[Lazy]:
     if missing := [pattern for pattern in converter.source_patterns if pattern not in sources]:
         raise ValueError(f"weights are missing for {name}: the checkpoint has no {missing[0]}")
     shape, lists = shapes[0], [sources[pattern] for pattern in converter.source_patterns]
@@ -83,21 +100,29 @@ def _converted(name: str, shapes: list[list[int]], converter: Any, sources: dict
         match type(operation).__name__:
             case "MergeModulelist" if operation.dim == 0:
                 if any(sorted(numbered) != list(range(shape[0])) for numbered in lists):
-                    raise ValueError(f"{name} needs the experts 0 to {shape[0] - 1}, and the checkpoint has others")
+                    raise ValueError(
+                        f"{name} needs the experts 0 to {shape[0] - 1}, and the checkpoint has others"
+                    )
                 for each in tensors:
                     _check_shape(f"an expert of {name}", each.get_shape(), tensors[0].get_shape())
-                tensors = [Stacked([numbered[number] for number in range(shape[0])]) for numbered in lists]
+                tensors = [
+                    Stacked([numbered[number] for number in range(shape[0])]) for numbered in lists
+                ]
             case "Concatenate":
                 tensors = [Joined(tensors, operation.dim)]
             case "Split":
                 edges = [0, *accumulate(each[operation.dim] for each in shapes)]
                 _check_shape(name, [tensors[0].get_shape()[operation.dim]], edges[-1:])
-                tensors = [Narrowed(tensors[0], operation.dim, range(*part)) for part in pairwise(edges)]
+                tensors = [
+                    Narrowed(tensors[0], operation.dim, range(*part)) for part in pairwise(edges)
+                ]
             case "Transpose":
                 if not (operation.check_dims and tensors[0].get_shape() == shape):
                     tensors = [Transposed(tensors[0], operation.dim0, operation.dim1)]
             case other:
-                raise ValueError(f"{name} needs transformers' {other}; load the model whole and call tpa.parallelize")
+                raise ValueError(
+                    f"{name} needs transformers' {other}; load the model whole and call tpa.parallelize"
+                )
     return tensors
 
 

@@ -12,7 +12,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from huggingface_hub.serialization import StateDictSplit
 from transformers import PreTrainedModel
 
-from ...parallel.communication.agreement import roll_call, together
+from ...parallel.communication.agreement import raise_on_all_ranks, roll_call
 from ...parallel.saving.files import drafting, move_aside, write_safetensors
 from ...parallel.saving.whole import whole_tensors
 from ...parallel.sharding.inventory import by_stored_name, entries, stored_shape
@@ -34,7 +34,9 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
             "Trainer passed it, use tpa.Trainer"
         )
     if getattr(model, "peft_config", None):
-        raise ValueError("this model holds an adapter: save the PEFT model, or call merge_and_unload first")
+        raise ValueError(
+            "this model holds an adapter: save the PEFT model, or call merge_and_unload first"
+        )
     mesh, folder = mesh_of(model), Path(kwargs["save_directory"])
     roll_call(mesh, mesh.world, "save_pretrained")
     say_what_is_left_out(model.config)
@@ -44,18 +46,22 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
         name: torch.empty(stored_shape(parts), dtype=parts[0].tensor.dtype, device="meta")
         for name, parts in grouped.items()
     }
-    split = split_torch_state_dict_into_shards(outline, max_shard_size=kwargs.get("max_shard_size", "5GB"))
+    split = split_torch_state_dict_into_shards(
+        outline, max_shard_size=kwargs.get("max_shard_size", "5GB")
+    )
 
     writes = mesh.rank == 0
-    with together(mesh.world):
+    with raise_on_all_ranks(mesh.world):
         refuse_to_replace_whole(model.config, folder)
         for name, like in outline.items() if writes and given is not None else ():
             if name not in given or given[name].shape != like.shape:
-                raise ValueError(f"the state_dict given to save_pretrained lacks a whole {name}; leave it out")
+                raise ValueError(
+                    f"the state_dict given to save_pretrained lacks a whole {name}; leave it out"
+                )
     is_given = mesh.world.gather_objects(given is not None)[0]
     files: dict[str, str] = {}
     with ExitStack() as stack:
-        with together(mesh.world):
+        with raise_on_all_ranks(mesh.world):
             draft = stack.enter_context(drafting(folder)) if writes else folder
         for filename, names in split.filename_to_tensors.items():
             parts = [part for name in names for part in grouped[name]]
@@ -63,11 +69,11 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
             if is_given:
                 gathered = ((name, given[name]) for name in names if writes)
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in gathered if writes}
-            with together(mesh.world):
+            with raise_on_all_ranks(mesh.world):
                 if writes:
                     files |= dict.fromkeys(tensors := as_published(model, tensors), filename)
                     write_safetensors(tensors, draft / filename, {"format": "pt"})
-        with together(mesh.world):
+        with raise_on_all_ranks(mesh.world):
             if writes:
                 _describe(model, draft, split, files)
                 new = {path.name for path in draft.iterdir()}
@@ -75,7 +81,9 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
                 _remove_other_weights(folder, new)
 
 
-def _describe(model: PreTrainedModel, draft: Path, split: StateDictSplit, files: dict[str, str]) -> None:
+def _describe(
+    model: PreTrainedModel, draft: Path, split: StateDictSplit, files: dict[str, str]
+) -> None:
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": files}
         (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
@@ -91,9 +99,18 @@ def _describe(model: PreTrainedModel, draft: Path, split: StateDictSplit, files:
 def _remove_other_weights(folder: Path, new: set[str]) -> None:
     """An earlier save that was split differently would shadow this one, and transformers would apply an adapter."""
     if (folder / "adapter_config.json").exists():
-        aside = move_aside([*folder.glob("adapter_model.*"), folder / "adapter_config.json"], folder)
-        warnings.warn(f"{folder} held an adapter, which would change the new model; it is now in {aside}", stacklevel=2)
-    for pattern in ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"):
+        aside = move_aside(
+            [*folder.glob("adapter_model.*"), folder / "adapter_config.json"], folder
+        )
+        warnings.warn(
+            f"{folder} held an adapter, which would change the new model; it is now in {aside}",
+            stacklevel=2,
+        )
+    for pattern in (
+        "model.safetensors",
+        "model.safetensors.index.json",
+        "model-*-of-*.safetensors",
+    ):
         for path in folder.glob(pattern):
             if path.name not in new:
                 path.unlink()

@@ -23,7 +23,10 @@ def skeleton(
 
 
 def whole_skeleton(
-    config: PretrainedConfig, dtype: torch.dtype | str | None, model_class: Any = None, **options: object
+    config: PretrainedConfig,
+    dtype: torch.dtype | str | None,
+    model_class: Any = None,
+    **options: object,
 ) -> PreTrainedModel:
     """transformers' own model. Only the buffers that no checkpoint holds are real."""
     if model_class is None:
@@ -36,11 +39,17 @@ def whole_skeleton(
     except (TypeError, KeyError, AttributeError, ImportError, AssertionError) as error:
         if is_listed(config):
             raise
-        raise unsupported(config, f"transformers cannot build it from this config: {error!r}") from error
+        raise unsupported(
+            config, f"transformers cannot build it from this config: {error!r}"
+        ) from error
     check_model(model)
     for module in model.modules():
-        if computed := [name for name in module._non_persistent_buffers_set if module._buffers[name] is not None]:
-            module._buffers.update({name: torch.full_like(getattr(module, name), 0, device="cpu") for name in computed})
+        if computed := [
+            name for name in module._non_persistent_buffers_set if module._buffers[name] is not None
+        ]:
+            module._buffers.update(
+                {name: torch.full_like(getattr(module, name), 0, device="cpu") for name in computed}
+            )
             initialize(model, module)
     return model
 
@@ -57,7 +66,11 @@ def fill(model: nn.Module, device: torch.device, zeros: bool = False) -> None:
     make = torch.zeros_like if zeros else torch.empty_like
     for parameter in model.parameters():
         if parameter.is_meta:  # swapping in place keeps ties
-            torch.utils.swap_tensors(parameter, nn.Parameter(make(parameter, device=device), parameter.requires_grad))
+            torch.utils.swap_tensors(
+                parameter, nn.Parameter(make(parameter, device=device), parameter.requires_grad)
+            )
     for module in model.modules():
         for name, x in module.named_buffers(recurse=False):
-            module._buffers[name] = torch.zeros_like(x, device=device) if x.is_meta else x.to(device)
+            module._buffers[name] = (
+                torch.zeros_like(x, device=device) if x.is_meta else x.to(device)
+            )

@@ -28,20 +28,34 @@ def streamed(
     names = {id(parameter): name for name, parameter in model.named_parameters()}
 
     def read(name: str, like: Tensor) -> Tensor:
-        return weights[name][tuple(slice(0, size) for size in like.shape)].to(device, like.dtype, copy=True)
+        return weights[name][tuple(slice(0, size) for size in like.shape)].to(
+            device, like.dtype, copy=True
+        )
 
     for name, x in list(model.named_buffers(remove_duplicate=False)):
         path, _, own = name.rpartition(".")
         model.get_submodule(path)._buffers[own] = read(name, x) if x.is_meta else x.to(device)
     layers = list(model.base_model.layers)
     inside = {module for layer in layers for module in layer.modules()}
-    for unit in layers + [module for module in model.modules() if module._parameters and module not in inside]:
+    for unit in layers + [
+        module for module in model.modules() if module._parameters and module not in inside
+    ]:
         places = [
-            (owner, key, partial(_Read.apply, partial(read, names[id(x)], x), partial(take_gradient, names[id(x)])))
+            (
+                owner,
+                key,
+                partial(
+                    _Read.apply,
+                    partial(read, names[id(x)], x),
+                    partial(take_gradient, names[id(x)]),
+                ),
+            )
             for owner in (unit.modules() if unit in inside else [unit])
             for key, x in owner.named_parameters(recurse=False)
         ]
-        unit.forward = partial(checkpoint, partial(_with_weights, places, unit.forward), use_reentrant=False)
+        unit.forward = partial(
+            checkpoint, partial(_with_weights, places, unit.forward), use_reentrant=False
+        )
     return model
 
 
@@ -61,7 +75,9 @@ class _Read(torch.autograd.Function):
     """A leaf would stay in memory until backward ends."""
 
     @staticmethod
-    def forward(ctx: Any, read: Callable[[], Tensor], take_gradient: Callable[[Tensor], object], _: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, read: Callable[[], Tensor], take_gradient: Callable[[Tensor], object], _: Tensor
+    ) -> Tensor:
         ctx.take_gradient = take_gradient
         return read()
 

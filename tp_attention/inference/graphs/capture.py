@@ -13,7 +13,9 @@ from ...parallel.communication.mesh import Mesh
 _SPIN_SECONDS = 0.1
 
 
-def capture(work: Callable[[], Tensor], mesh: Mesh, group: Group, sibling: graph.Graph | None = None) -> graph.Graph:
+def capture(
+    work: Callable[[], Tensor], mesh: Mesh, group: Group, sibling: graph.Graph | None = None
+) -> graph.Graph:
     """A graph of `work`, or a `CaptureError` on all ranks if any has none. Every rank of `group` must call it."""
     failure = None
     try:
@@ -29,7 +31,7 @@ def capture(work: Callable[[], Tensor], mesh: Mesh, group: Group, sibling: graph
 def wait_for(work: graph.Graph | HostCopy, mesh: Mesh) -> None:
     """NCCL's watchdog never sees replayed work, so a stalled peer would hold this rank for ever."""
     start = time.monotonic()
-    while not (mesh.cp_tp.is_silent or work.is_done()):
+    while not (mesh.cp_tp.is_local or work.is_done()):
         if (waited := time.monotonic() - start) > mesh.timeout:
             mesh.abort()
             raise CollectiveError(

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...attention.batch import Batch
 from ...attention.cached import attend_cached
 from ...attention.causal import CausalBlock
-from ...attention.core.parts import Scoring
+from ...attention.core.parts import ScoreSettings
 from ...attention.pooled import attend_pooled, fill_tables, make_tables
 from ...cache.layer import Layer, LayerShape
 from ...cache.reads import PoolPlacement, find_reads
@@ -26,7 +26,11 @@ from ...positions.rotation import scratch_rotation
 
 @torch.compiler.disable
 def why_no_kernels(
-    attentions: Sequence[CausalBlock], replica: Group, pooled: bool, store: Store, dtype: torch.dtype
+    attentions: Sequence[CausalBlock],
+    replica: Group,
+    pooled: bool,
+    store: Store,
+    dtype: torch.dtype,
 ) -> str | None:
     """What keeps the steps on `store` from the kernel, in any layer on any rank. Every rank must call it.
 
@@ -87,7 +91,9 @@ class DecodeRoute(Route):
             stores = self._stores(scratch, tokens, rows=1, window=None)
             yield self._pool_step(scratch, stores, rows=1, window=window)
             # So many rows share their first tokens that the kernel reads those with its wider tile.
-            yield self._pool_step(scratch, stores, rows=NARROW * self.kv_heads // self.heads + 2, window=window)
+            yield self._pool_step(
+                scratch, stores, rows=NARROW * self.kv_heads // self.heads + 2, window=window
+            )
         else:
             stores = self._stores(scratch, tokens, rows=2, window=window)
             yield self._cache_step(scratch, stores, past=tokens - 1, padding=None)
@@ -99,28 +105,40 @@ class DecodeRoute(Route):
         """Two that are full of the same tokens. Their groups have no transport, so they send nothing."""
         stride = self.spread or 1
         plan = (RankHeads(range(self.heads), range(self.kv_heads)),)
-        share = HeadShare(plan, tp=Group(), kv_ranks=Group(), cp=Group(tuple(range(stride)), rank=stride - 1))
+        share = HeadShare(
+            plan, tp=Group(), kv_ranks=Group(), cp=Group(tuple(range(stride)), rank=stride - 1)
+        )
         shapes = [LayerShape(share, self.head_size, window)]
-        stores = [Store(shapes, tokens, rows, self.stored, self.device, self.dtype) for _ in range(2)]
+        stores = [
+            Store(shapes, tokens, rows, self.stored, self.device, self.dtype) for _ in range(2)
+        ]
         slots = stores[0].layers[0].slots
         k, v = scratch.normal(2, rows, self.kv_heads, slots, self.head_size)
         for store in stores:
             store.layers[0].scatter(k, v, slice(None), torch.arange(slots, device=self.device))
         return stores
 
-    def _cache_step(self, scratch: Scratch, stores: list[Store], past: int, padding: Tensor | None) -> Case:
+    def _cache_step(
+        self, scratch: Scratch, stores: list[Store], past: int, padding: Tensor | None
+    ) -> Case:
         step = _Step(self, scratch, rows=2)
         positions = torch.full((2, 1), past, device=self.device)
         runs = [(slice(0, 2), past)]
         stores[0].device_lengths.fill_(past)
-        fast = Batch(positions, padding=padding, placement=Placement(stores[0], runs, 0, uses_kernels=True))
-        twin = Batch(positions, padding=padding, placement=Placement(stores[1], runs, 0, uses_kernels=False))
+        fast = Batch(
+            positions, padding=padding, placement=Placement(stores[0], runs, 0, uses_kernels=True)
+        )
+        twin = Batch(
+            positions, padding=padding, placement=Placement(stores[1], runs, 0, uses_kernels=False)
+        )
         return Case(
             lambda: [attend_cached(step.q, step.k, step.v, fast, 0, step.scoring, step.rotation)],
             lambda: [attend_cached(*step.rotated(), twin, 0, step.scoring)],
         )
 
-    def _pool_step(self, scratch: Scratch, stores: list[Store], rows: int, window: int | None) -> Case:
+    def _pool_step(
+        self, scratch: Scratch, stores: list[Store], rows: int, window: int | None
+    ) -> Case:
         """The rows have half of the pool in common, and each has a part of the rest."""
         layer = stores[0].layers[0]
         shared = layer.slots // 2 * layer.stride
@@ -129,15 +147,22 @@ class DecodeRoute(Route):
         reads = find_reads((1, [(range(shared), 0), (room, shared)]) for room in rooms)
         lengths = np.full(rows, shared + own - 1)
         places = np.array([room[-1] for room in rooms])
-        tables = make_tables(stores[0], window, rows=rows, reads=rows + 1, pairs=2 * rows, is_shared=rows > 1)
+        tables = make_tables(
+            stores[0], window, rows=rows, reads=rows + 1, pairs=2 * rows, is_shared=rows > 1
+        )
         fill_tables(tables, layer, reads, lengths, steps=1)
 
         step = _Step(self, scratch, rows)
         positions = torch.as_tensor(lengths, device=self.device)[:, None]
-        fast = Batch(positions, placement=PoolPlacement(stores[0], reads, lengths, places, tables={window: tables}))
+        fast = Batch(
+            positions,
+            placement=PoolPlacement(stores[0], reads, lengths, places, tables={window: tables}),
+        )
         twin = Batch(positions, placement=PoolPlacement(stores[1], reads, lengths, places))
         return Case(
-            lambda: [attend_pooled(step.q, step.k, step.v, fast, 0, step.scoring, window, step.rotation)],
+            lambda: [
+                attend_pooled(step.q, step.k, step.v, fast, 0, step.scoring, window, step.rotation)
+            ],
             lambda: [attend_pooled(*step.rotated(), twin, 0, step.scoring, window, None)],
         )
 
@@ -150,8 +175,12 @@ class _Step:
         self.k = scratch.heads(rows, route.kv_heads, 1, route.head_size)
         self.v = scratch.heads(rows, route.kv_heads, 1, route.head_size)
         self.rotation = scratch_rotation(scratch, rows, 1, route.rotated) if route.rotated else None
-        sinks = scratch.normal(route.heads) + 7  # near the log-sum-exp, so that an error in that shows in the output
-        self.scoring = Scoring(route.head_size**-0.5, 2.0 if route.softcap else None, sinks=sinks)
+        sinks = (
+            scratch.normal(route.heads) + 7
+        )  # near the log-sum-exp, so that an error in that shows in the output
+        self.scoring = ScoreSettings(
+            route.head_size**-0.5, 2.0 if route.softcap else None, sinks=sinks
+        )
 
     def rotated(self) -> tuple[Tensor, Tensor, Tensor]:
         if self.rotation is None:

@@ -19,7 +19,11 @@ _IN_A_ROW = 8
 def use_peer_memory(mesh: Mesh) -> None:
     """Have graphs send the TP group's small all-reduces through it, if it earns that. Every rank must call it."""
     group = mesh.tp
-    if group.is_silent or not peer_memory.serves(mesh.device) or isinstance(group.device, peer_memory.PeerMemory):
+    if (
+        group.is_local
+        or not peer_memory.serves(mesh.device)
+        or isinstance(group.device, peer_memory.PeerMemory)
+    ):
         return
     limit = peer_memory.why_not(mesh.device, group.gather_objects)
     route = PeerRoute(mesh.device, torch.bfloat16, ranks=group.ranks, mesh=mesh, limit=limit)
@@ -51,7 +55,11 @@ class PeerRoute(Route):
             yield Case(self._replayed(by_peers, own), self._replayed(group, own))
 
     def _replayed(self, group: Group, terms: Tensor) -> Work:
-        recording = capture(lambda: torch.stack([group.all_reduce(x) for x in terms]), self.mesh, group)
+        recording = capture(
+            lambda: torch.stack([group.all_reduce(x) for x in terms]), self.mesh, group
+        )
         recording.replay()
-        wait_for(recording, self.mesh)  # a link that does not work ends in the timeout's error, and is then avoided
+        wait_for(
+            recording, self.mesh
+        )  # a link that does not work ends in the timeout's error, and is then avoided
         return lambda: [recording.replay()]

@@ -46,7 +46,10 @@ class DecodeRunner:
         reports = self.mesh.cp_tp.gather_objects((before is not None and now != before, obstacle))
         if changed := any(differs for differs, _ in reports):
             self._steps, self._capture_failure = {}, None
-        self.seen, self.obstacle = now, next((reason for _, reason in reports if reason), self._capture_failure)
+        self.seen, self.obstacle = (
+            now,
+            next((reason for _, reason in reports if reason), self._capture_failure),
+        )
         return changed
 
     def step(self, forward: Forward, ids: Tensor, batch: Batch, waits: bool = True) -> Tensor:
@@ -54,7 +57,9 @@ class DecodeRunner:
 
         A caller for which it does not wait must `wait_for` whatever it reads of the result.
         """
-        if not batch.uses_kernels:  # as under an autocast that `refresh` did not see. A replay would keep the lengths
+        if (
+            not batch.uses_kernels
+        ):  # as under an autocast that `refresh` did not see. A replay would keep the lengths
             self.obstacle = self._why_no_graph()
             return forward(ids, batch)
         kind, placement = ids.device.type, batch.placement
@@ -72,7 +77,10 @@ class DecodeRunner:
 
         def run() -> Tensor:
             fixed = Batch(
-                step.positions, padding=step.padding, placement=placement, planned_length=batch.planned_length
+                step.positions,
+                padding=step.padding,
+                placement=placement,
+                planned_length=batch.planned_length,
             )
             return forward(step.ids, fixed)
 
@@ -99,7 +107,9 @@ class DecodeRunner:
     def _buffers(self, rows: int, padded: bool) -> _Step:
         with torch.inference_mode(False):  # they outlive the caller's mode
             ids = torch.zeros(rows, 1, dtype=torch.long, device=self.store.device)
-            padding = ids.new_ones(rows, self.store.max_tokens, dtype=torch.bool) if padded else None
+            padding = (
+                ids.new_ones(rows, self.store.max_tokens, dtype=torch.bool) if padded else None
+            )
             return _Step(ids, ids.clone(), padding)
 
     def _first_step(self, step: _Step, run: Callable[[], Tensor]) -> Tensor:
@@ -114,8 +124,12 @@ class DecodeRunner:
             recording = capture(run, self.mesh, group, sibling)
             logits = recording.replay()
             wait_for(recording, self.mesh)
-            error = max(group.gather_objects(measure.difference([logits], [recording.take_expected()])))
-            if error > measure.COARSE_TOLERANCE:  # a graph may add in another order, and every layer rounds
+            error = max(
+                group.gather_objects(measure.difference([logits], [recording.take_expected()]))
+            )
+            if (
+                error > measure.COARSE_TOLERANCE
+            ):  # a graph may add in another order, and every layer rounds
                 raise graph.CaptureError(f"its replay differs from the step itself by {error:.1e}")
         except graph.CaptureError as failure:
             self.obstacle = self._capture_failure = str(failure)
@@ -125,7 +139,11 @@ class DecodeRunner:
 
 
 def say_why_no_graph(state: ModelState, device: torch.device, reason: str) -> None:
-    if graph.is_available(device) and not torch.compiler.is_compiling() and reason not in state.warned:
+    if (
+        graph.is_available(device)
+        and not torch.compiler.is_compiling()
+        and reason not in state.warned
+    ):
         state.warned.add(reason)
         if state.mesh.cp_tp.rank == 0:
             warnings.warn(f"decoding without a CUDA graph, which is slower: {reason}", stacklevel=2)

@@ -43,7 +43,11 @@ class ChainRoute(Route):
     name = "chained launches"
 
     def why_not(self) -> str | None:
-        return None if chip_of(self.device).chains_launches else "they need a GPU of compute capability 9.0"
+        return (
+            None
+            if chip_of(self.device).chains_launches
+            else "they need a GPU of compute capability 9.0"
+        )
 
     def cases(self, scratch: Scratch) -> Iterator[Case]:
         """Sums of which each reads the last, so that a kernel that does not wait gives another result."""
@@ -63,7 +67,12 @@ def wait_for_previous(CHAINED: tl.constexpr) -> None:
 
 @triton.jit
 def add_kernel(
-    x: tl.tensor, y: tl.tensor, out: tl.tensor, size: int, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+    x: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    size: int,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One program for each block of elements."""
     n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

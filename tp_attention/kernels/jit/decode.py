@@ -18,7 +18,9 @@ from .rotary import load_rotated
 
 MAX_SPLITS = 512
 PROGRAMS_PER_UNIT = 2  # for each multiprocessor
-_TILE_BYTES = 1 << 14  # two stages of K and V then fit the 99 KiB of shared memory that the smallest chips have
+_TILE_BYTES = (
+    1 << 14
+)  # two stages of K and V then fit the 99 KiB of shared memory that the smallest chips have
 
 
 def append_and_attend(
@@ -39,17 +41,25 @@ def append_and_attend(
     block_d = max(16, triton.next_power_of_2(size))
     tile_for = partial(_tile, block_d=block_d, stored_size=states.itemsize, query_size=q.itemsize)
     launches: list[tuple[tuple[int, int], int, Tensor | None]]
-    if reads is None:  # the grid cannot depend on the length, so it fills the GPU, and each program finds its own span
+    if (
+        reads is None
+    ):  # the grid cannot depend on the length, so it fills the GPU, and each program finds its own span
         width = max(NARROW, triton.next_power_of_2(heads // kv_heads))
         splits = PROGRAMS_PER_UNIT * multiprocessors(q.device) // (batch * kv_heads)
         splits = max(1, min(splits, triton.cdiv(slots, tile_for(width)["BLOCK_K"]), MAX_SPLITS))
         parts = batch * splits
         launches = [((batch * kv_heads, splits), width, None)]
     else:
-        launches = [((kv_heads, len(x) // 8), width, x) for x, width in zip(reads.pieces, reads.widths, strict=True)]
+        launches = [
+            ((kv_heads, len(x) // 8), width, x)
+            for x, width in zip(reads.pieces, reads.widths, strict=True)
+        ]
         splits, parts = reads.usual_parts, reads.parts
     outs, lses = (q.new_empty(parts, heads, *rest, dtype=torch.float32) for rest in ((size,), ()))
-    padding, firsts = None if padding is None else padding.contiguous().view(torch.uint8), reads and reads.firsts
+    padding, firsts = (
+        None if padding is None else padding.contiguous().view(torch.uint8),
+        reads and reads.firsts,
+    )
     for grid, width, pieces in launches:
         split_kernel[grid](
             q, k, v, cos, sin, *states, *((q, q) if exponents is None else exponents),
@@ -63,7 +73,16 @@ def append_and_attend(
     lse, block_s = lses.new_empty(batch, heads, 1), min(MAX_SPLITS, triton.next_power_of_2(splits))
     channels = min(block_d, max(8, 2048 // block_s))
     merge_kernel[batch, heads, triton.cdiv(size, channels)](
-        outs, lses, firsts, out, lse, splits, D=size, BLOCK_S=block_s, BLOCK_D=channels, **chained(q)
+        outs,
+        lses,
+        firsts,
+        out,
+        lse,
+        splits,
+        D=size,
+        BLOCK_S=block_s,
+        BLOCK_D=channels,
+        **chained(q),
     )
     return out, lse
 
@@ -87,7 +106,9 @@ def _two_to(power: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store(value: tl.tensor, target: tl.tensor, exponent: tl.tensor, D: tl.constexpr, FP8: tl.constexpr) -> None:
+def _store(
+    value: tl.tensor, target: tl.tensor, exponent: tl.tensor, D: tl.constexpr, FP8: tl.constexpr
+) -> None:
     value, d = value.to(tl.float32), tl.arange(0, value.shape[1])[None, :]
     if FP8:  # as in `to_fp8`
         power = tl.maximum((tl.max(tl.abs(value)).to(tl.int32, bitcast=True) >> 23) - 134, -126)
@@ -119,7 +140,11 @@ def split_kernel(
         written = (past + STRIDE - turn) // STRIDE  # more than `slots` once a window has wrapped
         filled = tl.minimum(written, slots)
         span = tl.cdiv(tl.cdiv(filled, splits), BLOCK_K) * BLOCK_K
-        first, stop, newest = split * span, tl.minimum(filled, (split + 1) * span), past // STRIDE % slots
+        first, stop, newest = (
+            split * span,
+            tl.minimum(filled, (split + 1) * span),
+            past // STRIDE % slots,
+        )
         rows, in_rows, part, tables = row, g < GROUP, row * splits + split, row * table_row
     else:
         line, kv = pieces + 8 * split, head
@@ -128,28 +153,50 @@ def split_kernel(
             wait_for_previous(CHAINED)
             return
         rows, in_rows = row + tl.minimum(g // GROUP, count - 1), g < count * GROUP
-        pasts = tl.load(lengths + rows).to(tl.int32) + tl.load(line + 4)  # where the new tokens would go in this run
+        pasts = tl.load(lengths + rows).to(tl.int32) + tl.load(
+            line + 4
+        )  # where the new tokens would go in this run
         past = tl.max(pasts)
-        stop, newest = tl.minimum(tl.load(line + 3), (past + STRIDE - turn) // STRIDE), past // STRIDE
-        part, tables = tl.load(firsts + rows).to(tl.int64) + tl.load(line + 5), (rows * table_row)[:, None]
+        stop, newest = (
+            tl.minimum(tl.load(line + 3), (past + STRIDE - turn) // STRIDE),
+            past // STRIDE,
+        )
+        part, tables = (
+            tl.load(firsts + rows).to(tl.int64) + tl.load(line + 5),
+            (rows * table_row)[:, None],
+        )
 
     member = kv * GROUP + g % GROUP
     wait_for_previous(CHAINED)
-    query = load_rotated(q + rows * q_row + member * D, in_rows, cos + tables, sin + tables, 1.0, D, ROTATED, BLOCK_D)
+    query = load_rotated(
+        q + rows * q_row + member * D, in_rows, cos + tables, sin + tables, 1.0, D, ROTATED, BLOCK_D
+    )
     cos, sin = cos + row * table_row, sin + row * table_row
-    if (past % STRIDE == turn) & (newest >= first) & (newest < stop):  # no other program reads that slot
+    if (
+        (past % STRIDE == turn) & (newest >= first) & (newest < stop)
+    ):  # no other program reads that slot
         target, one = head * slots + newest, tl.arange(0, 1)
-        new_key = load_rotated(k + row * k_row + kv * D + one, one == 0, cos, sin, 1.0, D, ROTATED, BLOCK_D)
-        new_value = load_rotated(v + row * v_row + kv * D + one, one == 0, cos, sin, 1.0, D, 0, BLOCK_D)
+        new_key = load_rotated(
+            k + row * k_row + kv * D + one, one == 0, cos, sin, 1.0, D, ROTATED, BLOCK_D
+        )
+        new_value = load_rotated(
+            v + row * v_row + kv * D + one, one == 0, cos, sin, 1.0, D, 0, BLOCK_D
+        )
         _store(new_key, keys + target * D, key_exponents + target, D, FP8)
         _store(new_value, values + target * D, value_exponents + target, D, FP8)
     tl.debug_barrier()  # this program's other threads do
 
-    if FP8 and query.dtype == tl.bfloat16:  # fp8 widens to float16 in one instruction; q is scaled into its range
-        power = tl.maximum((tl.max(tl.abs(query.to(tl.float32))).to(tl.int32, bitcast=True) >> 23) - 141, -126)
+    if (
+        FP8 and query.dtype == tl.bfloat16
+    ):  # fp8 widens to float16 in one instruction; q is scaled into its range
+        power = tl.maximum(
+            (tl.max(tl.abs(query.to(tl.float32))).to(tl.int32, bitcast=True) >> 23) - 141, -126
+        )
         query = (query.to(tl.float32) * _two_to(-power)).to(tl.float16)
         scale *= _two_to(power)
-    peak = tl.full([BLOCK_G], -1e30, tl.float32)  # finite, so that a span of nothing but padding gives no NaN
+    peak = tl.full(
+        [BLOCK_G], -1e30, tl.float32
+    )  # finite, so that a span of nothing but padding gives no NaN
     total = tl.zeros([BLOCK_G], tl.float32)
     out = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
     for start in range(first, stop, BLOCK_K):
@@ -169,7 +216,9 @@ def split_kernel(
             seen = seen & (tl.load(padding + row * padding_row + token, seen, 0) != 0)
         scores = tl.where(seen[None, :], scores, float("-inf"))
         if window is not None:
-            scores = tl.where((slot * STRIDE + turn)[None, :] > pasts[:, None] - window, scores, float("-inf"))
+            scores = tl.where(
+                (slot * STRIDE + turn)[None, :] > pasts[:, None] - window, scores, float("-inf")
+            )
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
@@ -177,12 +226,20 @@ def split_kernel(
             powers = tl.load(value_exponents + place, seen, -126).to(tl.float32)
             top = tl.max(powers, 0)
             weights *= tl.exp2(powers - top)[None, :]
-            out = out * decay[:, None] + tl.dot(weights.to(query.dtype), value, input_precision="ieee") * tl.exp2(top)
+            out = out * decay[:, None] + tl.dot(
+                weights.to(query.dtype), value, input_precision="ieee"
+            ) * tl.exp2(top)
         else:
-            out = tl.dot(weights.to(query.dtype), value, out * decay[:, None], input_precision="ieee")
+            out = tl.dot(
+                weights.to(query.dtype), value, out * decay[:, None], input_precision="ieee"
+            )
 
     result, divisor = part * (KV * GROUP) + member, tl.maximum(total, 1e-30)
-    tl.store(outs + result[:, None] * D + d[None, :], out / divisor[:, None], in_rows[:, None] & (d[None, :] < D))
+    tl.store(
+        outs + result[:, None] * D + d[None, :],
+        out / divisor[:, None],
+        in_rows[:, None] & (d[None, :] < D),
+    )
     tl.store(lses + result, tl.where(total > 0, peak + tl.log(divisor), float("-inf")), in_rows)
 
 
@@ -199,11 +256,17 @@ def merge_kernel(
     else:
         first, stop = tl.load(firsts + row), tl.load(firsts + row + 1)
     wait_for_previous(CHAINED)
-    peak, total, result = tl.full([], -1e30, tl.float32), tl.full([], 0.0, tl.float32), tl.zeros([BLOCK_D], tl.float32)
+    peak, total, result = (
+        tl.full([], -1e30, tl.float32),
+        tl.full([], 0.0, tl.float32),
+        tl.zeros([BLOCK_D], tl.float32),
+    )
     for start in range(first, stop, BLOCK_S):
         s = start + tl.arange(0, BLOCK_S)
         at = s.to(tl.int64) * heads + head
-        parts = tl.load(outs + at[:, None] * D + d[None, :], (s[:, None] < stop) & (d[None, :] < D), 0.0)
+        parts = tl.load(
+            outs + at[:, None] * D + d[None, :], (s[:, None] < stop) & (d[None, :] < D), 0.0
+        )
         sums = tl.load(lses + at, s < stop, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(sums, 0))
         weights, decay = tl.exp(sums - new_peak), tl.exp(peak - new_peak)

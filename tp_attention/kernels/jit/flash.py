@@ -18,7 +18,9 @@ from . import by_token
 from .flash_tiles import tile_for, uses_copy_engine
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # the kernels work in base 2
-Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]]  # (inputs, the results' gradients)
+Backward = Callable[
+    [Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]
+]  # (inputs, the results' gradients)
 
 
 def attend_spans(
@@ -32,7 +34,9 @@ def attend_spans(
     """
     spans = torch.stack([starts, stops]).int().expand(2, len(q), -1).contiguous()
     bias = None if bias is None else (bias.float() * LOG2_E.value).expand(len(q), -1).contiguous()
-    return _Attend.apply(q, k, v, spans, bias, scale, float(softcap) if softcap else None, with_graph)
+    return _Attend.apply(
+        q, k, v, spans, bias, scale, float(softcap) if softcap else None, with_graph
+    )
 
 
 class _Attend(torch.autograd.Function):
@@ -55,11 +59,29 @@ class _Attend(torch.autograd.Function):
             return *ctx.with_graph([q, k, v], [for_out, for_lse]), None, None, None, None, None
         for_q, for_k, for_v = (by_token(x, x.shape[3]) for x in (q, k, v))
         lse = lse.masked_fill(lse.isneginf(), torch.inf) * LOG2_E.value
-        shift = for_lse.clone(memory_format=torch.contiguous_format)  # the first kernel completes it
-        _launch("queries", queries_kernel, [q, out, for_out, for_q], [k, v], [spans, bias, lse, shift], *ctx.scoring)
+        shift = for_lse.clone(
+            memory_format=torch.contiguous_format
+        )  # the first kernel completes it
+        _launch(
+            "queries",
+            queries_kernel,
+            [q, out, for_out, for_q],
+            [k, v],
+            [spans, bias, lse, shift],
+            *ctx.scoring,
+        )
         keys = torch.arange(k.shape[2], dtype=torch.int32, device=k.device).repeat(2, len(k), 1)
-        seen_by = torch.searchsorted(spans.flip(0), keys, right=True, out_int32=True)  # each key's span of queries
-        _launch("keys", keys_kernel, [k, v, for_k, for_v], [q, for_out], [seen_by, bias, lse, shift], *ctx.scoring)
+        seen_by = torch.searchsorted(
+            spans.flip(0), keys, right=True, out_int32=True
+        )  # each key's span of queries
+        _launch(
+            "keys",
+            keys_kernel,
+            [k, v, for_k, for_v],
+            [q, for_out],
+            [seen_by, bias, lse, shift],
+            *ctx.scoring,
+        )
         return for_q, for_k, for_v, None, None, None, None, None
 
 
@@ -91,7 +113,11 @@ class _Strided(NamedTuple):
 
 def _described(x: Tensor, tokens: int) -> TensorDescriptor | _Strided:
     """Tiles of `x`, which read as zeros beyond its ends and write nothing there."""
-    if x.stride(3) != 1 or x.data_ptr() % 16 or any(stride % 8 or not stride for stride in x.stride()[:3]):
+    if (
+        x.stride(3) != 1
+        or x.data_ptr() % 16
+        or any(stride % 8 or not stride for stride in x.stride()[:3])
+    ):
         x = by_token(x, x.shape[3]).copy_(x)
     width = max(16, triton.next_power_of_2(x.shape[3]))
     if uses_copy_engine(chip_of(x.device)):
@@ -104,9 +130,13 @@ def _pointers(x: _Strided, head: tl.tensor, token: tl.tensor, length: int) -> tu
     """Those of a tile, and which of them are inside `x`."""
     tokens = tl.arange(0, x.tokens)[:, None]
     channels = tl.arange(0, x.width)[None, :]
-    first = x.start + tl.program_id(2).to(tl.int64) * x.row_stride + head.to(tl.int64) * x.head_stride
+    first = (
+        x.start + tl.program_id(2).to(tl.int64) * x.row_stride + head.to(tl.int64) * x.head_stride
+    )
     first += token.to(tl.int64) * x.token_stride
-    return first + (tokens * x.token_stride + channels), (tokens < length - token) & (channels < x.size)
+    return first + (tokens * x.token_stride + channels), (tokens < length - token) & (
+        channels < x.size
+    )
 
 
 @triton.jit
@@ -137,13 +167,24 @@ def _plan(spans: tl.tensor, tokens: tl.tensor, length: int, STEP: tl.constexpr) 
     starts, stops = tl.load(places), tl.load(places + tl.num_programs(2).to(tl.int64) * length)
     first, inner = tl.min(starts) // STEP, tl.cdiv(tl.max(starts), STEP)
     count = tl.maximum(tl.min(stops) // STEP - inner, 0)
-    return starts, stops, first, inner, count, tl.maximum(tl.cdiv(tl.max(stops), STEP) - first - count, 0)
+    return (
+        starts,
+        stops,
+        first,
+        inner,
+        count,
+        tl.maximum(tl.cdiv(tl.max(stops), STEP) - first - count, 0),
+    )
 
 
 @triton.jit
-def _step(index: int, first: int, inner: int, count: int, EDGE: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+def _step(
+    index: int, first: int, inner: int, count: int, EDGE: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
     """The first token of a step."""
-    return (first + index + tl.where(first + index >= inner, count, 0) if EDGE else inner + index) * STEP
+    return (
+        first + index + tl.where(first + index >= inner, count, 0) if EDGE else inner + index
+    ) * STEP
 
 
 @triton.jit
@@ -160,7 +201,11 @@ def _scores(a: tl.tensor, b: tl.tensor, scale: float, softcap: float | None) -> 
 
 @triton.jit
 def _hide(scores: tl.tensor, tokens: tl.tensor, starts: tl.tensor, stops: tl.tensor) -> tl.tensor:
-    return tl.where((tokens[None, :] >= starts[:, None]) & (tokens[None, :] < stops[:, None]), scores, float("-inf"))
+    return tl.where(
+        (tokens[None, :] >= starts[:, None]) & (tokens[None, :] < stops[:, None]),
+        scores,
+        float("-inf"),
+    )
 
 
 @triton.jit
@@ -182,7 +227,9 @@ def forward_kernel(
     at, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK, tl.program_id(1)
     queries, query = at + tl.arange(0, BLOCK), _load(q, head, at, Q)
     starts, stops, first, inner, count, edges = _plan(spans, queries, Q, STEP)
-    peak = tl.full([BLOCK], -1e30, tl.float32)  # finite, so that a query that sees nothing gives no NaN
+    peak = tl.full(
+        [BLOCK], -1e30, tl.float32
+    )  # finite, so that a query that sees nothing gives no NaN
     WIDTH: tl.constexpr = v.block_shape[3] if isinstance(v, tl.tensor_descriptor) else v.width
     total, result = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK, WIDTH], tl.float32)
     for EDGE in tl.static_range(2):
@@ -196,7 +243,9 @@ def forward_kernel(
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
             peak, total = new_peak, total * decay + tl.sum(weights, 1)
-            result = tl.dot(weights.to(query.dtype), _load(v, head // group, start, K), result * decay[:, None])
+            result = tl.dot(
+                weights.to(query.dtype), _load(v, head // group, start, K), result * decay[:, None]
+            )
     divisor = tl.where(total == 0, 1.0, total)
     _store(out, at, Q, result / divisor[:, None])
     sums = tl.where(total == 0, float("-inf"), (peak + tl.log2(divisor)) / LOG2_E)
@@ -211,9 +260,16 @@ def queries_kernel(
 ) -> None:  # fmt: skip
     """The gradient of q. A score's is weight × (for_out · value + shift), with shift = for_lse - for_out · out."""
     at, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK, tl.program_id(1)
-    queries, query, gradient = at + tl.arange(0, BLOCK), _load(q, head, at, Q), _load(for_out, head, at, Q)
+    queries, query, gradient = (
+        at + tl.arange(0, BLOCK),
+        _load(q, head, at, Q),
+        _load(for_out, head, at, Q),
+    )
     places = _head_start(head, tl.num_programs(1), Q) + queries
-    sums, shifts = tl.load(lse + places, queries < Q, float("inf")), tl.load(shift + places, queries < Q, 0.0)
+    sums, shifts = (
+        tl.load(lse + places, queries < Q, float("inf")),
+        tl.load(shift + places, queries < Q, 0.0),
+    )
     shifts -= tl.sum(gradient.to(tl.float32) * _load(out, head, at, Q).to(tl.float32), 1)
     tl.debug_barrier()  # several threads read each entry
     tl.store(shift + places, shifts, queries < Q)
@@ -228,7 +284,11 @@ def queries_kernel(
                 scores += _bias(bias, start + tl.arange(0, STEP), K)[None, :]
             if EDGE:
                 scores = _hide(scores, start + tl.arange(0, STEP), starts, stops)
-            for_scores = tl.exp2(scores - sums[:, None]) * (tl.dot(gradient, value.T) + shifts[:, None]) * slope
+            for_scores = (
+                tl.exp2(scores - sums[:, None])
+                * (tl.dot(gradient, value.T) + shifts[:, None])
+                * slope
+            )
             result = tl.dot(for_scores.to(key.dtype), key, result)
     _store(for_q, at, Q, result * scale)
 
@@ -248,12 +308,18 @@ def keys_kernel(
     for_key, for_value = tl.zeros(key.shape, tl.float32), tl.zeros(value.shape, tl.float32)
     for EDGE in tl.static_range(2):
         for index in range((edges if EDGE else count) * group):
-            start, head = _step(index // group, first, inner, count, EDGE, STEP), kv * group + index % group
+            start, head = (
+                _step(index // group, first, inner, count, EDGE, STEP),
+                kv * group + index % group,
+            )
             queries = start + tl.arange(0, STEP)
             query = _load(q, head, start, Q)
             gradient = _load(for_out, head, start, Q)
             places = _head_start(head, tl.num_programs(1) * group, Q) + queries
-            sums, shifts = tl.load(lse + places, queries < Q, 0.0), tl.load(shift + places, queries < Q, 0.0)
+            sums, shifts = (
+                tl.load(lse + places, queries < Q, 0.0),
+                tl.load(shift + places, queries < Q, 0.0),
+            )
             scores, slope = _scores(key, query, scale, softcap)
             if bias is not None:
                 scores += biases[:, None]

@@ -97,7 +97,12 @@ def _tile(width: int, gated: bool) -> dict[str, int]:
 
 @triton.jit
 def _weights(rows: tl.tensor, in_rows: tl.tensor, k: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    return tl.load(rows[:, None] + k[None, :], in_rows[:, None] & (k[None, :] < K), 0.0, eviction_policy="evict_first")
+    return tl.load(
+        rows[:, None] + k[None, :],
+        in_rows[:, None] & (k[None, :] < K),
+        0.0,
+        eviction_policy="evict_first",
+    )
 
 
 @triton.jit(do_not_specialize=["N"])

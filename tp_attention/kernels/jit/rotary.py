@@ -44,14 +44,23 @@ def load_rotated(
 ) -> tl.tensor:  # fmt: skip
     """The vectors at the pointers `x`, all turned by one row of the tables, as (len(x), BLOCK_D)."""
     d = tl.arange(0, BLOCK_D)[None, :]
-    x, in_rows, low, high = x[:, None] + d, in_rows[:, None], d < ROTATED // 2, (d >= ROTATED // 2) & (d < ROTATED)
+    x, in_rows, low, high = (
+        x[:, None] + d,
+        in_rows[:, None],
+        d < ROTATED // 2,
+        (d >= ROTATED // 2) & (d < ROTATED),
+    )
     value = tl.load(x, in_rows & (d < D), 0.0)
     if ROTATED > 0:  # two shifted loads stay wide, where one through an index would not
         partner = tl.where(
-            low, tl.load(x + ROTATED // 2, in_rows & low, 0.0), tl.load(x - ROTATED // 2, in_rows & high, 0.0)
+            low,
+            tl.load(x + ROTATED // 2, in_rows & low, 0.0),
+            tl.load(x - ROTATED // 2, in_rows & high, 0.0),
         )
         turned = value.to(tl.float32) * tl.load(cos + d, d < ROTATED, 1.0)
-        value = (turned + sign * partner.to(tl.float32) * tl.load(sin + d, d < ROTATED, 0.0)).to(value.dtype)
+        value = (turned + sign * partner.to(tl.float32) * tl.load(sin + d, d < ROTATED, 0.0)).to(
+            value.dtype
+        )
     return value
 
 
@@ -62,8 +71,14 @@ def rotary_kernel(
     D: tl.constexpr, ROTATED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each block of heads of each token."""
-    token, h = tl.program_id(0).to(tl.int64), (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)).to(tl.int64)
-    vectors, table = x + token // length * x_row + token % length * x_token + h * x_head, token % table_rows * ROTATED
+    token, h = (
+        tl.program_id(0).to(tl.int64),
+        (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)).to(tl.int64),
+    )
+    vectors, table = (
+        x + token // length * x_row + token % length * x_token + h * x_head,
+        token % table_rows * ROTATED,
+    )
     value = load_rotated(vectors, h < heads, cos + table, sin + table, sign, D, ROTATED, BLOCK_D)
     d = tl.arange(0, BLOCK_D)[None, :]
     tl.store(out + (token * heads + h[:, None]) * D + d, value, (h[:, None] < heads) & (d < D))

@@ -10,8 +10,8 @@ from ....parallel.layers.sequence import computed_in, enter, leave
 from ....parallel.sharding.heads import split_evenly, widened
 from ...architectures.layout import MLP_OUTPUTS, has_parameters, output_of
 from ..pieces import Pieces
-from ..tuned import Stock
-from .base import Hosted, HostedBlock, Overlay
+from ..tuned import HFModule
+from .base import ConfigOverride, Hosted, HostedBlock
 from .mlp import HostedMLP
 
 ALIGNMENT = 8  # elements: the grouped kernels need strides of 16 bytes
@@ -38,7 +38,9 @@ class ExpertBlock(HostedBlock):
         x, _ = enter(x, self.mesh.tp, self.splits_sequence())
         x = x.clone() if self.training else x  # a router's jitter changes it in place
         out = self.own_code(**self.replicated())(x, *args, **kwargs)
-        total = leave(out[0] if isinstance(out, tuple) else out, self.mesh.tp, self.splits_sequence())
+        total = leave(
+            out[0] if isinstance(out, tuple) else out, self.mesh.tp, self.splits_sequence()
+        )
         return (total, *out[1:]) if isinstance(out, tuple) else total
 
 
@@ -48,17 +50,26 @@ class Experts(Hosted):
     down_proj: Tensor
     pieces = Pieces()
 
-    def __init__(self, original: Stock, mesh: Mesh) -> None:
+    def __init__(self, original: HFModule, mesh: Mesh) -> None:
         super().__init__(original)
         inward, outward = (2, 1) if original.is_transposed else (1, 2)
-        dims = {"gate_up_proj": inward, "gate_up_proj_bias": 1, "up_proj": inward, "up_proj_bias": 1}
-        dims = {name: dim for name, dim in dims.items() if name in self._parameters} | {"down_proj": outward}
+        dims = {
+            "gate_up_proj": inward,
+            "gate_up_proj_bias": 1,
+            "up_proj": inward,
+            "up_proj_bias": 1,
+        }
+        dims = {name: dim for name, dim in dims.items() if name in self._parameters} | {
+            "down_proj": outward
+        }
         if unknown := dict(self.named_parameters()).keys() - {*dims, "down_proj_bias"}:
-            raise ValueError(f"{self.kind.__name__} has {min(unknown)}, which cannot be split by width")
+            raise ValueError(
+                f"{self.kind.__name__} has {min(unknown)}, which cannot be split by width"
+            )
         width, hidden = original.down_proj.shape[outward], original.down_proj.shape[inward]
         fused = {name: 2 for name in dims if name.startswith("gate_up")}
         layout = {"sections" if original.is_concatenated else "widths": fused}
-        self.cut(mesh, dims, split_width(width, mesh.tp_size), **layout)
+        self.shard_parameters(mesh, dims, split_width(width, mesh.tp_size), **layout)
         self._is_aligned = not (len(self.shards["down_proj"].own) % ALIGNMENT or hidden % ALIGNMENT)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -72,15 +83,21 @@ class Experts(Hosted):
         }
         if "down_proj_bias" in parts:
             parts["down_proj_bias"] = added_once(parts["down_proj_bias"], self.mesh)
-        config = Overlay(self.attributes["config"], {"_experts_implementation": self._kernel(x, chosen, dtype)})
+        config = ConfigOverride(
+            self.attributes["config"], {"_experts_implementation": self._kernel(x, chosen, dtype)}
+        )
         return self.own_code(**parts, config=config)(x.to(dtype), chosen, weights)
 
     def _kernel(self, x: Tensor, chosen: Tensor, dtype: torch.dtype) -> str:
         """One of transformers'. In a graph it must not read the routing on the host."""
         groups = self._is_aligned and dtype != torch.float64
         if not (x.is_cpu or torch.is_grad_enabled()):
-            reads_on_host = not (groups and dtype == torch.bfloat16 and chip_of(x.device).groups_products)
-            if chosen.numel() <= _FEW or (reads_on_host and x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            reads_on_host = not (
+                groups and dtype == torch.bfloat16 and chip_of(x.device).groups_products
+            )
+            if chosen.numel() <= _FEW or (
+                reads_on_host and x.is_cuda and torch.cuda.is_current_stream_capturing()
+            ):
                 return "batched_mm"
         return "grouped_mm" if groups else "eager"
 

@@ -5,11 +5,11 @@ from torch import Tensor
 from transformers import Cache
 
 from ....attention.batch import Batch
-from ....attention.core.parts import Scoring
+from ....attention.core.parts import ScoreSettings
 from ....cache.layer import LayerShape
 from ....parallel.layers.block import is_plain
 from ....parallel.layers.linear import ColumnParallelLinear
-from .attention import HostedAttention, Relay
+from .attention import HostedAttention, PassthroughCache
 
 
 class LatentAttention(HostedAttention):
@@ -21,16 +21,27 @@ class LatentAttention(HostedAttention):
         return LayerShape(self.heads, latent + self.config.qk_rope_head_dim, self.window, latent)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, relay: Relay, scoring: Scoring
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        batch: Batch,
+        cache: Cache | None,
+        relay: PassthroughCache,
+        scoring: ScoreSettings,
     ) -> Tensor:
         """Stored tokens are never expanded: the matrix that makes keys goes into q, and that for values after."""
         if cache is None and batch.placement is None:
             return self.attend_heads(q, k, v, batch, None, self.layer_idx, scoring)
         latent, rotated = (x.to(q.dtype) for x in relay.given)
         plain = q.shape[3] - rotated.shape[3]
-        to_keys, to_values = self._expansion(latent).unflatten(0, (q.shape[1], -1)).split([plain, v.shape[3]], 1)
+        to_keys, to_values = (
+            self._expansion(latent).unflatten(0, (q.shape[1], -1)).split([plain, v.shape[3]], 1)
+        )
         q = torch.cat([torch.einsum("bhqd,hdl->bhql", q[..., :plain], to_keys), q[..., plain:]], 3)
-        out = self.attend_heads(q, torch.cat([latent, rotated], 3), latent, batch, cache, self.layer_idx, scoring)
+        out = self.attend_heads(
+            q, torch.cat([latent, rotated], 3), latent, batch, cache, self.layer_idx, scoring
+        )
         return torch.einsum("bhql,hdl->bhqd", out, to_values)
 
     def _expansion(self, like: Tensor) -> Tensor:

@@ -14,7 +14,10 @@ class HostedMLP(HostedBlock, TokenBlock):
     def __init__(self, original: nn.Module, mesh: Mesh, is_expert: bool = False) -> None:
         """A shared expert leaves the collectives to the block around it."""
         super().__init__(original)
-        self.is_expert, width = is_expert, self.take_row(output_of(original, MLP_OUTPUTS)).in_features
+        self.is_expert, width = (
+            is_expert,
+            self.take_row(output_of(original, MLP_OUTPUTS)).in_features,
+        )
         for name, child in list(self.named_children()):
             if type(child) is nn.Linear and child.out_features == 2 * width:
                 self.unfuse(name, {"gate_proj": width, "up_proj": width})
@@ -31,7 +34,9 @@ class HostedMLP(HostedBlock, TokenBlock):
 
     def _run(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         x, results = (
-            (x, self.multiply(x, None, self.input_names)) if self.is_expert else self.enter(x, self.input_names)
+            (x, self.multiply(x, None, self.input_names))
+            if self.is_expert
+            else self.enter(x, self.input_names)
         )
         output = {self.output_name: self.term if self.is_expert else self.join}
         return self.own_code(**self.projections(x, results), **output)(x, *args, **kwargs)

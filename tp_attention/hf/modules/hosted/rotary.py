@@ -26,22 +26,42 @@ class LengthRope(RotaryEmbedding):
     def tables(self, x: Tensor, batch: Batch) -> Any:
         """The model's code takes the length from the last position, so each call gets one more."""
         positions, planned = batch.positions, batch.planned_length
-        lengths = (positions if isinstance(planned, Tensor) else positions.max()).add(1).clamp(min=planned)
+        lengths = (
+            (positions if isinstance(planned, Tensor) else positions.max())
+            .add(1)
+            .clamp(min=planned)
+        )
         by_regime = {self.regime(length): length for length in lengths.unique().tolist()}
         tables, done = None, 0
-        for length in by_regime.values():  # from short to long, and each overwrites the tokens that are long enough
-            padded = torch.nn.functional.pad(positions.clamp(max=length - 1), (0, 1), value=length - 1)
+        for length in (
+            by_regime.values()
+        ):  # from short to long, and each overwrites the tokens that are long enough
+            padded = torch.nn.functional.pad(
+                positions.clamp(max=length - 1), (0, 1), value=length - 1
+            )
             found = tree_map(lambda table: table[:, :-1], _twin(self.fresh[0])(x, padded))
-            tables = tree_map(partial(torch.where, (lengths > done)[..., None]), found, tables) if done else found
+            tables = (
+                tree_map(partial(torch.where, (lengths > done)[..., None]), found, tables)
+                if done
+                else found
+            )
             done = length
         return tables
 
 
 def length_rope(decoder: nn.Module, config: PretrainedConfig) -> LengthRope | None:
     settings = getattr(config, "rope_parameters", None) or {}
-    if any(isinstance(each, dict) and each.get("rope_type") in _BY_LENGTH for each in settings.values()):
-        raise ValueError("RoPE that depends on the length (dynamic, longrope) is not supported per layer type")
-    return LengthRope(config, decoder.get_submodule("rotary_emb")) if settings.get("rope_type") in _BY_LENGTH else None
+    if any(
+        isinstance(each, dict) and each.get("rope_type") in _BY_LENGTH for each in settings.values()
+    ):
+        raise ValueError(
+            "RoPE that depends on the length (dynamic, longrope) is not supported per layer type"
+        )
+    return (
+        LengthRope(config, decoder.get_submodule("rotary_emb"))
+        if settings.get("rope_type") in _BY_LENGTH
+        else None
+    )
 
 
 def keep_frequencies(decoder: nn.Module) -> None:
@@ -51,7 +71,9 @@ def keep_frequencies(decoder: nn.Module) -> None:
             module._apply = partial(_move_only, module)  # type: ignore[method-assign]
 
 
-def _move_only(module: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+def _move_only(
+    module: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True
+) -> nn.Module:
     return nn.Module._apply(module, lambda x: x.to(change(x).device), recurse)
 
 
