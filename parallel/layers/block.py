@@ -1,8 +1,12 @@
-"""Column-parallel projections, local work and a row-parallel projection, with one collective at each end."""
+"""A block: column-parallel projections, local work, and a row-parallel projection.
+
+The block, and not its layers, owns the collective at each end. So several projections share one,
+and an adapter's term is added before the all-reduce.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Self, TypeGuard, TypeVar
+from typing import NamedTuple, Self, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,213 +32,267 @@ from .watchers import (
 Layer = TypeVar("Layer", bound=ParallelLinear)
 
 
-class Block(Sharded):
-    """Owns the collectives around its projections, so that an adapter's term is added before the all-reduce."""
+class PackedLinear(NamedTuple):
+    """Several projections as one, which can be because their weights lie end to end."""
 
-    input_names: tuple[str, ...]
-    output_name: str
-    whole_parts: Sequence[str] = ()  # children that every rank runs alike
-    runs_in_pieces = False  # whether one call of it may call its projections any number of times
-    stored_as: Mapping[
-        str, str
-    ] = {}  # for each projection that checkpoints hold as a part of another, that one's name
+    weight: Tensor
+    bias: Tensor | None
+    widths: list[int]  # of each projection's output
+
+
+class BareWeights(NamedTuple):
+    """What a kernel needs to stand in for a block's projections."""
+
+    inputs: PackedLinear
+    output_weight: Tensor
+    output_bias: Tensor | None  # only one rank adds it
+
+
+class Block(Sharded):
+    """A module that calls `project` for its inputs, works on its share, and then calls `join`."""
+
+    input_names: tuple[str, ...]  # the column-parallel children that read the block's input
+    output_name: str  # the row-parallel child
+    whole_parts: Sequence[str] = ()  # the children that every rank runs alike
+    runs_in_pieces = False  # whether one call may call the projections any number of times
+    # Checkpoints may hold several projections as one. This gives that one's name for each of them.
+    stored_as: Mapping[str, str] = {}
 
     def shard_projections(
         self, mesh: Mesh, slices: Sequence[tuple[range, ...] | None], matmul: Matmul
     ) -> None:
-        """Cut the input projections and then the output projection, each into its entry of `slices`."""
-        for name, parts in zip((*self.input_names, self.output_name), slices, strict=True):
+        """Shard the input projections and then the output projection.
+
+        Args:
+            mesh: The ranks to shard over.
+            slices: For each projection, every rank's features, or None for an even split.
+            matmul: The product that the projections use in inference.
+        """
+        names = (*self.input_names, self.output_name)
+        for name, features in zip(names, slices, strict=True):
             layer = getattr(self, name)
             if not isinstance(layer, ParallelLinear):
                 raise ValueError(
-                    f"{name} is wrapped in {type(layer).__name__}; shard first and add adapters after"
+                    f"{name} is wrapped in {type(layer).__name__}; "
+                    "shard first and add adapters after"
                 )
-            layer.shard(mesh, parts)
-            layer.in_block, layer.matmul = True, matmul
+            layer.shard(mesh, features)
+            layer.in_block = True
+            layer.matmul = matmul
         self.mesh = mesh
         self.pack()
 
     def splits_sequence(self) -> bool:
-        """Whether inputs and outputs are this rank's part of the tokens."""
+        """Whether the input and the output are only this rank's part of the tokens."""
         return self.sequence_parallel
 
     def project(
         self, x: Tensor, names: Sequence[str], length: int | None = None
     ) -> Sequence[Tensor]:
-        """Apply the named input projections to `x`: in inference, as one GEMM where that changes nothing."""
-        return self.enter(x, names, length)[1]
+        """Return this rank's features of `x` under each of the named input projections."""
+        _, results = self.enter(x, names, length)
+        return results
 
     def enter(
         self, x: Tensor, names: Sequence[str], length: int | None = None
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """`x` as the projections read it, for whatever else does; and what `project` returns."""
+        """Run the collective at the block's entry, and then the named input projections.
+
+        Args:
+            x: The block's input, (B, Q, E).
+            names: Input projections.
+            length: Under sequence parallelism, the number of tokens on all ranks without padding.
+
+        Returns:
+            `x` as the projections have read it, and the result of each projection.
+        """
         x = unmarked(x)
-        leading = (
-            _bare_operands([getattr(self, name) for name in names])
-            if can_overlap(x, self.mesh.tp)
-            else []
+        group = self.mesh.tp
+        overlapped = []
+        if can_overlap(x, group):
+            overlapped = _bare_operands(self._children_named(names))
+        x, gathered, first_results = enter_and_multiply(
+            x, group, self.splits_sequence(), length, overlapped
         )
-        x, gathered, first = enter_and_multiply(
-            x, self.mesh.tp, self.splits_sequence(), length, leading
-        )
-        return x, [*first, *self.multiply(x, gathered, names[len(first) :])]
+        other_results = self.multiply(x, gathered, names[len(first_results) :])
+        return x, [*first_results, *other_results]
 
     def multiply(
         self, x: Tensor, gathered: Gathered | None, names: Sequence[str]
     ) -> Sequence[Tensor]:
-        """`project`, for an input that has entered."""
-        layers = [self._checked(name) for name in names]
-        if _is_inference() and (packed := _packed(layers)):
-            matmul, weight, bias, widths = packed
-            return matmul(x, weight, bias).split_with_sizes(widths, -1)
+        """Apply input projections to an `x` that has entered. In inference that is one product."""
+        layers = [self._checked_projection(name) for name in names]
+        if _is_inference():
+            packed = _packed(layers)
+            if packed is not None:
+                matmul: Matmul = layers[0].matmul  # type: ignore[assignment]
+                return matmul(x, packed.weight, packed.bias).split_with_sizes(packed.widths, -1)
         return [self._call_column(layer, x, gathered) for layer in layers]
 
-    def _call_column(self, layer: nn.Module, x: Tensor, gathered: Gathered | None) -> Tensor:
-        if self.mesh.tp_size > 1 and has_users_hook(layer):
-            return call_column(layer, x)
-        return layer(x, gathered=gathered) if gathered and _takes_gathered(layer) else layer(x)
-
     def join(self, x: Tensor) -> Tensor:
-        """Apply the output projection and add up the ranks' results."""
+        """Apply the output projection, and add up the ranks' results."""
         return leave(self.term(x), self.mesh.tp, self.splits_sequence())
 
     def term(self, x: Tensor) -> Tensor:
-        """This rank's term of the output projection."""
-        layer = self._checked(self.output_name)
-        if (
-            _is_inference()
-            and is_plain(layer, RowParallelLinear)
-            and layer._parameters["bias"] is None
-        ):
-            return layer.matmul(
-                x, layer.weight, None
-            )  # a module's call costs as much as a small product
-        return call_row(layer, x) if self.mesh.tp_size > 1 and has_users_hook(layer) else layer(x)
+        """Return this rank's term of the output projection."""
+        layer = self._checked_projection(self.output_name)
+        # A module's call costs as much as a small product, so it is skipped where it adds nothing.
+        can_skip_call = _is_inference() and is_plain(layer, RowParallelLinear)
+        if can_skip_call and layer._parameters["bias"] is None:
+            return layer.matmul(x, layer.weight, None)  # type: ignore[operator]
+        if self.mesh.tp_size > 1 and has_users_hook(layer):
+            return call_row(layer, x)
+        return layer(x)
 
     def hooked_projections(self) -> list[str]:
-        """Those that get collectives of their own, on which the ranks must therefore agree."""
-        return [
-            name
-            for name in (*self.input_names, self.output_name)
-            if has_users_hook(getattr(self, name))
-        ]
+        """Name the projections with a user's hook. They get collectives, so ranks must agree."""
+        names = (*self.input_names, self.output_name)
+        return [name for name in names if has_users_hook(getattr(self, name))]
 
     def dropout_rng(self, dropout: float, like: Tensor) -> AbstractContextManager:
-        """Heads on different ranks must not drop alike."""
-        return rank_rng(self.mesh.tp, like) if dropout else nullcontext()
+        """Return a context in which the heads on different ranks do not drop alike."""
+        if dropout:
+            return rank_rng(self.mesh.tp, like)
+        return nullcontext()
 
-    def bare_weights(
-        self,
-    ) -> tuple[tuple[Tensor, Tensor | None, list[int]], tuple[Tensor, Tensor | None]] | None:
-        """For a kernel that stands in for the projections, if nothing wraps or watches them.
-
-        The inputs' weight and bias as one, with their widths; and the output's, whose bias only one rank adds.
-        """
-        packed, last = (
-            _packed([getattr(self, name) for name in self.input_names]),
-            getattr(self, self.output_name),
-        )
-        if (
-            not (_is_inference() and packed and is_plain(last, RowParallelLinear))
-            or self.splits_sequence()
-        ):
+    def bare_weights(self) -> BareWeights | None:
+        """Return the projections' weights, or None if a kernel may not stand in for their calls."""
+        if not _is_inference() or self.splits_sequence():
             return None
-        return packed[1:], (last.weight, None if self.mesh.tp_rank else last.bias)
+        inputs = _packed(self._children_named(self.input_names))
+        output = getattr(self, self.output_name)
+        if inputs is None or not is_plain(output, RowParallelLinear):
+            return None
+        bias = output.bias if self.mesh.tp_rank == 0 else None
+        return BareWeights(inputs, output.weight, bias)
 
     def pack(self) -> None:
-        """Lay the input projections' weights end to end in one buffer."""
-        for kind in ("weight", "bias") if self.input_names else ():
-            parameters = [getattr(getattr(self, name), kind) for name in self.input_names]
-            if (
-                all(p is not None and not p.is_meta for p in parameters)
-                and _adjacent(parameters) is None
-            ):
-                views = torch.cat([p.data for p in parameters]).split([len(p) for p in parameters])
-                for parameter, view in zip(parameters, views, strict=True):
-                    parameter.data = view
+        """Lay the input projections' weights end to end in one buffer, and likewise the biases."""
+        if not self.input_names:
+            return
+        layers = self._children_named(self.input_names)
+        for kind in ("weight", "bias"):
+            parameters = [getattr(layer, kind) for layer in layers]
+            if any(parameter is None or parameter.is_meta for parameter in parameters):
+                continue
+            if _as_one_tensor(parameters) is not None:
+                continue
+            buffer = torch.cat([parameter.data for parameter in parameters])
+            views = buffer.split([len(parameter) for parameter in parameters])
+            for parameter, view in zip(parameters, views, strict=True):
+                parameter.data = view
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # A cast or a move gives each weight its own storage. Weights that were not packed are ZeRO's or FSDP2's.
-        was_packed = _packed([getattr(self, name) for name in self.input_names]) is not None
+        # A cast or a move gives each weight its own storage, so they are packed again.
+        # Weights that were not packed before belong to ZeRO or FSDP2, and are left alone.
+        was_packed = _packed(self._children_named(self.input_names)) is not None
         super()._apply(fn, recurse)
         if was_packed:
             self.pack()
         return self
 
-    def _checked(self, projection: str) -> nn.Module:
-        layer = self._modules[projection]
+    def _children_named(self, names: Sequence[str]) -> list[nn.Module]:
+        return [getattr(self, name) for name in names]
+
+    def _call_column(self, layer: nn.Module, x: Tensor, gathered: Gathered | None) -> Tensor:
+        if self.mesh.tp_size > 1 and has_users_hook(layer):
+            return call_column(layer, x)
+        if gathered and type(layer) is ColumnParallelLinear and not has_own_forward(layer):
+            return layer(x, gathered=gathered)
+        return layer(x)
+
+    def _checked_projection(self, name: str) -> nn.Module:
+        """Return that child, unless the user has changed it in a way that is wrong on shards."""
+        layer = self._modules[name]
         assert layer is not None
-        if self.mesh.tp_size > 1 and has_users_patch(layer):
+        if self.mesh.tp_size == 1:
+            return layer
+        if has_users_patch(layer):
             raise ValueError(
-                f"{projection} has a patched `forward`, which would see only this rank's share; use "
+                f"{name} has a patched `forward`, which would see only this rank's share; use "
                 "register_forward_hook or register_forward_pre_hook, which see whole tensors"
             )
-        if not isinstance(layer, Sharded) and self.mesh.tp_size > 1:
-            for name, part in layer.named_modules():
-                if part._parameters and not isinstance(part, Sharded) and not sums_gradients(part):
-                    raise ValueError(
-                        f"{type(layer).__name__} adds unsharded parameters ({name or 'its own'}) to a sharded "
-                        "projection; use tpa.get_peft_model for LoRA"
-                    )
+        if not isinstance(layer, Sharded):
+            _check_adapter(layer)
         return layer
+
+
+def is_plain(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
+    """Whether the layer is of that kind, and calling it would do nothing but multiply."""
+    return type(layer) is kind and is_unwatched(layer)
 
 
 def _is_inference() -> bool:
     """Whether nothing records or watches the calls of modules."""
-    watched = has_global_forward_hook()
-    return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or watched)
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return not has_global_forward_hook()
 
 
-def is_plain(layer: nn.Module, kind: type[Layer]) -> TypeGuard[Layer]:
-    """Whether calling it would do nothing but multiply."""
-    return type(layer) is kind and is_unwatched(layer)
+def _check_adapter(adapter: nn.Module) -> None:
+    for name, part in adapter.named_modules():
+        if part._parameters and not isinstance(part, Sharded) and not sums_gradients(part):
+            raise ValueError(
+                f"{type(adapter).__name__} adds unsharded parameters ({name or 'its own'}) to a "
+                "sharded projection; use tpa.get_peft_model for LoRA"
+            )
 
 
 def _bare_operands(layers: Sequence[nn.Module]) -> list[Operands]:
-    """Those of the first layers, up to one that must be called: for a hook, an adapter or a sum over its holders.
+    """Return the weights of the first layers, up to one that has to be called.
 
-    Skipping that one would change the order of backward's collectives, on a rank that alone has a backward hook.
+    A layer has to be called for a hook, for an adapter, or to sum its gradient over its holders.
+    Going on past it would change the order of backward's collectives on a rank that alone has a
+    backward hook.
     """
     operands: list[Operands] = []
-    for layer in () if has_global_hook() else layers:
-        if (
-            has_backward_hook(layer)
-            or not is_plain(layer, ColumnParallelLinear)
-            or layer.holders.size > 1
-        ):
+    if has_global_hook():
+        return operands
+    for layer in layers:
+        if has_backward_hook(layer) or not is_plain(layer, ColumnParallelLinear):
+            break
+        if layer.holders.size > 1:
             break
         operands.append((layer.weight, layer.bias))
     return operands
 
 
-def _takes_gathered(layer: nn.Module) -> bool:
-    return type(layer) is ColumnParallelLinear and not has_own_forward(layer)
-
-
-def _packed(layers: Sequence[nn.Module]) -> tuple[Matmul, Tensor, Tensor | None, list[int]] | None:
-    """One product for all `layers`, and their widths, if none is wrapped or hooked and the views hold."""
-    weights, biases = [], []
+def _packed(layers: Sequence[nn.Module]) -> PackedLinear | None:
+    """Return the layers as one, if none is wrapped or hooked and their weights are adjacent."""
+    weights = []
+    biases = []
     for layer in layers:
         if not is_plain(layer, ColumnParallelLinear):
             return None
         weights.append(layer._parameters["weight"])
         biases.append(layer._parameters["bias"])
-        matmul = layer.matmul
-    weight, bias = _adjacent(weights), _adjacent(biases)
-    if weight is None or (bias is None and any([each is not None for each in biases])):
+
+    weight = _as_one_tensor(weights)
+    if weight is None:
         return None
-    return matmul, weight, bias, [each.shape[0] for each in weights if each is not None]
+    bias = _as_one_tensor(biases)
+    if bias is None and any([each is not None for each in biases]):
+        return None
+    widths = [each.shape[0] for each in weights if each is not None]
+    return PackedLinear(weight, bias, widths)
 
 
-def _adjacent(parameters: Sequence[Tensor | None]) -> Tensor | None:
-    """The tensor of which `parameters` are consecutive rows, if there is one."""
-    first, size, rows = parameters[0] if parameters else None, 0, 0
-    if first is None:
+def _as_one_tensor(parameters: Sequence[Tensor | None]) -> Tensor | None:
+    """Return the tensor of which `parameters` are consecutive rows, if there is one."""
+    if not parameters or parameters[0] is None:
         return None
+    first = parameters[0]
+    nbytes = 0
+    rows = 0
     for parameter in parameters:
-        if type(parameter) is not nn.Parameter or parameter.data_ptr() != first.data_ptr() + size:
+        if type(parameter) is not nn.Parameter:
             return None
-        size, rows = size + parameter.nbytes, rows + parameter.shape[0]
-    if first.storage_offset() * first.itemsize + size > first.untyped_storage().nbytes():
-        return None  # neighbours by chance
+        if parameter.data_ptr() != first.data_ptr() + nbytes:
+            return None
+        nbytes += parameter.nbytes
+        rows += parameter.shape[0]
+
+    end = first.storage_offset() * first.itemsize + nbytes
+    if end > first.untyped_storage().nbytes():
+        return None  # they are separate allocations, and neighbours by chance
     return first.as_strided((rows, *first.shape[1:]), first.stride())

@@ -1,4 +1,4 @@
-"""A small model with a config's structure: its heads and experts, and one layer of each kind."""
+"""A small model with a config's structure: its heads, its experts, and one layer of each kind."""
 
 import copy
 
@@ -8,88 +8,114 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from ...positions.rope import head_size
 from ..compat import initialize, without_zero_init
-from ..model import check_model
 from ..modules.hosted.experts import ALIGNMENT
 from ..weights.skeleton import fill
-from .layout import settings_at
+from .checks import checked_plan
+from .plans import has_latent, layers_of, settings_at
 
-WINDOW = 5
-_MOST = 1 << 28  # weights
+WINDOW = 5  # the miniature's sliding window
+_MOST_WEIGHTS = 1 << 28
+_LEAST_HIDDEN_SIZE = 32
+_LEAST_HEAD_SIZE = 16
 
 
 def miniature(kind: type[PreTrainedModel], config: PretrainedConfig, ranks: int) -> PreTrainedModel:
-    """On the CPU in float32, with random weights that are large enough for softcaps and routers to matter."""
+    """Build a model of the class `kind` on the CPU in float32, to be sharded over `ranks`."""
     with torch.device("meta"), without_zero_init():
         model = kind._from_config(
             _shrunk(config, ranks), dtype=torch.float32, attn_implementation="eager"
         )
-    check_model(model)
-    seen = []
-    for index, layer in enumerate(model.base_model.layers):
-        if (facts := (settings_at(model.config, index), _structure(layer))) in seen:
-            vars(layer).update(_modules={}, _parameters={}, _buffers={}, forward=_pass_on)
-        else:
-            seen.append(facts)
-    if sum(parameter.numel() for parameter in model.parameters()) > _MOST:
+    checked_plan(model)
+    _empty_repeated_layers(model)
+    if sum(parameter.numel() for parameter in model.parameters()) > _MOST_WEIGHTS:
         raise ValueError("its config does not shrink to a small model")
+
     fill(model, torch.device("cpu"), zeros=True)
     for module in model.modules():
         initialize(model, module)
-    for x in model.state_dict().values():
-        if x.is_floating_point():
-            x.add_(torch.randn_like(x), alpha=1.5 * x.shape[-1] ** -0.5 if x.ndim > 1 else 0.3)
+    # Untrained weights are too small for softcaps and routers to matter.
+    for weight in model.state_dict().values():
+        if weight.is_floating_point():
+            spread = 1.5 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3
+            weight.add_(torch.randn_like(weight), alpha=spread)
     return model.eval()
 
 
 def _shrunk(config: PretrainedConfig, ranks: int) -> PretrainedConfig:
-    small, heads = copy.deepcopy(config), config.num_attention_heads
-    sizes = {
-        "intermediate_size": ALIGNMENT * (ranks + 1),
+    small = copy.deepcopy(config)
+    width = ALIGNMENT * (ranks + 1)
+    size_by_word = {
+        "intermediate_size": width,
+        "ffn_hidden_size": width,
         "vocab_size": 64 + ranks,
         "lora_rank": 16,
+        "sliding_window": WINDOW,
     }
-    sizes |= {"sliding_window": WINDOW, "ffn_hidden_size": sizes["intermediate_size"]}
     for key, value in vars(config).items():
-        size = next((size for word, size in sizes.items() if word in key), None)
-        if size and value and type(value) is int:
-            setattr(small, key, size)
-    rope, size = getattr(config, "rope_parameters", None) or {}, head_size(config)
-    if size * heads != config.hidden_size or getattr(config, "kv_lora_rank", None):
-        small.hidden_size = next(
-            n for n in range(heads, 65 * heads, heads) if n >= 32 and not n % ALIGNMENT
-        )
-    elif "long_factor" not in rope:  # which has an entry for each pair of a head's channels
-        fractions = [
-            each.get("partial_rotary_factor") or 1
-            for each in (rope, *rope.values())
-            if isinstance(each, dict)
-        ]
-        size = next(
-            (n for n in range(16, size, 8) if not any(int(n * each) % 2 for each in fractions)),
-            size,
-        )
-        small.hidden_size = heads * size  # some code relies on that equality
-        if vars(config).get("head_dim"):
-            small.head_dim = size
+        for word, size in size_by_word.items():
+            if word in key and type(value) is int and value:
+                setattr(small, key, size)
+    _shrink_hidden_size(small)
     small.pad_token_id = 0
-    small.output_hidden_states, small.return_dict, small.use_cache = False, True, True
+    small.output_hidden_states = False
+    small.return_dict = True
+    small.use_cache = True
     return small
 
 
+def _shrink_hidden_size(config: PretrainedConfig) -> None:
+    heads = config.num_attention_heads
+    size = head_size(config)
+    if size * heads != config.hidden_size or has_latent(config):
+        hidden_size = heads
+        while hidden_size < _LEAST_HIDDEN_SIZE or hidden_size % ALIGNMENT:
+            hidden_size += heads
+        config.hidden_size = hidden_size
+        return
+
+    # Some code relies on the heads adding up to the hidden size, so both shrink together.
+    rope = getattr(config, "rope_parameters", None) or {}
+    if "long_factor" in rope:  # it has an entry for each pair of a head's channels
+        return
+    size = _small_head_size(size, rope)
+    config.hidden_size = heads * size
+    if vars(config).get("head_dim"):
+        config.head_dim = size
+
+
+def _small_head_size(size: int, rope: dict) -> int:
+    """Return the smallest size of which RoPE turns an even number of channels in every layer."""
+    by_layer_type = [settings for settings in rope.values() if isinstance(settings, dict)]
+    fractions = [settings.get("partial_rotary_factor") or 1 for settings in (rope, *by_layer_type)]
+    for candidate in range(_LEAST_HEAD_SIZE, size, 8):
+        if all(int(candidate * fraction) % 2 == 0 for fraction in fractions):
+            return candidate
+    return size
+
+
+def _empty_repeated_layers(model: PreTrainedModel) -> None:
+    """Have each layer that repeats an earlier one do nothing. The others keep their numbers."""
+    seen = []
+    for index, layer in enumerate(layers_of(model)):
+        description = (settings_at(model.config, index), _structure(layer))
+        if description in seen:
+            vars(layer).update(_modules={}, _parameters={}, _buffers={}, forward=_pass_on)
+        else:
+            seen.append(description)
+
+
 def _structure(layer: nn.Module) -> list[object]:
-    """Layers for which this is equal do the same with their weights."""
-    plain = bool | int | float | str | None
-    return [
-        (
-            type(module),
-            {
-                key: x
-                for key, x in vars(module).items()
-                if isinstance(x, plain) and key != "layer_idx"
-            },
-        )
-        for module in layer.modules()
-    ] + [parameter.shape for parameter in layer.parameters()]
+    """Describe a layer. Layers with equal descriptions do the same with their weights."""
+    description: list[object] = []
+    for module in layer.modules():
+        settings = {
+            key: value
+            for key, value in vars(module).items()
+            if isinstance(value, bool | int | float | str | None) and key != "layer_idx"
+        }
+        description.append((type(module), settings))
+    description.extend(parameter.shape for parameter in layer.parameters())
+    return description
 
 
 def _pass_on(hidden_states: Tensor, *_: object, **__: object) -> Tensor:

@@ -1,203 +1,169 @@
-"""Admit an architecture by proof: a miniature of it must compute the same sharded as with its own code."""
+"""Prove a plan: a miniature of the model must compute the same sharded as with its own code."""
 
 import copy
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from itertools import pairwise
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from ...attention.batch import BATCH
-from ...inference.sharded_cache import ShardedCache, attentions_of
 from ...parallel.communication.group import CollectiveError
 from ...parallel.communication.mesh import Mesh
-from ...parallel.layers.sequence import gather_sequence
 from ...parallel.saving.whole import shares_of
 from ...parallel.sharding.heads import plan_heads
 from ...parallel.sharding.inventory import by_stored_name, entries
-from ..compat import CACHE
-from ..model import check_model, shard_model
 from ..modules.structure import has_patched_code
-from ..running.logprobs import token_logprobs
-from .families import is_listed, unsupported
-from .layout import heads_of
-from .miniature import WINDOW, miniature
+from ..sharding import shard_model
+from .checks import UnsupportedArchitecture, checked_plan, unsupported
+from .exercise import Exercise
+from .families import is_built_in
+from .miniature import miniature
+from .plans import heads_of
 
 TOLERANCE = 3e-4  # of a tensor's norm, in float32
-_LENGTH, _PADDING = 2 * WINDOW + 3, 2
-Results = dict[str, Tensor]
+_ATTEMPTS = 2  # rounding can tip a router's choice, but not twice
+_LARGEST_POSITION = 1 << 22  # beyond it, float32 would blur the positions
+
+
+@dataclass
+class _Failure:
+    reason: str
+    is_mismatch: bool = False  # the results differ, where otherwise the model did not run
 
 
 def prove_architecture(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
-    """Raise a ValueError on every rank unless the architecture of `model` shards exactly. Every rank must call it."""
-    if is_listed(model.config) and not any(mesh.cp_tp.gather_objects(has_patched_code(model))):
+    """Raise a ValueError on every rank unless the architecture of `model` shards exactly.
+
+    It reads only the model's class and config, and changes nothing. Every rank must call it.
+    """
+    config = model.config
+    if is_built_in(config) and not any(mesh.cp_tp.gather_objects(has_patched_code(model))):
         return
-    check_model(model)
-    plan_heads(*heads_of(model.config), mesh.tp_size)
-    kind = type(model if hasattr(model, "lm_head") else model.base_model)
-    mesh = Mesh() if mesh.cp_tp.is_local else mesh
-    for seed in range(2):  # rounding can tip a router's choice, but not twice
-        with _apart(seed):
-            failure = _first_failure(kind, model.config, mesh, sequence_parallel)
-        if not isinstance(failure, _Mismatch):
+    checked_plan(model)
+    plan_heads(*heads_of(config), mesh.tp_size)
+    kind = type(model) if hasattr(model, "lm_head") else type(model.base_model)
+    if mesh.cp_tp.is_local:
+        mesh = Mesh()
+
+    for seed in range(_ATTEMPTS):
+        with _isolated(seed):
+            failure = _compare(kind, config, mesh, sequence_parallel)
+        if failure is None:
+            return
+        if not failure.is_mismatch:
             break
-    if failure:
-        patched = (
-            "its code in transformers has been patched, and " if has_patched_code(model) else ""
-        )
-        raise unsupported(model.config, patched + failure)
+    assert failure is not None
+    reason = failure.reason
+    if has_patched_code(model):
+        reason = f"its code in transformers has been patched, and {reason}"
+    raise unsupported(config, reason)
 
 
-class _Mismatch(str):
-    pass
+def _compare(
+    kind: type[PreTrainedModel], config: PretrainedConfig, mesh: Mesh, sequence_parallel: bool
+) -> _Failure | None:
+    """Return the first way in which a sharded miniature fails. All ranks return the same."""
+    group = mesh.cp_tp
 
+    def run_sharded(mesh: Mesh) -> tuple[nn.Module, dict[str, Tensor]]:
+        sharded = copy.deepcopy(whole)
+        shard_model(sharded, mesh, sequence_parallel)
+        return sharded, Exercise(sharded, jump, mesh).run()
 
-def _first_failure(
-    kind: type[PreTrainedModel], config: PretrainedConfig, mesh: Mesh, split: bool
-) -> str | None:
-    far, failure = 2 * _longest(config.to_dict()), None
-
-    def sharded(mesh: Mesh) -> tuple[nn.Module, Results]:
-        shard_model(ours := copy.deepcopy(theirs), mesh, split)
-        return ours, _exercise(ours, far, mesh)
-
+    # The first run does not communicate, so an error on one rank leaves no other waiting.
+    silent_mesh = Mesh(mesh.tp_size, rank=group.rank, cp_size=mesh.cp_size)
+    reason = None
     try:
-        theirs = miniature(kind, config, mesh.tp_size)
-        if (
-            mesh.cp_tp.size > 1
-        ):  # first without communication, where an error on one rank leaves no other waiting
-            sharded(Mesh(mesh.tp_size, rank=mesh.cp_tp.rank, cp_size=mesh.cp_size))
-        expected = _exercise(theirs, far, None)
-        found = sharded(mesh) if mesh.cp_tp.size == 1 else None
+        whole = miniature(kind, config, mesh.tp_size)
+        jump = _position_jump(whole, config)
+        sharded, results = run_sharded(silent_mesh)
+        expected = Exercise(whole, jump, None).run()
     except CollectiveError:
         raise
+    except UnsupportedArchitecture as error:
+        reason = error.reason
+    except ValueError as error:
+        reason = str(error)
     except Exception as error:  # the model's code can raise anything
-        failure = (
-            getattr(error, "reason", str(error))
-            if isinstance(error, ValueError)
-            else f"a probe of it fails with {error!r}"
-        )
-    if failure := next(filter(None, mesh.cp_tp.gather_objects(failure)), None):
-        return failure
+        reason = f"a probe of it fails with {error!r}"
+    for reason_of_a_rank in group.gather_objects(reason):
+        if reason_of_a_rank:
+            return _Failure(reason_of_a_rank)
 
-    ours, results = found or sharded(mesh)
-    errors = {
-        name: _error(results.get(name), x) for name, x in expected.items()
-    } | _gradient_errors(ours, theirs)
-    ranks = mesh.cp_tp.gather_objects(errors)
+    if group.size > 1:
+        sharded, results = run_sharded(mesh)
+    errors = {name: _error(results.get(name), value) for name, value in expected.items()}
+    errors.update(_gradient_errors(sharded, whole))
+    errors_by_rank = group.gather_objects(errors)
     for name in errors:
-        if wrong := [each[name] for each in ranks if not each[name] <= TOLERANCE]:
-            return _Mismatch(f"{name} differs from the model's own by {wrong[0]:.1e} of its size")
+        for errors_of_a_rank in errors_by_rank:
+            size = errors_of_a_rank[name]
+            if not size <= TOLERANCE:  # which holds for NaN too
+                reason = f"{name} differs from the model's own by {size:.1e} of its size"
+                return _Failure(reason, is_mismatch=True)
     return None
 
 
-def _exercise(model: Any, far: int, mesh: Mesh | None) -> Results:
-    """Forward and backward, then a prompt in two chunks and a step. Half of the positions are `far`."""
-    ids = torch.randint(
-        1, model.config.vocab_size, (2, _LENGTH), generator=torch.Generator().manual_seed(0)
-    )
-    columns, is_model = torch.arange(_LENGTH), hasattr(model, "lm_head")
-    mask, positions = (
-        columns >= torch.tensor([[0], [_PADDING]]),
-        (columns + far * (columns > WINDOW)).repeat(2, 1),
-    )
-    results: Results = {}
+def _gradient_errors(sharded: nn.Module, whole: nn.Module) -> dict[str, float]:
+    """Return the error of each gradient on this rank, from the last layer to the first.
 
-    def note(name: str, tokens: slice, _: nn.Module, __: object, kwargs: dict, out: Tensor) -> None:
-        out, batch = out.detach(), kwargs.get(BATCH)
-        if mesh and batch and attentions_of(model)[0].sequence_parallel:
-            out = gather_sequence(out, mesh, batch.length)
-        results[name] = (batch.context_split.gather(out) if batch and batch.context_split else out)[
-            mask[:, tokens]
-        ]
-
-    def run(occasion: str, tokens: slice, **options: object) -> Any:
-        with ExitStack() as hooks:
-            for index, layer in enumerate(model.base_model.layers):
-                name = f"the output of layer {index} ({type(layer).__name__}) {occasion}"
-                hooks.enter_context(
-                    layer.register_forward_hook(partial(note, name, tokens), with_kwargs=True)
-                )
-            inputs = {
-                "attention_mask": mask[:, : tokens.stop].long(),
-                "position_ids": positions[:, tokens],
-            }
-            out = model(input_ids=ids[:, tokens], **inputs, **options)
-        results[f"the output {occasion}"] = (out.logits if is_model else out[0])[mask[:, tokens]]
-        return out
-
-    routing = (
-        {"output_router_logits": True} if hasattr(model.config, "output_router_logits") else {}
-    )
-    labels = {"labels": ids.where(mask.cumsum(1) > 1, -100)} if is_model else {}
-    out = run("in a forward pass", slice(0, _LENGTH), use_cache=False, **labels, **routing)
-    loss = out.loss if is_model else out[0][mask].sin().mean()
-    if torch.is_tensor(balance := out.get("aux_loss")):
-        results["the balancing loss"], loss = balance, loss + balance
-    results["the loss"] = loss
-    loss.backward()
-    with torch.no_grad():
-        if is_model:
-            inputs: dict[str, Any] = {"attention_mask": mask.long(), "position_ids": positions}
-            own = out.logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])[..., 0]
-            results["the log-probabilities"] = (
-                token_logprobs(model, ids, **inputs) if mesh else own
-            )[mask[:, :-1]]
-        cache = ShardedCache(model, _LENGTH, 2) if mesh else None
-        for name, edges in zip(
-            ("prompt", "chunk", "step"),
-            pairwise([0, WINDOW + 2, _LENGTH - 1, _LENGTH]),
-            strict=True,
-        ):
-            options = {CACHE: cache, "use_cache": True} | dict.fromkeys(routing, False)
-            cache = run(f"for a {name} with a cache", slice(*edges), **options).get(CACHE)
-    return results
+    A wrong gradient spoils those before it, so in that order the first wrong one is the cause.
+    """
+    expected = {
+        name: parameter.grad
+        for name, parameter in whole.named_parameters()
+        if parameter.grad is not None
+    }
+    # A gradient that is zero in theory is all rounding, so it is measured against the largest.
+    least_rms = 0.01 * max(float(each.square().mean().sqrt()) for each in expected.values())
+    errors = {}
+    for name, parts in by_stored_name(entries(sharded, buffers=False, ties=False)).items():
+        if name not in expected:
+            continue
+        for part, share in shares_of(parts, expected[name]):
+            least_norm = least_rms * share.numel() ** 0.5
+            errors[f"the gradient of {part.name}"] = _error(part.tensor.grad, share, least_norm)
+    return dict(reversed(errors.items()))
 
 
-def _gradient_errors(ours: nn.Module, theirs: nn.Module) -> dict[str, float]:
-    """Of this rank's shares. One that is zero in theory is all rounding, so it is measured against the others."""
-    wholes = {name: each.grad for name, each in theirs.named_parameters() if each.grad is not None}
-    floor, errors = 0.01 * max(float(each.square().mean().sqrt()) for each in wholes.values()), {}
-    for name, parts in by_stored_name(entries(ours, buffers=False, ties=False)).items():
-        for part, share in shares_of(parts, wholes[name]) if name in wholes else ():
-            errors[f"the gradient of {part.name}"] = _error(
-                part.tensor.grad, share, floor * share.numel() ** 0.5
-            )
-    return dict(reversed(errors.items()))  # a wrong one spoils those before it
-
-
-def _error(actual: Tensor | None, expected: Tensor, floor: float = 1e-30) -> float:
+def _error(actual: Tensor | None, expected: Tensor, least_norm: float = 1e-30) -> float:
     if actual is None or actual.shape != expected.shape:
         return 1.0
-    return float((actual - expected).detach().norm() / expected.detach().norm().clamp(min=floor))
+    difference = (actual - expected).detach().norm()
+    return float(difference / expected.detach().norm().clamp(min=least_norm))
 
 
-def _longest(settings: dict) -> int:
-    """No length in a config exceeds its largest whole number. Beyond 2**22, float32 would blur positions."""
-    numbers = [
-        _longest(x) if isinstance(x, dict) else x
-        for x in settings.values()
-        if isinstance(x, dict | int)
-    ]
-    return min(max(numbers, default=0), 1 << 22)
+def _position_jump(model: PreTrainedModel, config: PretrainedConfig) -> int:
+    """Return a number of positions beyond every length in the config, where RoPE may change."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    if len(tables) > 1:  # the other one holds learned positions, and has none beyond its end
+        return 0
+    return 2 * min(_largest_integer(config.to_dict()), _LARGEST_POSITION)
+
+
+def _largest_integer(settings: dict) -> int:
+    largest = 0
+    for value in settings.values():
+        if isinstance(value, dict):
+            largest = max(largest, _largest_integer(value))
+        elif isinstance(value, int):
+            largest = max(largest, value)
+    return largest
 
 
 @contextmanager
-def _apart(seed: int) -> Iterator[None]:
-    """From the caller's modes, random numbers and warnings."""
-    modes = (
+def _isolated(seed: int) -> Iterator[None]:
+    """Keep the probe apart from the caller's modes, random numbers and warnings."""
+    with (
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
-    )
-    with ExitStack() as stack:
-        for mode in (*modes, torch.random.fork_rng([]), warnings.catch_warnings(action="ignore")):
-            stack.enter_context(mode)
+        torch.random.fork_rng([]),
+        warnings.catch_warnings(action="ignore"),
+    ):
         torch.default_generator.manual_seed(seed)
         yield

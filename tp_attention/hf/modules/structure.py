@@ -4,67 +4,86 @@ import sys
 import zlib
 from collections.abc import Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import PretrainedConfig, PreTrainedModel
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers import AttentionInterface, PretrainedConfig, PreTrainedModel
 
 from ...attention.causal import CausalBlock
 from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
 from ...parallel.layers.watchers import (
+    has_own_forward,
     has_users_hook,
     has_users_hook_or_patch,
     has_users_patch,
     is_library_code,
 )
 from ...parallel.training.guards.snapshot import Snapshot
-from ..architectures.families import check_is_causal
-from .tuned import DecoderBlock, NoRotary
+from ..architectures.checks import check_is_causal
+from ..architectures.plans import layers_of
+from .blocks import DecoderBlock
+from .tuned.decoder import NoRotary
+
+_ATTENTION_FUNCTIONS = AttentionInterface()  # a view of all that are registered
+
+
+class _Report(NamedTuple):
+    """What one rank has found."""
+
+    failure: str | None
+    hooked_projections: list[str]
+    is_edited: bool
 
 
 class Structure:
-    """What sharding has taken for granted of a decoder."""
+    """Watches over what sharding has taken for granted of a decoder.
+
+    Attributes:
+        attentions: The attention modules in the order of their layers, as of the last call.
+        is_edited: Whether any rank has a hook or a patch on a layer or a block.
+    """
 
     def __init__(
         self, decoder: PreTrainedModel, mesh: Mesh, replaced: set[type[nn.Module]]
     ) -> None:
-        """`replaced` are the classes whose `forward` no longer runs."""
+        """`replaced` holds the model's classes whose `forward` no longer runs."""
         self.decoder = decoder
         self.mesh = mesh
-        self.attentions: list[CausalBlock] = []  # as of the last call
-        self.is_edited = False  # whether any rank has a hook or a patch on a layer or a block
-        self._unedited: Snapshot | None = (
-            None  # from when this rank last found no hook and no patch
-        )
+        self.attentions: list[CausalBlock] = []
+        self.is_edited = False
+        self._unedited: Snapshot | None = None  # from when this rank last found no hook or patch
         self._window = getattr(decoder.config, "sliding_window", None)
         self._is_tuned = isinstance(getattr(decoder, "rotary_emb", None), NoRotary)
-        self._unpatched = [kind for kind in replaced if is_library_code(kind.forward)]
+        self._replaced = [kind for kind in replaced if is_library_code(kind.forward)]
 
     def __call__(self) -> None:
-        """Number the attention layers by their places, and check the rest. Every rank of a replica must call it."""
-        failure, is_edited = None, False
-        hooked: list[str] = []
+        """Number the attention modules anew, and check the rest. Every rank must call it."""
+        own_report = self._look()
+        reports = [own_report]
+        group = self.mesh.cp_tp
+        # Comparing a checksum takes microseconds, and gathering objects far longer.
+        if not group.is_local and not group.is_same_everywhere(_checksum(own_report)):
+            reports = group.gather_objects(own_report)
+
+        for report in reports:
+            if report.failure:
+                raise ValueError(report.failure)
+            differing = set(report.hooked_projections) ^ set(reports[0].hooked_projections)
+            if differing:
+                raise ValueError(
+                    f"{min(differing)} has a hook on some ranks only. Such a hook is shown whole "
+                    "tensors, which takes all ranks, so register it on every one"
+                )
+        self.is_edited = any(report.is_edited for report in reports)
+
+    def _look(self) -> _Report:
         try:
             self._check_settings()
             self.attentions = self._numbered_attentions()
-            hooked, is_edited = self._find_edits()
+            return self._find_edits()
         except ValueError as error:
-            failure = str(error)
-        reports = [(failure, hooked, is_edited)]
-        group = self.mesh.cp_tp
-        if not (group.is_local or group.is_same_everywhere(zlib.crc32(repr(reports).encode()))):
-            reports = group.gather_objects(reports[0])
-        for failure, theirs, _ in reports:
-            if failure:
-                raise ValueError(failure)
-            if differing := set(theirs) ^ set(reports[0][1]):
-                raise ValueError(
-                    f"{min(differing)} has a hook on some ranks only. Such a hook is shown whole tensors, which takes "
-                    "all ranks, so register it on every one"
-                )
-        self.is_edited = any(is_edited for _, _, is_edited in reports)
+            return _Report(str(error), [], is_edited=False)
 
     def _check_settings(self) -> None:
         config = self.decoder.config
@@ -74,150 +93,157 @@ class Structure:
             raise ValueError(
                 "config.sliding_window has changed since the model was sharded; set it before"
             )
-        for kind in self._unpatched:
+        for kind in self._replaced:
             if not is_library_code(kind.forward):
                 raise ValueError(
-                    f"{kind.__name__}.forward was patched, and a sharded model does not run it; use a hook"
+                    f"{kind.__name__}.forward was patched, and a sharded model does not run it; "
+                    "use a hook"
                 )
-        if self._is_tuned:
-            rotary = self.decoder.rotary_emb
-            if type(rotary) is not NoRotary or rotary.is_edited():
-                raise ValueError(
-                    "rotary_emb was replaced or changed, but a sharded model of this family takes RoPE from its "
-                    "config. Set config.rope_parameters before you shard, or replace each layer's self_attn.rope"
-                )
+        if not self._is_tuned:
+            return
+        rotary = self.decoder.rotary_emb
+        if type(rotary) is not NoRotary or rotary.is_edited():
+            raise ValueError(
+                "rotary_emb was replaced or changed, but a sharded model of this family takes RoPE "
+                "from its config. Set config.rope_parameters before you shard, or replace each "
+                "layer's self_attn.rope"
+            )
 
     def _numbered_attentions(self) -> list[CausalBlock]:
-        found: list[Any] = []
-        types = getattr(self.decoder.config, "layer_types", None)
-        for index, layer in enumerate(self.decoder.layers):
-            if not layer._modules and "forward" in vars(layer) and not has_users_patch(layer):
-                continue  # a miniature leaves out the layers that repeat others
-            attention: Any = next(
-                (block for block in _blocks_of(layer) if isinstance(block, CausalBlock)), None
-            )
+        """Give each attention its layer's place in the cache, since layers may have moved."""
+        attentions: list[CausalBlock] = []
+        layer_types = getattr(self.decoder.config, "layer_types", None)
+        for index, layer in enumerate(layers_of(self.decoder)):
+            if not layer._modules and has_own_forward(layer) and not has_users_patch(layer):
+                continue  # a miniature empties the layers that repeat others
+            attention = _attention_in(layer)
             if attention is None:
                 raise ValueError(
                     f"layer {index} has no sharded attention; delete it, or add it before you shard"
                 )
-            if attention in found:
+            if attention in attentions:
                 raise ValueError(
-                    f"layer {index} is an earlier layer again, and would share its cache; use a deepcopy"
+                    f"layer {index} is an earlier layer again, and would share its cache; "
+                    "use a deepcopy"
                 )
             if vars(attention).get("is_causal") is False:
                 raise ValueError(
-                    f"layer {index} has is_causal=False, which is not supported; pass a 4-D attention_mask"
+                    f"layer {index} has is_causal=False, which is not supported; "
+                    "pass a 4-D attention_mask"
                 )
-            if types and list(types[index : index + 1]) != [attention.layer_type]:
+            if layer_types and list(layer_types[index : index + 1]) != [attention.layer_type]:
                 raise ValueError(
-                    f"layer {index} was built for {attention.layer_type}; make config.layer_types agree"
+                    f"layer {index} was built for {attention.layer_type}; "
+                    "make config.layer_types agree"
                 )
-            if attention.layer_idx != len(found):
-                attention.layer_idx = len(found)
-            found.append(attention)
-        return found
+            if attention.layer_idx != len(attentions):  # setting a module's attribute is slow
+                attention.layer_idx = len(attentions)
+            attentions.append(attention)
+        return attentions
 
-    def _find_edits(self) -> tuple[list[str], bool]:
-        """The projections that have a hook; and whether a layer or block has a hook or a patch."""
-        if self._unedited and self._unedited.is_current():
-            return [], False
-        hooked: list[str] = []
+    def _find_edits(self) -> _Report:
+        if self._unedited is not None and self._unedited.is_current():
+            return _Report(None, [], is_edited=False)
+        layers = layers_of(self.decoder)
+        hooked = []
         is_edited = False
-        for index, layer in enumerate(self.decoder.layers):
+        for index, layer in enumerate(layers):
             is_edited |= has_users_hook_or_patch(layer)
-            for block in _blocks_of(layer):
+            for block in _blocks_in(layer):
                 is_edited |= has_users_hook_or_patch(block)
                 if self.mesh.tp_size > 1:
-                    hooked += (f"layer {index}'s {name}" for name in _hooked_parts(block))
+                    hooked += [f"layer {index}'s {name}" for name in _hooked_projections(block)]
+
         self._unedited = None
-        if not (hooked or is_edited):
-            parts = list(self.decoder.layers.modules())
+        if not hooked and not is_edited:
+            modules = list(layers.modules())
             self._unedited = Snapshot(
-                sizes_of=map(vars, parts), values_of=(part._modules for part in parts)
+                sizes_of=[vars(module) for module in modules],
+                values_of=[module._modules for module in modules],
             )
-        return hooked, is_edited
+        return _Report(None, hooked, is_edited)
 
 
 def check_attention_settings(config: PretrainedConfig) -> None:
+    """Refuse a config that asks for another attention than ours computes."""
     check_is_causal(config)
     name = config._attn_implementation
-    if name in ALL_ATTENTION_FUNCTIONS and not is_library_code(ALL_ATTENTION_FUNCTIONS[name]):
+    if name in _ATTENTION_FUNCTIONS and not is_library_code(_ATTENTION_FUNCTIONS[name]):
         raise ValueError(
-            f"the attention function {name!r} is your own, and a sharded model would not call it; use "
-            "attn_implementation='sdpa'"
+            f"the attention function {name!r} is your own, and a sharded model would not call it; "
+            "use attn_implementation='sdpa'"
         )
 
 
 def check_layer_count(decoder: PreTrainedModel) -> None:
-    if (count := len(decoder.layers)) > decoder.config.num_hidden_layers:
+    """Refuse a decoder with layers that transformers would skip without a word."""
+    count = len(layers_of(decoder))
+    configured = decoder.config.num_hidden_layers
+    if count > configured:
         raise ValueError(
-            f"the model has {count} layers, and transformers would run only {decoder.config.num_hidden_layers}; set "
+            f"the model has {count} layers, and transformers would run only {configured}; set "
             "config.num_hidden_layers, and config.layer_types if it has those"
         )
 
 
-def layer_type_at(config: PretrainedConfig, index: int) -> str | None:
-    types = getattr(config, "layer_types", None) or ()
-    return types[index] if index < len(types) else None
-
-
 def has_patched_code(model: nn.Module) -> bool:
-    """Whether anyone has replaced a class or a function in the file of transformers that the model comes from."""
-    kinds = {type(module) for module in model.modules()}
-    files = {
-        sys.modules[kind.__module__]
-        for kind in kinds
-        if kind.__module__.startswith("transformers.models.")
-    }
-    functions = [
-        value for file in files for value in vars(file).values() if isinstance(value, FunctionType)
-    ]
-    forwards = [kind.forward for kind in kinds if kind.__module__.startswith("transformers.")]
-    imported = [
-        function
-        for function in functions
-        if function.__globals__["__name__"] in sys.stdlib_module_names
-    ]
-    return not all(
-        is_library_code(function)
-        for function in [*forwards, *functions]
-        if function not in imported
-    )
+    """Whether anyone has replaced a `forward` or a function in the model's files of transformers."""
+    functions = []
+    files = set()
+    for kind in {type(module) for module in model.modules()}:
+        if kind.__module__.startswith("transformers."):
+            functions.append(kind.forward)
+        if kind.__module__.startswith("transformers.models."):
+            files.add(sys.modules[kind.__module__])
+    for file in files:
+        for value in vars(file).values():
+            if isinstance(value, FunctionType) and not _is_from_python(value):
+                functions.append(value)
+    return not all(is_library_code(function) for function in functions)
 
 
-def _blocks_of(layer: nn.Module) -> Iterator[DecoderBlock]:
-    """The outermost ones. The layer or a block may stand in a wrapper."""
+def _is_from_python(function: FunctionType) -> bool:
+    return function.__globals__["__name__"] in sys.stdlib_module_names
+
+
+def _checksum(report: _Report) -> int:
+    return zlib.crc32(repr(report).encode())
+
+
+def _attention_in(layer: nn.Module) -> Any:
+    for block in _blocks_in(layer):
+        if isinstance(block, CausalBlock):
+            return block
+    return None
+
+
+def _blocks_in(layer: nn.Module) -> Iterator[DecoderBlock]:
+    """Yield a layer's outermost blocks. The layer or a block may stand in a wrapper."""
     for child in layer._modules.values():
         if isinstance(child, DecoderBlock):
             yield child
         elif child is not None and child._modules:
-            yield from _blocks_of(child)
+            yield from _blocks_in(child)
 
 
-def _hooked_parts(block: Block) -> Iterator[str]:
-    """The projections with a hook. Any other part that would show a hook only this rank's share refuses one."""
+def _hooked_projections(block: Block) -> Iterator[str]:
+    """Name the projections with a hook, and refuse one on a part that would show it a share."""
     for name, part in block._modules.items():
         if part is None or name in block.whole_parts:
             continue
-        is_projection = name == block.output_name or name in block.input_names
-        if is_projection and has_users_hook(part):
-            yield name
-        elif not is_projection and has_users_hook_or_patch(part):
+        if name == block.output_name or name in block.input_names:
+            if has_users_hook(part):
+                yield name
+            if any(has_users_hook(inner) for inner in part.modules() if inner is not part):
+                raise ValueError(
+                    f"a part of the adapter on {name} has a hook, which would see shards; "
+                    f"hook {name} itself"
+                )
+        elif has_users_hook_or_patch(part):
             raise ValueError(
-                f"{name} has a hook or a patched `forward`, which would see only this rank's share; hook a projection "
-                "or the whole attention or MLP, where hooks see whole tensors"
+                f"{name} has a hook or a patched `forward`, which would see only this rank's "
+                "share; hook a projection or the whole attention or MLP, where hooks see whole "
+                "tensors"
             )
-        if isinstance(part, Block):
-            yield from _hooked_parts(part)
-        elif is_projection and _has_hook_inside(part):
-            raise ValueError(
-                f"a part of the adapter on {name} has a hook, which would see shards; hook {name} itself"
-            )
-
-
-def _has_hook_inside(module: nn.Module) -> bool:
-    return any(
-        has_users_hook(child) or _has_hook_inside(child)
-        for child in module._modules.values()
-        if child is not None
-    )
+        elif isinstance(part, Block):
+            yield from _hooked_projections(part)

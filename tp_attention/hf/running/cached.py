@@ -1,6 +1,4 @@
-"""A language model's forward pass with a cache: prompts in chunks, and single tokens through the runner."""
-
-from functools import partial
+"""A language model's pass with a cache: prompts in chunks, and single tokens through the runner."""
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -10,105 +8,136 @@ from ...attention.batch import BATCH, Batch
 from ...inference.graphs.runner import say_why_no_graph
 from ...inference.sharded_cache import ShardedCache
 from ...parallel.sharding.model_state import ModelState
-from ..compat import CACHE, Arguments, Method, with_parts
-from .call import GenerateCall, current_call, running
+from ..compat import CACHE, Arguments, Method
+from .call import GenerateCall, current_call, generating
 from .inputs import described, token_key
-from .logprobs import own_logits
+from .logits import forward_with_own_logits
 
 
 def run_cached(
     model: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments
 ) -> CausalLMOutputWithPast:
-    cache, tokens, mask = kwargs[CACHE], kwargs[token_key(kwargs)], kwargs.get("attention_mask")
+    """Run a pass that has any kind of cache."""
+    cache = kwargs[CACHE]
+    tokens = kwargs[token_key(kwargs)]
     is_step = tokens.shape[1] == 1
     if not isinstance(cache, ShardedCache):
         if is_step:
-            say_why_no_graph(
-                state, tokens.device, f"a {type(cache).__name__} is no tpa.ShardedCache"
-            )
+            reason = f"a {type(cache).__name__} is no tpa.ShardedCache"
+            say_why_no_graph(state, tokens.device, reason)
         return forward(**kwargs)
+
     call = current_call(state)
-    call = call if call is not None and call.cache is cache else None
-    wants_more = (
-        kwargs.get("output_hidden_states")
-        or model.config.output_hidden_states
-        or kwargs.get("labels") is not None
-        or (mask is not None and mask.ndim != 2)
-    )
-    if not is_step:
-        return _prefill(
-            model,
-            forward,
-            kwargs,
-            None if wants_more else (call and call.chunk_size) or cache.chunk_size,
-        )
+    if call is not None and call.cache is not cache:
+        call = None
+    if is_step:
+        return _decode(model, state, forward, kwargs, call)
+    if _needs_whole_pass(model, kwargs):
+        chunk_size = None
+    elif call is not None and call.chunk_size:
+        chunk_size = call.chunk_size
+    else:
+        chunk_size = cache.chunk_size
+    return _prefill(model, forward, kwargs, chunk_size)
+
+
+def run_pooled(
+    model: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments
+) -> CausalLMOutputWithPast:
+    """Run a pass that an `Engine` has described. The logits are this rank's columns."""
+    kwargs["use_cache"] = False
+    kwargs["return_dict"] = True
+    with generating(GenerateCall(state)):
+        return forward_with_own_logits(model, forward, kwargs)
+
+
+def _needs_whole_pass(model: PreTrainedModel, kwargs: Arguments) -> bool:
+    """Whether the caller wants more than logits, or has a mask that we cannot divide."""
+    if kwargs.get("output_hidden_states") or model.config.output_hidden_states:
+        return True
+    mask = kwargs.get("attention_mask")
+    return kwargs.get("labels") is not None or (mask is not None and mask.ndim != 2)
+
+
+def _decode(
+    model: PreTrainedModel,
+    state: ModelState,
+    forward: Method,
+    kwargs: Arguments,
+    call: GenerateCall | None,
+) -> CausalLMOutputWithPast:
+    """Run one token a row, as a replayed graph where that is possible."""
+    cache = kwargs[CACHE]
+    tokens = kwargs[token_key(kwargs)]
 
     def logits_of(ids: Tensor, batch: Batch) -> Tensor:
         return forward(input_ids=ids, return_dict=True, **{CACHE: cache, BATCH: batch}).logits
 
+    if call is None:
+        obstacle = "only `generate` replays one"
+    elif tokens.ndim > 2 or _needs_whole_pass(model, kwargs):
+        obstacle = "hidden states were asked for, or embeddings given"
+    else:
+        obstacle = cache.runner.obstacle
     with described(kwargs, padded=call.padded if call else None) as batch:
-        reason = _why_no_runner(call, cache, wants_more or tokens.ndim > 2)
-        if reason:
+        if obstacle:
             out = forward(**kwargs | {BATCH: batch})
         else:
-            out = CausalLMOutputWithPast(
-                logits=cache.runner.step(logits_of, tokens, batch), **{CACHE: cache}
-            )
-    if reason := reason or cache.runner.obstacle:
-        say_why_no_graph(state, tokens.device, reason)
+            logits = cache.runner.step(logits_of, tokens, batch)
+            out = CausalLMOutputWithPast(logits=logits, **{CACHE: cache})
+            obstacle = cache.runner.obstacle  # the capture may have failed just now
+    if obstacle:
+        say_why_no_graph(state, tokens.device, obstacle)
     return out
 
 
-def run_pooled(
-    model: PreTrainedModel, state: ModelState, kwargs: Arguments
-) -> CausalLMOutputWithPast:
-    """A pass that an `Engine` has described. The logits are this rank's columns."""
-    with running(GenerateCall(state, None, None, None, 0)):
-        forward = with_parts(model, lm_head=partial(own_logits, model.lm_head))
-        return forward(**kwargs, use_cache=False, return_dict=True)
-
-
-def _why_no_runner(call: GenerateCall | None, cache: ShardedCache, is_unusual: bool) -> str | None:
-    if call is None:
-        return "only `generate` replays one"
-    return (
-        "hidden states were asked for, or embeddings given" if is_unusual else cache.runner.obstacle
-    )
-
-
 def _prefill(
-    model: PreTrainedModel, forward: Method, kwargs: Arguments, size: int | None
+    model: PreTrainedModel, forward: Method, kwargs: Arguments, chunk_size: int | None
 ) -> CausalLMOutputWithPast:
-    """Chunks of `size` tokens that need no logits stop at the decoder. The rest is one pass."""
-    cache, mask, positions = kwargs[CACHE], kwargs.get("attention_mask"), kwargs.get("position_ids")
-    key, past, keep = token_key(kwargs), cache.get_seq_length(), kwargs.get("logits_to_keep")
-    (rows, length), keep = kwargs[key].shape[:2], keep if isinstance(keep, int) else 0
+    """Run several tokens a row. Whole chunks that need no logits stop at the decoder."""
+    cache = kwargs[CACHE]
+    key = token_key(kwargs)
+    rows, length = kwargs[key].shape[:2]
+    mask = kwargs.get("attention_mask")
+    positions = kwargs.get("position_ids")
+    past = cache.get_seq_length()
     cache.store.check_room(rows, length)
-    last = max(0, length - keep) // size * size if size and keep else 0
-    planned = 0 if not last else past + length if positions is None else int(positions.max()) + 1
-    report = cache.on_prefill or (lambda _: None)
+
+    logits_to_keep = kwargs.get("logits_to_keep")
+    if not isinstance(logits_to_keep, int):
+        logits_to_keep = 0  # which means all
+    chunks = []
+    if chunk_size and logits_to_keep:
+        count = max(0, length - logits_to_keep) // chunk_size
+        chunks = [slice(index * chunk_size, (index + 1) * chunk_size) for index in range(count)]
+    rest = slice(chunks[-1].stop if chunks else 0, length)
+
+    planned_length = 0  # RoPE may depend on the length of the whole prompt
+    if chunks:
+        planned_length = past + length if positions is None else int(positions.max()) + 1
 
     def run(
-        module: Method, options: Arguments, start: int, stop: int, tentative: int = 0
+        module: Method, options: Arguments, tokens: slice, tentative: int = 0
     ) -> CausalLMOutputWithPast:
-        options = options | {key: kwargs[key][:, start:stop], CACHE: cache}
-        if last and positions is not None:
-            options["position_ids"] = positions[..., start:stop]
-        if last and mask is not None:
-            options["attention_mask"] = mask[:, : past + stop]
-        with described(options, planned, tentative) as batch:
+        options = options | {key: kwargs[key][:, tokens], CACHE: cache}
+        if chunks and positions is not None:
+            options["position_ids"] = positions[..., tokens]
+        if chunks and mask is not None:
+            options["attention_mask"] = mask[:, : past + tokens.stop]
+        with described(options, planned_length, tentative) as batch:
             out = module(**options | {BATCH: batch})
-        report(stop - start)
+        if cache.on_prefill:
+            cache.on_prefill(tokens.stop - tokens.start)
         return out
 
     try:
-        for start in range(0, last, size or 1):
-            run(model.base_model, {}, start, start + (size or 0))
+        for chunk in chunks:
+            run(model.base_model, {}, chunk)
         # Assisted decoding asks for the logits of its guesses, and then crops the wrong ones.
-        return run(forward, kwargs, last, length, max(0, min(keep, length) - 1))
+        guesses = max(0, min(logits_to_keep, length) - 1)
+        return run(forward, kwargs, rest, tentative=guesses)
     except BaseException:
-        if cache.get_seq_length() > past and not cache.store.why_no_crop(
-            past
-        ):  # else the finished chunks stay
+        # Where the cache cannot be cropped, the finished chunks stay.
+        if cache.get_seq_length() > past and not cache.store.why_no_crop(past):
             cache.store.crop(past)
         raise

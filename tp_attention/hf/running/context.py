@@ -1,4 +1,4 @@
-"""A decoder under context parallelism: it gets whole rows, and its layers see this rank's tokens."""
+"""A decoder under context parallelism. It gets whole rows, and its layers this rank's tokens."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,6 +11,7 @@ from ...attention.batch import BATCH
 from ...parallel.communication.context import ContextSplit
 from ...parallel.layers.randomness import rank_rng
 from ...parallel.layers.replicas import average_over_cp
+from ...parallel.layers.watchers import output_hooks
 from ...parallel.sharding.model_state import ModelState
 from ..compat import CACHE, Arguments
 from .inputs import token_key
@@ -21,57 +22,77 @@ OWN_TOKENS = "tpa_own_tokens"  # the keyword by which a caller leaves `last_hidd
 def context_split_of(
     decoder: PreTrainedModel, state: ModelState, kwargs: Arguments
 ) -> ContextSplit | None:
-    """How a call with these arguments is cut. A cache needs every rank to see every token, and then it is not."""
+    """Return how a call with these arguments is split. One that fills a cache is not."""
     if state.mesh.cp_size == 1 or kwargs.get(CACHE) is not None:
         return None
-    if (fills_cache := kwargs.get("use_cache")) is None:
+    fills_cache = kwargs.get("use_cache")
+    if fills_cache is None:
         fills_cache = not decoder.training and getattr(decoder.config, "use_cache", False)
-    return None if fills_cache else ContextSplit(kwargs[token_key(kwargs)].shape[1], state.mesh.cp)
+    if fills_cache:
+        return None
+    return ContextSplit(kwargs[token_key(kwargs)].shape[1], state.mesh.cp)
 
 
-def have_averaged(module: nn.Module, state: ModelState) -> None:
-    average_over_cp(module, state.mesh, state.is_fully_sharded or state.engine_access is not None)
+def average_gradients_over_cp(module: nn.Module, state: ModelState) -> None:
+    """Call this before `module` runs on only this rank's tokens."""
+    is_wrapped = state.is_fully_sharded or state.engine_access is not None
+    average_over_cp(module, state.mesh, is_wrapped)
 
 
-def check_ids(name: str, ids: Tensor, vocabulary: int) -> None:
-    """Only the rank that has a bad one would notice it otherwise."""
-    if not ids.is_meta and len(bad := ids[(ids < 0) | (ids >= vocabulary)]):
+def check_ids(name: str, ids: Tensor, vocab_size: int) -> None:
+    """Refuse an id outside the vocabulary, which otherwise only the rank that has it would do."""
+    if ids.is_meta:
+        return
+    outside = ids[(ids < 0) | (ids >= vocab_size)]
+    if len(outside):
         raise ValueError(
-            f"{name} has {int(bad[0])}, which is outside the vocabulary of {vocabulary}"
+            f"{name} has {int(outside[0])}, which is outside the vocabulary of {vocab_size}"
         )
 
 
 def run_own_tokens(
-    decoder: PreTrainedModel, state: ModelState, run: Callable[[Arguments], BaseModelOutputWithPast],
-    kwargs: Arguments, gathers: bool,
-) -> BaseModelOutputWithPast:  # fmt: skip
-    batch, key = kwargs[BATCH].part(state.mesh.cp), token_key(kwargs)
-    context_split, tokens = batch.context_split, kwargs[key]
-    embedding = decoder.get_input_embeddings()
-    have_averaged(decoder, state)
+    decoder: PreTrainedModel,
+    state: ModelState,
+    *,
+    run: Callable[[Arguments], BaseModelOutputWithPast],
+    kwargs: Arguments,
+    gathers: bool,
+) -> BaseModelOutputWithPast:
+    """Call `run` on this rank's tokens, and gather its outputs to whole rows.
+
+    Without `gathers`, `last_hidden_state` stays this rank's part.
+    """
+    batch = kwargs[BATCH].part(state.mesh.cp)
+    split = batch.context_split
+    key = token_key(kwargs)
+    tokens = kwargs[key]
+    average_gradients_over_cp(decoder, state)
     if key == "input_ids":
+        embedding = decoder.get_input_embeddings()
         check_ids(key, tokens, embedding.num_embeddings)
-    if key == "input_ids" and _has_output_hook(embedding):
-        kwargs, key, tokens = kwargs | {key: None}, "inputs_embeds", embedding(tokens)
-    with (
-        rank_rng(context_split.group, tokens) if decoder.training else nullcontext()
-    ):  # tokens must not drop alike
-        out = run(kwargs | {BATCH: batch, key: context_split.split(tokens)})
+        if _needs_whole_rows(embedding):
+            kwargs = kwargs | {"input_ids": None}
+            key = "inputs_embeds"
+            tokens = embedding(tokens)
+
+    # Different tokens must not drop alike.
+    with rank_rng(split.group, tokens) if decoder.training else nullcontext():
+        out = run(kwargs | {BATCH: batch, key: split.split(tokens)})
+
     if gathers:
-        out.last_hidden_state = context_split.gather(out.last_hidden_state)
+        out.last_hidden_state = split.gather(out.last_hidden_state)
     if out.get("hidden_states"):
-        out.hidden_states = tuple(
-            x if x is None else context_split.gather(x) for x in out.hidden_states
-        )
+        out.hidden_states = tuple(x if x is None else split.gather(x) for x in out.hidden_states)
     if out.get("router_logits"):
-        by_row = (x.view(len(tokens), -1, x.shape[-1]) for x in out.router_logits)
-        out.router_logits = tuple(context_split.gather(x).flatten(0, 1) for x in by_row)
+        by_row = [logits.view(len(tokens), -1, logits.shape[-1]) for logits in out.router_logits]
+        out.router_logits = tuple(split.gather(logits).flatten(0, 1) for logits in by_row)
     return out
 
 
-def _has_output_hook(embedding: nn.Module) -> bool:
-    """Such a hook needs whole rows: NEFTune's scales its noise by their length. FSDP2's and ZeRO's do not."""
-    hooks = (hook for part in embedding.modules() for hook in part._forward_hooks.values())
-    return any(
-        not getattr(hook, "__module__", "").startswith(("deepspeed.", "torch.")) for hook in hooks
-    )
+def _needs_whole_rows(embedding: nn.Module) -> bool:
+    """Whether a hook sees the embeddings. NEFTune's scales its noise by the length of a row."""
+    for hook in output_hooks(embedding):
+        only_gathers_weights = getattr(hook, "__module__", "").startswith(("deepspeed.", "torch."))
+        if not only_gathers_weights:
+            return True
+    return False

@@ -1,4 +1,8 @@
-"""What runs around a sharded model's own `forward`: the checks, the batch description, and its cuts."""
+"""What runs around a sharded model's own `forward`: the checks, and the batch's description.
+
+A call of a language model passes through `run_language_model`, transformers' code, `run_decoder`
+and transformers' code again, which then calls the layers.
+"""
 
 from functools import partial
 
@@ -16,146 +20,188 @@ from ...parallel.training.guards.weights import check_weights
 from ..architectures.multimodal import refuse_media
 from ..compat import CACHE, Arguments, Method, ready_mask, remove_output_hooks
 from .cached import run_cached, run_pooled
-from .call import current_call, is_generating
+from .call import calling_head_by, current_call, is_generating, pending_head_call
 from .context import OWN_TOKENS, context_split_of, run_own_tokens
 from .inputs import described
 from .logprobs import SCORING, run_scoring
-from .loss import (
-    VocabParallelLoss,
-    forward_with_loss_alone,
-    forward_with_split_logits,
-    needs_no_logits,
-)
+from .loss import VocabParallelLoss, forward_with_labels
 
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _LABELS = ("labels", "shift_labels")
-_EDITS = "Hooks and patches must do the same on all ranks, and a patched `forward` must call the one that it replaces"
+_ADVICE_ON_EDITS = (
+    "Hooks and patches must do the same on all ranks, and a patched `forward` must call the one "
+    "that it replaces"
+)
 
 
 def run_language_model(
     model: PreTrainedModel, forward: Method, kwargs: Arguments
 ) -> CausalLMOutputWithPast | tuple | dict:
-    """The causal LM."""
-    state, as_dict = state_of(model), kwargs.get("return_dict")
-    if state.mesh.tp_size > 1 and set(vars(model).get("peft_config", ())) - state.sharded_adapters:
-        raise ValueError(
-            "PEFT's own functions do not shard an adapter; use tpa.get_peft_model or tpa.load_adapter"
-        )
-    _refuse_options(model.config, kwargs)
-    if BATCH not in kwargs and isinstance(kwargs.get(CACHE), ShardedCache):  # else the decoder does
-        _check(model.base_model, state, kwargs)
-    labels = {name: kwargs[name] for name in _LABELS if kwargs.get(name) is not None}
-    if labels:
-        compare_inputs(state.mesh, state.mesh.cp_tp, "the model's inputs", labels)
+    """Stand in for the `forward` of a causal language model."""
+    state = state_of(model)
+    _check_language_model(model, state, kwargs)
+    is_engines_pass = BATCH in kwargs
     if getattr(model.config, "output_router_logits", False) and (
-        BATCH in kwargs or is_generating()
+        is_engines_pass or is_generating()
     ):
-        kwargs["output_router_logits"] = (
-            False  # a setting left from training; nothing here reads the balancing loss
-        )
-    if BATCH in kwargs:
-        return run_pooled(model, state, kwargs)
+        kwargs["output_router_logits"] = False  # it is left from training, and nobody reads them
+
+    if is_engines_pass:
+        return run_pooled(model, state, forward, kwargs)
     if SCORING in kwargs:
         request = kwargs.pop(SCORING)
-        return run_scoring(model, kwargs, **request)
-    if kwargs.get("labels") is not None and isinstance(model.loss_function, VocabParallelLoss):
-        forward = partial(
-            forward_with_loss_alone
-            if needs_no_logits(model, kwargs)
-            else forward_with_split_logits,
-            model,
-        )
+        return run_scoring(model, forward, kwargs, **request)
+
+    wants_dict = _wants_dict(model.config, kwargs)
     kwargs["return_dict"] = True
-    out = (
-        forward(**kwargs)
-        if kwargs.get(CACHE) is None
-        else run_cached(model, state, forward, kwargs)
-    )
-    return out if (model.config.return_dict if as_dict is None else as_dict) else out.to_tuple()
+    if kwargs.get("labels") is not None and isinstance(model.loss_function, VocabParallelLoss):
+        forward = partial(forward_with_labels, model, forward)
+    if kwargs.get(CACHE) is None:
+        out = forward(**kwargs)
+    else:
+        out = run_cached(model, state, forward, kwargs)
+    return out if wants_dict else out.to_tuple()
 
 
 def run_decoder(
     decoder: PreTrainedModel, forward: Method, kwargs: Arguments
 ) -> BaseModelOutputWithPast | tuple:
-    """The base model: hand the layers one `Batch`, unless the caller has made it."""
-    state = state_of(decoder)
-    if BATCH not in kwargs:
-        _refuse_options(decoder.config, kwargs)
-        _check(decoder, state, kwargs)
-        call = None if kwargs.get(CACHE) is None else current_call(state)
-        with described(kwargs, call.planned_length if call else 0) as batch:
-            return run_decoder(decoder, forward, kwargs | {BATCH: batch})
+    """Stand in for the `forward` of a base model, and hand its layers one `Batch`."""
+    if pending_head_call() is not None:  # a hook in a layer may call the head, for whole logits
+        with calling_head_by(None):
+            return run_decoder(decoder, forward, kwargs)
 
-    run, gathers = partial(_run_layers, decoder, state, forward), not kwargs.pop(OWN_TOKENS, False)
+    state = state_of(decoder)
+    if BATCH in kwargs:
+        return _run_described(decoder, state, forward, kwargs)
+    _refuse_options(decoder.config, kwargs)
+    _check_pass(decoder, state, kwargs)
+    planned_length = 0
+    if kwargs.get(CACHE) is not None:
+        call = current_call(state)
+        planned_length = call.planned_length if call else 0
+    with described(kwargs, planned_length) as batch:
+        return _run_described(decoder, state, forward, kwargs | {BATCH: batch})
+
+
+def _run_described(
+    decoder: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments
+) -> BaseModelOutputWithPast | tuple:
+    keeps_own_tokens = kwargs.pop(OWN_TOKENS, False)
     if kwargs[BATCH].placement or not context_split_of(decoder, state, kwargs):
-        return run(kwargs)
-    as_dict = (
-        decoder.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
+        return _run_layers(decoder, state, forward, kwargs)
+    out = run_own_tokens(
+        decoder,
+        state,
+        run=partial(_run_layers, decoder, state, forward),
+        kwargs=kwargs | {"return_dict": True},
+        gathers=not keeps_own_tokens,
     )
-    out = run_own_tokens(decoder, state, run, kwargs | {"return_dict": True}, gathers)
-    return out if as_dict else out.to_tuple()
+    return out if _wants_dict(decoder.config, kwargs) else out.to_tuple()
 
 
 def _run_layers(
     decoder: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments
 ) -> BaseModelOutputWithPast | tuple:
-    batch, mesh = kwargs[BATCH], state.mesh
-    kwargs |= {"position_ids": batch.positions, "attention_mask": ready_mask()}
+    batch = kwargs[BATCH]
+    mesh = state.mesh
+    kwargs["position_ids"] = batch.positions
+    kwargs["attention_mask"] = ready_mask()
     is_edited = state.structure is not None and state.structure.is_edited
     if is_edited:
         batch.unread_mask = kwargs["attention_mask"]
     if decoder.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
         kwargs["use_cache"] = False
-    if split := mesh.tp_size > 1 and state.sequence_parallel and not is_generating():
-        if kwargs.get("output_hidden_states") or decoder.config.output_hidden_states:
-            raise ValueError("output_hidden_states is not supported with sequence_parallel=True")
-        embeds = (
-            decoder.get_input_embeddings()(kwargs["input_ids"])
-            if kwargs.get("inputs_embeds") is None
-            else kwargs["inputs_embeds"]
-        )
-        kwargs |= {"input_ids": None, "inputs_embeds": split_tokens(embeds, mesh.tp)}
-    out = forward(**kwargs)
+
+    if mesh.tp_size > 1 and state.sequence_parallel and not is_generating():
+        out = _run_sequence_parallel(decoder, state, forward, kwargs)
+    else:
+        out = forward(**kwargs)
+        if is_edited:
+            outputs = {"the hidden states": out[0]}
+            compare_inputs(mesh, mesh.tp, "the decoder's output", outputs, _ADVICE_ON_EDITS)
     remove_output_hooks(decoder)
-    if is_edited and not split:
-        compare_inputs(mesh, mesh.tp, "the decoder's output", {"the hidden states": out[0]}, _EDITS)
-    if split and isinstance(out, tuple):
-        return (gather_tokens(out[0], mesh.tp, batch.length), *out[1:])
-    if split:
-        out.last_hidden_state = gather_tokens(out[0], mesh.tp, batch.length)
-    if split and out.get(
-        "router_logits"
-    ):  # the routers also saw the tokens that even out the ranks' parts
-        by_row = (x.view(len(out[0]), -1, x.shape[-1]) for x in out.router_logits)
-        out.router_logits = tuple(x[:, : batch.length].flatten(0, 1) for x in by_row)
     return out
 
 
-@torch.compiler.disable
-def _check(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> None:
-    """Look at the model, the inputs and the cache before a pass. `generate` has done so once for all of its passes."""
-    mesh, cache = state.mesh, kwargs.get(CACHE)
-    if current_call(state) is None or mesh.check:
-        compare_inputs(
-            mesh, mesh.cp_tp, "the model's inputs", {name: kwargs.get(name) for name in _INPUTS}
+def _run_sequence_parallel(
+    decoder: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments
+) -> BaseModelOutputWithPast | tuple:
+    """Give the layers this rank's part of the embeddings, and gather their output."""
+    if kwargs.get("output_hidden_states") or decoder.config.output_hidden_states:
+        raise ValueError("output_hidden_states is not supported with sequence_parallel=True")
+    group = state.mesh.tp
+    length = kwargs[BATCH].length
+    embeddings = kwargs.get("inputs_embeds")
+    if embeddings is None:
+        embeddings = decoder.get_input_embeddings()(kwargs["input_ids"])
+    kwargs["input_ids"] = None
+    kwargs["inputs_embeds"] = split_tokens(embeddings, group)
+    out = forward(**kwargs)
+
+    hidden = gather_tokens(out[0], group, length)
+    if isinstance(out, tuple):
+        return hidden, *out[1:]
+    out.last_hidden_state = hidden
+    if out.get("router_logits"):
+        # The routers have also seen the padding that evens out the ranks' parts.
+        by_row = [logits.view(len(hidden), -1, logits.shape[-1]) for logits in out.router_logits]
+        out.router_logits = tuple(logits[:, :length].flatten(0, 1) for logits in by_row)
+    return out
+
+
+def _wants_dict(config: PretrainedConfig, kwargs: Arguments) -> bool:
+    if kwargs.get("return_dict") is None:
+        return config.return_dict
+    return kwargs["return_dict"]
+
+
+def _check_language_model(model: PreTrainedModel, state: ModelState, kwargs: Arguments) -> None:
+    mesh = state.mesh
+    adapters = set(vars(model).get("peft_config", ()))
+    if mesh.tp_size > 1 and adapters - state.sharded_adapters:
+        raise ValueError(
+            "PEFT's own functions do not shard an adapter; use tpa.get_peft_model or "
+            "tpa.load_adapter"
         )
-    if current_call(state) is None:
+    _refuse_options(model.config, kwargs)
+    # With our cache, the batch is described before the decoder is reached, which then trusts it.
+    if BATCH not in kwargs and isinstance(kwargs.get(CACHE), ShardedCache):
+        _check_pass(model.base_model, state, kwargs)
+    labels = {name: kwargs[name] for name in _LABELS if kwargs.get(name) is not None}
+    if labels:
+        compare_inputs(mesh, mesh.cp_tp, "the model's inputs", labels)
+
+
+@torch.compiler.disable
+def _check_pass(decoder: PreTrainedModel, state: ModelState, kwargs: Arguments) -> None:
+    """Look at the model, the inputs and the cache. `generate` does so once for all its passes."""
+    mesh = state.mesh
+    cache = kwargs.get(CACHE)
+    is_inside_generate = current_call(state) is not None
+    if not is_inside_generate or mesh.check:
+        inputs = {name: kwargs.get(name) for name in _INPUTS}
+        compare_inputs(mesh, mesh.cp_tp, "the model's inputs", inputs)
+    if not is_inside_generate:
         assert state.structure is not None
         state.structure()
         if isinstance(cache, ShardedCache):
             cache.check_serves(state.structure.attentions)
             cache.check_is_current()
+
     if decoder.training and torch.is_grad_enabled() and not state.has_trained:
-        layers = getattr(cache, "layers", ())
-        if mesh.tp_size > 1 and any(
-            getattr(layer.keys, "requires_grad", False) for layer in layers
-        ):
+        if mesh.tp_size > 1 and _is_learned(cache):
             raise ValueError(
                 "a learned cache, as in prefix tuning, would get only a part of its gradient"
             )
         check_weights(decoder.modules())
-        share_rng(mesh.cp_tp, mesh.device)  # for dropout
+        share_rng(mesh.cp_tp, mesh.device)  # so that dropout between the blocks drops alike
         state.has_trained = True
+
+
+def _is_learned(cache: object) -> bool:
+    layers = getattr(cache, "layers", ())
+    return any(getattr(layer.keys, "requires_grad", False) for layer in layers)
 
 
 def _refuse_options(config: PretrainedConfig, kwargs: Arguments) -> None:

@@ -1,161 +1,200 @@
-"""What runs around transformers' `generate`, so that all ranks pick the same tokens and stop together."""
+"""What runs around transformers' `generate`, so that all ranks pick the same tokens."""
 
+import copy
+import math
 from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList
-from transformers.generation import EosTokenCriteria, MaxLengthCriteria
+from transformers import GenerationMixin, PreTrainedModel
 
 from ...cache.store import UNKNOWN
 from ...inference.graphs.runner import say_why_no_graph
 from ...inference.sharded_cache import ShardedCache, attentions_of
 from ...parallel.communication.agreement import agree
-from ...parallel.communication.group import Group
 from ...parallel.layers.randomness import share_rng
-from ...parallel.sharding.model_state import state_of
+from ...parallel.sharding.model_state import ModelState, state_of
 from ..architectures.families import FAMILIES
 from ..architectures.multimodal import refuse_media
+from ..architectures.plans import layers_of
 from ..compat import CACHE, Arguments, Method, adapt_generation_internals, override
-from .call import GenerateCall, current_call, running
-from .inputs import as_noted, cached_length
+from .call import GenerateCall, current_call, generating
+from .inputs import cached_length, with_padding_marked
+from .stopping import shared_criteria
+
+_KEYS_OF_THE_PROMPT = ("inputs_embeds", "inputs", "input_ids")
 
 
 def install(model: PreTrainedModel) -> None:
+    """Wrap the generation methods of a sharded causal language model."""
+    refills_cache = _refills_cache(model)
+    state_of(model).refills_cache = refills_cache
+    prepare_inputs = _prepare_inputs_with_refill if refills_cache else _prepare_inputs
     override(model, "generate", _generate)
-    if family := FAMILIES.get(model.config.model_type):
-        refills = family.refills_cache
-    else:  # as Phi-3's relatives do
-        has_own = (
-            type(model).prepare_inputs_for_generation
-            is not GenerationMixin.prepare_inputs_for_generation
-        )
-        refills = has_own and getattr(attentions_of(model)[0].rope, "rope_type", None) == "longrope"
-    state_of(model).refills_cache = refills
-    override(
-        model, "prepare_inputs_for_generation", _refill_at_long_rope if refills else _prepare_inputs
-    )
-    adapt_generation_internals(model, _stop_together, _room_for_guesses)
+    override(model, "prepare_inputs_for_generation", prepare_inputs)
+    adapt_generation_internals(model, most_tokens=_room_for_guesses)
 
 
 def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> object:
     refuse_media(model.config, kwargs)
-    state, cache, mask = state_of(model), kwargs.get(CACHE), kwargs.get("attention_mask")
-    prompt = next(
-        (
-            kwargs[key]
-            for key in ("inputs_embeds", "inputs", "input_ids")
-            if kwargs.get(key) is not None
-        ),
-        None,
-    )
-    settings = model.generation_config.to_diff_dict()
-    if kwargs.get("generation_config") is not None:
-        settings |= kwargs["generation_config"].to_diff_dict()
-    settings |= {key: value for key, value in kwargs.items() if _is_plain(value)}
-    # Streamers and stopping criteria may differ between ranks; what decides the tokens may not.
-    facts = {key: value for key, value in settings.items() if key not in ("max_time", "inputs")}
-    facts |= {"input_ids": prompt, "the cache": type(cache).__name__}
-    past = cached_length(cache)
-    facts |= {
-        "the cache's length": past,
-        "logits processors": len(kwargs.get("logits_processor") or ()),
-    }
-    agree(state.mesh.cp_tp, "generate", facts)
-    share_rng(
-        state.mesh.cp_tp, state.mesh.device
-    )  # all ranks have the same logits, so now they sample alike
+    state = state_of(model)
+    group = state.mesh.cp_tp
+    settings = _settings_of(model, kwargs)
+    _agree_on_call(state, settings, kwargs)
+    share_rng(group, state.mesh.device)  # all ranks have the same logits, so now they sample alike
     if settings.get("cache_implementation") == "paged":
         raise ValueError("cache_implementation='paged' is not supported; pass a tpa.ShardedCache")
 
-    given = 1 if prompt is None else prompt.shape[1]
-    length = (
-        given if mask is None else mask.shape[1]
-    )  # a longer mask covers what the cache holds too
-    chunk_size, planned_length = settings.get("prefill_chunk_size"), 0
     assert state.structure is not None
     state.structure()
-    if isinstance(cache, ShardedCache):
-        cache.check_serves(state.structure.attentions)
-        if given < length <= past:
-            raise ValueError(
-                f"the cache holds {past} tokens and the input {length}; pass the whole text"
-            )
-        cache.refresh(has_whole_text=given == length)
-        kwargs |= {"use_cache": True} | ({"prefill_chunk_size": None} if chunk_size else {})
-    elif chunk_size:
-        planned_length = length if mask is None else int(mask.sum(1).max())
-    with running(
-        GenerateCall(state, cache, given if given == length else None, chunk_size, planned_length)
-    ):
+    call = _begin_call(state, kwargs, settings.get("prefill_chunk_size"))
+    # A compiled step would break at every layer, where the length of a foreign cache is read.
+    _change_setting(kwargs, "disable_compile", True)
+    given_criteria = kwargs.get("stopping_criteria") or ()
+    criteria = shared_criteria(given_criteria, settings.get("max_time"), group)
+    if criteria is not None:
+        kwargs["stopping_criteria"] = criteria
+        _change_setting(kwargs, "max_time", math.inf)  # None would mean the model's default
+    with generating(call):
         return generate(**kwargs)
 
 
+def _settings_of(model: PreTrainedModel, kwargs: Arguments) -> Arguments:
+    """Return the call's plain settings: the model's, then the given config's, then the keywords."""
+    settings = model.generation_config.to_diff_dict()
+    if kwargs.get("generation_config") is not None:
+        settings.update(kwargs["generation_config"].to_diff_dict())
+    settings.update({key: value for key, value in kwargs.items() if _is_plain(value)})
+    if "max_time" in kwargs:
+        settings["max_time"] = kwargs["max_time"]  # which may be None
+    return settings
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) in (list, tuple):
+        assert isinstance(value, list | tuple)
+        return len(value) > 0 and all(_is_plain(item) for item in value)
+    return isinstance(value, Tensor | bool | int | float | str)
+
+
+def _change_setting(kwargs: Arguments, name: str, value: object) -> None:
+    """Set it in the call's config if it has one, since transformers warns of keywords beside it."""
+    config = kwargs.get("generation_config")
+    if config is None or name in kwargs:
+        kwargs[name] = value
+    else:
+        kwargs["generation_config"] = copy.copy(config)
+        setattr(kwargs["generation_config"], name, value)
+
+
+def _prompt_of(kwargs: Arguments) -> Tensor | None:
+    for key in _KEYS_OF_THE_PROMPT:
+        if kwargs.get(key) is not None:
+            return kwargs[key]
+    return None
+
+
+def _agree_on_call(state: ModelState, settings: Arguments, kwargs: Arguments) -> None:
+    """Streamers and stopping criteria may differ between ranks. What decides a token may not."""
+    cache = kwargs.get(CACHE)
+    must_be_equal = {
+        **settings,
+        "input_ids": _prompt_of(kwargs),
+        "the cache": type(cache).__name__,
+        "the cache's length": cached_length(cache),
+        "logits processors": len(kwargs.get("logits_processor") or ()),
+    }
+    must_be_equal.pop("max_time", None)
+    must_be_equal.pop("inputs", None)  # it stands under "input_ids"
+    agree(state.mesh.cp_tp, "generate", must_be_equal)
+
+
+def _begin_call(state: ModelState, kwargs: Arguments, chunk_size: int | None) -> GenerateCall:
+    """Describe the call for its passes, and get a cache of ours ready."""
+    cache = kwargs.get(CACHE)
+    prompt = _prompt_of(kwargs)
+    mask = kwargs.get("attention_mask")
+    given_length = 1 if prompt is None else prompt.shape[1]
+    # A mask that is longer than the prompt also covers what the cache holds.
+    text_length = given_length if mask is None else mask.shape[1]
+    has_whole_text = given_length == text_length
+
+    call = GenerateCall(state, cache, chunk_size=chunk_size)
+    if has_whole_text:
+        call.prompt_length = given_length
+    if isinstance(cache, ShardedCache):
+        assert state.structure is not None
+        cache.check_serves(state.structure.attentions)
+        past = cached_length(cache)
+        if given_length < text_length <= past:
+            raise ValueError(
+                f"the cache holds {past} tokens and the input {text_length}; pass the whole text"
+            )
+        cache.refresh(has_whole_text=has_whole_text)
+        kwargs["use_cache"] = True
+        if chunk_size:
+            kwargs["prefill_chunk_size"] = None  # our own pass makes the chunks
+    elif chunk_size:
+        call.planned_length = text_length if mask is None else int(mask.sum(1).max())
+    return call
+
+
 def _prepare_inputs(model: PreTrainedModel, prepare: Method, kwargs: Arguments) -> Arguments:
-    """Before the first pass, when the rows are expanded and the mask is final, fit our cache to the prompt."""
-    cache, mask = kwargs.get(CACHE), kwargs.get("attention_mask")
-    call = current_call(state_of(model)) if kwargs.get("is_first_iteration") else None
-    if call and cache is not None and isinstance(cache, ShardedCache):
-        call.padded = mask is not None and not mask.all()
-        if call.prompt_length is not None:
-            ids, embeds = kwargs["input_ids"], kwargs.get("inputs_embeds")
-            if embeds is not None:
-                ids = torch.full(embeds.shape[:2], UNKNOWN, device=embeds.device)
-            cache.keep_prefix(as_noted(ids, mask)[:, : call.prompt_length])  # guesses may follow
-            kwargs["next_sequence_length"] = ids.shape[1] - cache.get_seq_length()
+    """Before the first pass the rows are expanded and the mask is final, so fit our cache then."""
+    cache = kwargs.get(CACHE)
+    if kwargs.get("is_first_iteration") and isinstance(cache, ShardedCache):
+        call = current_call(state_of(model))
+        if call is not None:
+            _fit_cache_to_prompt(call, cache, kwargs)
     return prepare(**kwargs)
+
+
+def _fit_cache_to_prompt(call: GenerateCall, cache: ShardedCache, kwargs: Arguments) -> None:
+    """Keep as much of the cache as the prompt begins with, and have only the rest computed."""
+    mask = kwargs.get("attention_mask")
+    call.padded = mask is not None and not mask.all()
+    if call.prompt_length is None:
+        return
+    ids = kwargs["input_ids"]
+    embeddings = kwargs.get("inputs_embeds")
+    if embeddings is not None:
+        ids = torch.full(embeddings.shape[:2], UNKNOWN, device=embeddings.device)
+    prompt = with_padding_marked(ids, mask)[:, : call.prompt_length]  # guesses may follow it
+    cache.keep_prefix(prompt)
+    kwargs["next_sequence_length"] = ids.shape[1] - cache.get_seq_length()
 
 
 def _room_for_guesses(model: PreTrainedModel) -> int | None:
     state = state_of(model)
     say_why_no_graph(state, model.device, "assisted decoding checks several tokens at a time")
     call = current_call(state)
-    return call.cache.max_tokens if call and isinstance(call.cache, ShardedCache) else None
+    if call is not None and isinstance(call.cache, ShardedCache):
+        return call.cache.max_tokens
+    return None
 
 
-def _is_plain(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return (
-            type(value) in (list, tuple) and bool(value) and all(_is_plain(item) for item in value)
-        )
-    return isinstance(value, Tensor | bool | int | float | str)
+def _refills_cache(model: PreTrainedModel) -> bool:
+    """Whether `generate` computes all keys anew when the text outgrows LongRoPE's short regime."""
+    family = FAMILIES.get(model.config.model_type)
+    if family is not None:
+        return family.refills_cache
+    # Phi-3's relatives do so, in their own version of this method.
+    usual = GenerationMixin.prepare_inputs_for_generation
+    has_own_method = type(model).prepare_inputs_for_generation is not usual
+    return has_own_method and getattr(attentions_of(model)[0].rope, "rope_type", None) == "longrope"
 
 
-class _StopTogether(StoppingCriteriaList):
-    group: Group
-
-    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: object) -> Tensor:
-        return self.group.all_reduce(super().__call__(input_ids, scores, **kwargs).int()) > 0
-
-
-def _stop_together(model: PreTrainedModel, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
-    """Length and EOS stop all ranks alike. Any other criterion, on any rank, costs one small collective a step."""
-    unsure = any(
-        type(criterion) not in (MaxLengthCriteria, EosTokenCriteria) for criterion in criteria
-    )
-    group = state_of(model).mesh.cp_tp
-    if not any(group.gather_objects(unsure)):
-        return criteria
-    shared = _StopTogether(criteria)
-    shared.group = group
-    return shared
-
-
-def _refill_at_long_rope(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Arguments:
-    """Phi-3 computes all keys anew when the text outgrows the short frequencies. Its own version of this method
-    does so by discarding the caller's cache, even an empty one.
-    """
-    rope, cache = model.base_model.layers[0].self_attn.rope, kwargs.get(CACHE)
-    is_long = (
-        getattr(rope, "rope_type", None) == "longrope"
-        and kwargs["input_ids"].shape[1] > rope.short_length
-    )
-    if is_long and cache is not None and 0 < cache.get_seq_length() <= rope.short_length:
-        kwargs["next_sequence_length"] = None
-        if isinstance(cache, ShardedCache):
-            cache.reset()
-        else:
-            kwargs[CACHE] = None
-    return _prepare_inputs(
-        model, partial(GenerationMixin.prepare_inputs_for_generation, model), kwargs
-    )
+def _prepare_inputs_with_refill(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Arguments:
+    """Replace Phi-3's own method, which discards the caller's cache, even an empty one."""
+    rope = layers_of(model)[0].self_attn.rope
+    cache = kwargs.get(CACHE)
+    if getattr(rope, "rope_type", None) == "longrope" and cache is not None:
+        is_text_long = kwargs["input_ids"].shape[1] > rope.short_length
+        if is_text_long and 0 < cache.get_seq_length() <= rope.short_length:
+            kwargs["next_sequence_length"] = None
+            if isinstance(cache, ShardedCache):
+                cache.reset()
+            else:
+                kwargs[CACHE] = None
+    usual = partial(GenerationMixin.prepare_inputs_for_generation, model)
+    return _prepare_inputs(model, usual, kwargs)

@@ -14,51 +14,88 @@ from ..compat import CACHE, Arguments
 
 
 def token_key(kwargs: Arguments) -> str:
-    if (kwargs.get("input_ids") is None) == (kwargs.get("inputs_embeds") is None):
+    """Return the keyword under which the call has its tokens."""
+    has_ids = kwargs.get("input_ids") is not None
+    has_embeddings = kwargs.get("inputs_embeds") is not None
+    if has_ids == has_embeddings:
         raise ValueError("pass exactly one of input_ids and inputs_embeds")
-    return "inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"
+    return "input_ids" if has_ids else "inputs_embeds"
 
 
 def cached_length(cache: object) -> int:
-    return int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0
+    if hasattr(cache, "get_seq_length"):
+        return int(cache.get_seq_length())
+    return 0
 
 
-def as_noted(ids: Tensor, padding: Tensor | None) -> Tensor:
-    """Ids as a store notes them, from those and their columns of the mask."""
-    return ids if padding is None else ids.where(padding.to(ids.device, torch.bool), PADDING)
+def with_padding_marked(ids: Tensor, is_real: Tensor | None) -> Tensor:
+    """Return ids as a store remembers them, given their columns of the padding mask."""
+    if is_real is None:
+        return ids
+    return ids.where(is_real.to(ids.device, torch.bool), PADDING)
 
 
 @contextmanager
 def described(
     kwargs: Arguments, planned_length: int = 0, tentative: int = 0, padded: bool | None = None
 ) -> Iterator[Batch]:
-    """One forward pass; a cache of ours takes its tokens when the body ends. Knowing `padded` saves a host read."""
-    tokens, cache = kwargs[token_key(kwargs)], kwargs.get(CACHE)
-    (rows, length), past = tokens.shape[:2], cached_length(cache)
-    mask, padding, documents = kwargs.get("attention_mask"), None, None
+    """Describe one forward pass. A cache of ours takes its tokens when the body has ended.
+
+    Args:
+        kwargs: The model's arguments.
+        planned_length: The length of the whole prompt, if this pass is a chunk of it.
+        tentative: How many of the last tokens may be cropped again.
+        padded: Whether the mask hides any token. Knowing that saves a read to the host.
+    """
+    tokens = kwargs[token_key(kwargs)]
+    rows, length = tokens.shape[:2]
+    cache = kwargs.get(CACHE)
+    past = cached_length(cache)
+
+    mask = kwargs.get("attention_mask")
+    padding = None
     if mask is not None and mask.ndim != 4:
-        too_long = mask.ndim == 2 and mask.shape[1] > length and cache is None
-        if mask.ndim != 2 or len(mask) != rows or mask.shape[1] < past + length or too_long:
-            raise ValueError(
-                f"attention_mask has shape {tuple(mask.shape)}; expected {(rows, past + length)} or 4-D"
-            )
-        padding = mask.bool() if padded or (padded is None and not mask.all()) else None
+        _check_padding_mask(mask, rows, past + length, has_cache=cache is not None)
+        if padded is None:
+            padded = not mask.all()
+        if padded:
+            padding = mask.bool()
         mask = None
-    if (positions := kwargs.get("position_ids")) is None:
+
+    positions = kwargs.get("position_ids")
+    documents = None
+    if positions is None:
         positions = torch.arange(past, past + length, device=tokens.device)[None]
     else:
         check_positions(positions, rows, length)
-        documents = find_documents(positions, padding) if cache is None and mask is None else None
-    padding = None if padding is None else padding.to(tokens.device)
+        if cache is None and mask is None:
+            documents = find_documents(positions, padding)
+    if padding is not None:
+        padding = padding.to(tokens.device)
 
-    placing: AbstractContextManager[Placement | None] = nullcontext()
+    extending: AbstractContextManager[Placement | None] = nullcontext()
     if isinstance(cache, StoreCache):
-        columns = None if padding is None else padding[:, past : past + length]
-        placing = cache.extend(
-            rows, length, None, as_noted(tokens, columns) if tokens.ndim == 2 else None, tentative
-        )
-    with placing as placement:
+        ids = None  # embeddings have none
+        if tokens.ndim == 2:
+            is_real = None if padding is None else padding[:, past : past + length]
+            ids = with_padding_marked(tokens, is_real)
+        extending = cache.extend(rows, length, None, ids, tentative)
+    with extending as placement:
         yield Batch(
-            positions.to(tokens.device), padding=padding, documents=documents, mask=mask, placement=placement,
+            positions.to(tokens.device),
+            padding=padding,
+            documents=documents,
+            mask=mask,
+            placement=placement,
             planned_length=planned_length,
-        )  # fmt: skip
+        )
+
+
+def _check_padding_mask(mask: Tensor, rows: int, length: int, has_cache: bool) -> None:
+    if mask.ndim == 2 and len(mask) == rows:
+        covers_static_cache = has_cache and mask.shape[1] > length
+        if mask.shape[1] == length or covers_static_cache:
+            return
+    raise ValueError(
+        f"attention_mask has shape {tuple(mask.shape)}; expected {(rows, length)} or 4-D"
+    )

@@ -1,72 +1,47 @@
 """`token_logprobs`: how likely a sharded language model finds each token of a text."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from ...parallel.communication.collectives import keep_slice, pad_to
-from ...parallel.layers.linear import ColumnParallelLinear
-from ...parallel.layers.sequence import Gathered, enter
-from ...parallel.layers.watchers import has_users_patch, is_library_code
-from ...parallel.loss.scores import Scores, ScoringRequest, score
+from ...parallel.communication.collectives import pad_to
+from ...parallel.loss.scores import Scores, ScoringRequest, score_logits
 from ...parallel.sharding.model_state import state_of
-from ..compat import Arguments, with_parts
-from .call import is_generating
-from .context import OWN_TOKENS, context_split_of, have_averaged
+from ..compat import Arguments, Method
+from ..modules.vocabulary import Head
+from .call import calling_head_by
+from .context import OWN_TOKENS, average_gradients_over_cp, context_split_of
+from .logits import finish_logits, forward_with_own_logits, no_logits, user_sees_logits
 
-SCORING = (
-    "tpa_scoring"  # the keyword under which a request goes through DDP, FSDP2, DeepSpeed and PEFT
-)
-
-
-class Head(ColumnParallelLinear):
-    """`lm_head`. It scores within one call, around which ZeRO-3 gathers its weight."""
-
-    def forward(  # type: ignore[override]
-        self,
-        x: Tensor,
-        *,
-        gathered: Gathered | None = None,
-        keep_split: bool = False,
-        scoring: ScoringRequest | None = None,
-    ) -> Tensor | tuple[Tensor | None, ...]:
-        if (
-            self.mesh.cp_size > 1 and is_generating()
-        ):  # TP groups may round differently, and must pick the same token
-            x = self.mesh.cp.all_gather(x)[0]
-        if scoring is None:
-            return super().forward(x, gathered=gathered, keep_split=keep_split)
-        x, _ = enter(x, self.mesh.tp, False)
-        return tuple(score(x, self.weight, self.bias, self.shards["weight"], self.mesh.tp, scoring))
-
-
-def watches_logits(head: nn.Module) -> bool:
-    """Whether the user has a hook or a patch on the head that sees its output, which must then be all the logits."""
-    hooks = (hook for part in head.modules() for hook in part._forward_hooks.values())
-    return has_users_patch(head) or not all(map(is_library_code, hooks))
-
-
-def own_logits(head: Any, x: Tensor) -> Tensor:
-    """This rank's columns of `head(x)`."""
-    if watches_logits(head):
-        return keep_slice(head(x), head.mesh.tp, -1, head.shards["weight"].slices)
-    return head(x, keep_split=True)
+# The keyword under which a request reaches the model through DDP, FSDP2, DeepSpeed and PEFT.
+# Its value has the last three arguments of `run_scoring`.
+SCORING = "tpa_scoring"
 
 
 def token_logprobs(
     model: nn.Module, input_ids: Tensor, *, temperature: float = 1.0, **inputs: object
 ) -> Tensor:
-    """The log-probability of each next token, (B, length - 1), in float32 and with gradients. Every rank must call it.
+    """Return the log-probability of each next token. Every rank must call it.
 
-    `model` is a sharded causal language model, or what wraps one, and `inputs` go to it. No rank holds more than a
-    chunk of the logits, now or for backward.
+    No rank holds more than a chunk of the logits, now or for backward. The exception is a model
+    whose logits your own code sees, through a hook or a subclass.
+
+    Args:
+        model: A sharded causal language model, or what wraps one.
+        input_ids: The tokens, (B, length).
+        temperature: What the logits are divided by.
+        **inputs: Further arguments of the model, such as `attention_mask`.
+
+    Returns:
+        The log-probabilities of `input_ids[:, 1:]`, (B, length - 1), in float32 and with gradients.
     """
     if not any(isinstance(module, Head) for module in model.modules()):
         raise ValueError(
-            "token_logprobs needs a causal language model from tpa.from_pretrained or tpa.parallelize"
+            "token_logprobs needs a causal language model from tpa.from_pretrained or "
+            "tpa.parallelize"
         )
     if input_ids.ndim != 2 or not input_ids.numel():
         raise ValueError(f"input_ids has shape {tuple(input_ids.shape)}; expected (batch, length)")
@@ -78,47 +53,65 @@ def token_logprobs(
 
 def run_scoring(
     model: PreTrainedModel,
+    forward: Method,
     kwargs: Arguments,
+    *,
     targets: Tensor,
     temperature: float,
     with_statistics: bool,
 ) -> dict[str, object]:
-    """The fields of `Scores` for `targets`, which follow the first tokens of each row; and any `router_logits`."""
-    if watches_logits(model.lm_head):
-        raise ValueError(
-            "token_logprobs never makes the logits that lm_head's hook or patch expects; remove it"
+    """Score `targets` (B, T), which follow the first T tokens of each row.
+
+    Returns:
+        The fields of `Scores`, and the model's `router_logits`.
+    """
+    kwargs = {"use_cache": False, **kwargs, "return_dict": True}
+    kwargs.pop("labels", None)
+    kwargs.pop("logits_to_keep", None)
+    state = state_of(model)
+    count = targets.shape[1]
+
+    if user_sees_logits(model):
+        out = forward_with_own_logits(model, forward, kwargs)
+        logits = out.logits[:, :count]
+        head = next(module for module in model.modules() if isinstance(module, Head))
+        scores = score_logits(
+            logits if temperature == 1 else logits.float() / temperature,
+            shard=head.shards["weight"],
+            group=state.mesh.tp,
+            targets=targets.to(logits.device),
+            with_statistics=with_statistics,
         )
-    kwargs = {
-        key: value for key, value in kwargs.items() if key not in ("labels", "logits_to_keep")
-    }
-    kwargs, state, count = {"use_cache": False} | kwargs, state_of(model), targets.shape[1]
-    out = model.base_model(**kwargs | {"return_dict": True, OWN_TOKENS: True})
-    hidden, targets = out.last_hidden_state, targets.to(out.last_hidden_state.device)
-    if context_split := context_split_of(model.base_model, state, kwargs):
-        have_averaged(model.lm_head, state)
+        return {**scores._asdict(), "router_logits": out.get("router_logits")}
+
+    context_split = context_split_of(model.base_model, state, kwargs)
+    if context_split:
+        average_gradients_over_cp(model.lm_head, state)
         targets = context_split.take(pad_to(targets, 1, context_split.length))
-    scoring = ScoringRequest(targets, partial(finish_logits, model, temperature), with_statistics)
-    found = model.lm_head(hidden[:, : targets.shape[1]], scoring=scoring)
-    scores = Scores(
-        *(
-            context_split.gather(x)[:, :count] if context_split and x is not None else x
-            for x in found
-        )
-    )
-    return scores._asdict() | {"router_logits": out.get("router_logits")}
+    finish = partial(finish_logits, model, temperature)
+    head_call = _ScoringCall(targets, finish, with_statistics)
+    with calling_head_by(head_call):
+        out = forward(**kwargs, **{OWN_TOKENS: True})
+
+    results: dict[str, object] = {"router_logits": out.get("router_logits")}
+    for name, values in Scores(*head_call.fields)._asdict().items():
+        if context_split and values is not None:
+            values = context_split.gather(values)[:, :count]
+        results[name] = values
+    return results
 
 
-def finish_logits(model: PreTrainedModel, temperature: float, product: Tensor) -> Tensor:
-    """Whatever the model's own `forward` does after its head, such as a softcap."""
-    decoder = {
-        model.base_model_prefix: lambda *_, **__: MoeModelOutputWithPast(
-            last_hidden_state=product[None]
-        )
-    }
-    options = (
-        {"output_router_logits": False} if hasattr(model.config, "output_router_logits") else {}
-    )
-    logits = with_parts(model, lm_head=lambda x: x, **decoder)(
-        return_dict=True, **options
-    ).logits.squeeze(0)
-    return logits if temperature == 1 else logits / temperature
+@dataclass
+class _ScoringCall:
+    """Has the head score the targets in place of returning logits."""
+
+    targets: Tensor
+    finish: Callable[[Tensor], Tensor]
+    with_statistics: bool
+    fields: tuple[Tensor, ...] = ()  # of the `Scores`, once the head has been called
+
+    def __call__(self, head: Method, hidden: Tensor) -> Tensor:
+        targets = self.targets.to(hidden.device)
+        request = ScoringRequest(targets, self.finish, self.with_statistics)
+        self.fields = head(hidden[:, : targets.shape[1]], scoring=request)
+        return no_logits(hidden)

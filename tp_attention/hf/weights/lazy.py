@@ -1,5 +1,6 @@
-"""Tensors in files, joined and dequantised only as far as a slice of them is read."""
+"""Tensors in files, which are joined and dequantised only as far as a slice of them is read."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,19 +9,24 @@ import torch
 from torch import Tensor
 
 Index = tuple[slice, ...]  # with a start and a stop, for every dimension
-_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_FP4_BLOCK = 32
+
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_FP4_RUN = 32  # numbers that share a scale
+_EXPONENT_BIAS = 127.0  # of a scale that is stored as a byte
 
 
 class Lazy(Protocol):
-    """As safetensors' slices."""
+    """What safetensors' `get_slice` returns, as far as we use it."""
 
     def get_shape(self) -> list[int]: ...
+
     def __getitem__(self, index: Index, /) -> Tensor: ...
 
 
 @dataclass
 class Stacked:
+    """`torch.stack` of the parts, such as experts."""
+
     parts: Sequence[Lazy]
 
     def get_shape(self) -> list[int]:
@@ -32,6 +38,8 @@ class Stacked:
 
 @dataclass
 class Joined:
+    """`torch.cat` of the parts along `dim`."""
+
     parts: Sequence[Lazy]
     dim: int
 
@@ -41,19 +49,23 @@ class Joined:
         return shape
 
     def __getitem__(self, index: Index) -> Tensor:
-        pieces, start, own = [], 0, list(index)
+        wanted = index[self.dim]
+        pieces = []
+        offset = 0
         for part in self.parts:
             size = part.get_shape()[self.dim]
-            own[self.dim] = at = slice(
-                max(0, index[self.dim].start - start), min(size, index[self.dim].stop - start)
-            )
-            pieces += [part[tuple(own)]] if at.start < at.stop else []
-            start += size
+            start = max(0, wanted.start - offset)
+            stop = min(size, wanted.stop - offset)
+            if start < stop:
+                pieces.append(part[_replaced(index, self.dim, slice(start, stop))])
+            offset += size
         return torch.cat(pieces, self.dim)
 
 
 @dataclass
 class Narrowed:
+    """The `part` of `whole` along `dim`."""
+
     whole: Lazy
     dim: int
     part: range
@@ -64,13 +76,14 @@ class Narrowed:
         return shape
 
     def __getitem__(self, index: Index) -> Tensor:
-        own, at = list(index), self.part[index[self.dim]]
-        own[self.dim] = slice(at.start, at.stop)
-        return self.whole[tuple(own)]
+        wanted = self.part[index[self.dim]]
+        return self.whole[_replaced(index, self.dim, slice(wanted.start, wanted.stop))]
 
 
 @dataclass
 class Transposed:
+    """`whole` with two dimensions swapped."""
+
     whole: Lazy
     first: int
     second: int
@@ -82,52 +95,68 @@ class Transposed:
         return self.whole[tuple(self._swapped(index))].transpose(self.first, self.second)
 
     def _swapped(self, items: Sequence) -> list:
-        items = list(items)
-        items[self.first], items[self.second] = items[self.second], items[self.first]
-        return items
+        swapped = list(items)
+        swapped[self.first] = items[self.second]
+        swapped[self.second] = items[self.first]
+        return swapped
 
 
 @dataclass
 class BlockFp8:
-    """Each block of the last two dimensions has a factor."""
+    """FP8 values with a factor for each block of the last two dimensions."""
 
     values: Lazy
     factors: Lazy
-    block: Sequence[int]
+    block: Sequence[int]  # rows and columns
 
     def get_shape(self) -> list[int]:
         return self.values.get_shape()
 
     def __getitem__(self, index: Index) -> Tensor:
-        factors = self.factors[*index[:-2], *map(_blocks, index[-2:], self.block)]
-        factors = torch.exp2(factors - 127.0) if factors.dtype == torch.uint8 else factors.float()
+        row_blocks = _blocks_around(index[-2], self.block[0])
+        column_blocks = _blocks_around(index[-1], self.block[1])
+        factors = self.factors[*index[:-2], row_blocks, column_blocks]
+        if factors.dtype == torch.uint8:
+            factors = torch.exp2(factors - _EXPONENT_BIAS)
+        factors = factors.float()
+        # Repeat each block's factor for its elements.
         for dim, size in zip((-2, -1), self.block, strict=True):
-            own = torch.arange(index[dim].start, index[dim].stop, device="cpu")
-            factors = factors.index_select(dim, own // size - index[dim].start // size)
+            elements = torch.arange(index[dim].start, index[dim].stop, device="cpu")
+            factors = factors.index_select(dim, elements // size - index[dim].start // size)
         return self.values[index].float().mul_(factors)
 
 
 @dataclass
 class Mxfp4:
-    """Runs of 32 along the last dimension: two numbers a byte, the low half first, and a power of two for the run."""
+    """Runs of 32 four-bit numbers along the last dimension, each run with a power of two."""
 
-    blocks: Lazy  # (..., runs, 16)
+    blocks: Lazy  # (..., runs, 16), with two numbers in a byte and the low half first
     scales: Lazy  # (..., runs)
 
     def get_shape(self) -> list[int]:
         *shape, runs = self.scales.get_shape()
-        return [*shape, runs * _FP4_BLOCK]
+        return [*shape, runs * _FP4_RUN]
 
     def __getitem__(self, index: Index) -> Tensor:
-        runs, skipped = (*index[:-1], _blocks(index[-1], _FP4_BLOCK)), index[-1].start % _FP4_BLOCK
-        numbers = torch.tensor(
-            [*_FP4, *(-x for x in _FP4)], dtype=torch.bfloat16, device="cpu"
-        )  # which is exact
-        pairs = torch.cartesian_prod(numbers, numbers).flip(1)  # by byte
-        values = pairs[self.blocks[*runs, slice(0, _FP4_BLOCK // 2)].int()].flatten(-2)
-        values = values.mul_(torch.exp2(self.scales[runs] - 127.0)[..., None]).flatten(-2)
-        return values[..., skipped : skipped + index[-1].stop - index[-1].start]
+        wanted = index[-1]
+        runs = (*index[:-1], _blocks_around(wanted, _FP4_RUN))
+        signed = [*_FP4_MAGNITUDES, *(-magnitude for magnitude in _FP4_MAGNITUDES)]
+        numbers = torch.tensor(signed, dtype=torch.bfloat16, device="cpu")  # which is exact
+        pair_of_byte = torch.cartesian_prod(numbers, numbers).flip(1)  # (256, 2)
+
+        packed = self.blocks[*runs, slice(0, _FP4_RUN // 2)]
+        values = pair_of_byte[packed.int()].flatten(-2)  # (..., runs, 32)
+        scales = torch.exp2(self.scales[runs] - _EXPONENT_BIAS)
+        values = values.mul_(scales[..., None]).flatten(-2)
+        skipped = wanted.start % _FP4_RUN
+        return values[..., skipped : skipped + wanted.stop - wanted.start]
 
 
-def _blocks(elements: slice, size: int) -> slice:
-    return slice(elements.start // size, -(-elements.stop // size))
+def _replaced(index: Index, dim: int, part: slice) -> Index:
+    changed = list(index)
+    changed[dim] = part
+    return tuple(changed)
+
+
+def _blocks_around(elements: slice, size: int) -> slice:
+    return slice(elements.start // size, math.ceil(elements.stop / size))

@@ -1,6 +1,4 @@
-"""A model on the meta device, with all shapes and no weights; and memory for it."""
-
-from typing import Any
+"""A model on the meta device, with all its shapes and no weights, and then memory for it."""
 
 import torch
 import transformers
@@ -9,68 +7,92 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
-from ..architectures.families import is_listed, unsupported
+from ..architectures.checks import checked_plan, unsupported
+from ..architectures.families import is_built_in
 from ..compat import initialize, without_zero_init
-from ..model import check_model, shard_model
+from ..sharding import shard_model
+
+_ERRORS_OF_A_BAD_CONFIG = (TypeError, KeyError, AttributeError, ImportError, AssertionError)
 
 
 def skeleton(
-    config: PretrainedConfig, mesh: Mesh, dtype: torch.dtype | str | None, model_class: Any = None
+    config: PretrainedConfig,
+    mesh: Mesh,
+    dtype: torch.dtype | str | None,
+    model_class: type | None = None,
 ) -> PreTrainedModel:
-    """The sharded model. Whoever gives it weights must `admit` it."""
-    shard_model(model := whole_skeleton(config, dtype, model_class), mesh, sequence_parallel=False)
+    """Return the sharded model. Whoever gives it weights must call `prove_architecture`."""
+    model = whole_skeleton(config, dtype, model_class)
+    shard_model(model, mesh, sequence_parallel=False)
     return model
 
 
 def whole_skeleton(
     config: PretrainedConfig,
     dtype: torch.dtype | str | None,
-    model_class: Any = None,
+    model_class: type | None = None,
     **options: object,
 ) -> PreTrainedModel:
-    """transformers' own model. Only the buffers that no checkpoint holds are real."""
-    if model_class is None:
-        saved = (config.architectures or [""])[0]
-        model_class = getattr(transformers, saved, transformers.AutoModelForCausalLM)
-    build = getattr(model_class, "from_config", None) or model_class._from_config
+    """Return transformers' own model. Only the buffers that no checkpoint holds are real.
+
+    Args:
+        config: The model's config.
+        dtype: The dtype of its weights.
+        model_class: A model's class or an auto class. The default is the one that was saved.
+        **options: Further arguments of `from_config`.
+    """
+    kind = model_class or _saved_class(config)
+    build = getattr(kind, "from_config", None) or kind._from_config  # type: ignore[attr-defined]
     try:
         with torch.device("meta"), without_zero_init():
             model = build(config, dtype=dtype, **options)
-    except (TypeError, KeyError, AttributeError, ImportError, AssertionError) as error:
-        if is_listed(config):
+    except _ERRORS_OF_A_BAD_CONFIG as error:
+        if is_built_in(config):
             raise
-        raise unsupported(
-            config, f"transformers cannot build it from this config: {error!r}"
-        ) from error
-    check_model(model)
+        reason = f"transformers cannot build it from this config: {error!r}"
+        raise unsupported(config, reason) from error
+    checked_plan(model)
     for module in model.modules():
-        if computed := [
-            name for name in module._non_persistent_buffers_set if module._buffers[name] is not None
-        ]:
-            module._buffers.update(
-                {name: torch.full_like(getattr(module, name), 0, device="cpu") for name in computed}
-            )
-            initialize(model, module)
+        _compute_buffers(model, module)
     return model
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
+    """Give a sharded skeleton uninitialised memory, with each block's projections packed."""
     for module in model.modules():
-        if isinstance(module, Block):  # block by block, so that packing never doubles more than one
+        if isinstance(module, Block):  # one at a time, since packing briefly doubles its weights
             fill(module, device)
             module.pack()
     fill(model, device)
 
 
 def fill(model: nn.Module, device: torch.device, zeros: bool = False) -> None:
+    """Give memory to the tensors that have none, and move the buffers that have some."""
     make = torch.zeros_like if zeros else torch.empty_like
     for parameter in model.parameters():
-        if parameter.is_meta:  # swapping in place keeps ties
-            torch.utils.swap_tensors(
-                parameter, nn.Parameter(make(parameter, device=device), parameter.requires_grad)
-            )
+        if parameter.is_meta:
+            real = nn.Parameter(make(parameter, device=device), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, real)  # in place, so that ties hold
     for module in model.modules():
-        for name, x in module.named_buffers(recurse=False):
-            module._buffers[name] = (
-                torch.zeros_like(x, device=device) if x.is_meta else x.to(device)
-            )
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_meta:
+                module._buffers[name] = torch.zeros_like(buffer, device=device)
+            else:
+                module._buffers[name] = buffer.to(device)
+
+
+def _saved_class(config: PretrainedConfig) -> type:
+    name = config.architectures[0] if config.architectures else ""
+    return getattr(transformers, name, transformers.AutoModelForCausalLM)
+
+
+def _compute_buffers(model: PreTrainedModel, module: nn.Module) -> None:
+    """Give values to those that no checkpoint holds, such as RoPE's frequencies."""
+    has_any = False
+    for name in module._non_persistent_buffers_set:
+        buffer = module._buffers[name]
+        if buffer is not None:
+            module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+            has_any = True
+    if has_any:
+        initialize(model, module)

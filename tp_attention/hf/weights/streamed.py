@@ -1,6 +1,9 @@
-"""transformers' own model with one layer's weights in memory at a time: a reference for a model of any size."""
+"""transformers' own model with one layer's weights in memory at a time.
 
-from collections.abc import Callable, Mapping, Sequence
+It serves `verify` as the reference for a model of any size.
+"""
+
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,70 +12,75 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
+from ...parallel.layers.replicas import call_with_parameters
 from ...parallel.sharding.shards import Sliceable
+from ..architectures.plans import layers_of
 from ..compat import Method
 from .skeleton import whole_skeleton
-
-Sink = Callable[[str, Tensor], object]
 
 
 def streamed(
     config: PretrainedConfig,
     weights: Mapping[str, Sliceable],
     device: torch.device,
-    take_gradient: Sink,
+    take_gradient: Callable[[str, Tensor], object],
     dtype: torch.dtype = torch.float32,
 ) -> PreTrainedModel:
-    """Backward reads each weight again, and hands on its gradient by name, once for each use."""
+    """Return a causal language model that reads each weight when it needs it, also in backward.
+
+    Args:
+        config: The model's config.
+        weights: Its whole weights by name, which may lie in files.
+        device: Where it computes.
+        take_gradient: Gets each weight's name and gradient, once for each use of the weight.
+        dtype: What it computes in.
+    """
     model = whole_skeleton(config, dtype, AutoModelForCausalLM, attn_implementation="eager").eval()
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    name_of = {parameter: name for name, parameter in model.named_parameters()}
 
     def read(name: str, like: Tensor) -> Tensor:
-        return weights[name][tuple(slice(0, size) for size in like.shape)].to(
-            device, like.dtype, copy=True
-        )
+        everything = tuple(slice(0, size) for size in like.shape)
+        return weights[name][everything].to(device, like.dtype, copy=True)
 
-    for name, x in list(model.named_buffers(remove_duplicate=False)):
-        path, _, own = name.rpartition(".")
-        model.get_submodule(path)._buffers[own] = read(name, x) if x.is_meta else x.to(device)
-    layers = list(model.base_model.layers)
-    inside = {module for layer in layers for module in layer.modules()}
-    for unit in layers + [
-        module for module in model.modules() if module._parameters and module not in inside
-    ]:
-        places = [
-            (
-                owner,
-                key,
-                partial(
-                    _Read.apply,
-                    partial(read, names[id(x)], x),
-                    partial(take_gradient, names[id(x)]),
-                ),
-            )
-            for owner in (unit.modules() if unit in inside else [unit])
-            for key, x in owner.named_parameters(recurse=False)
-        ]
-        unit.forward = partial(
-            checkpoint, partial(_with_weights, places, unit.forward), use_reentrant=False
-        )
+    def run_with_weights(
+        owners: list[nn.Module], forward: Method, /, *args: object, **kwargs: object
+    ) -> object:
+        substitutes = {}
+        for owner in owners:
+            for key, parameter in owner.named_parameters(recurse=False):
+                name = name_of[parameter]
+                substitutes[owner, key] = _Read.apply(
+                    partial(read, name, parameter),
+                    partial(take_gradient, name),
+                    torch.zeros((), requires_grad=True),
+                )
+        return call_with_parameters(substitutes, forward, *args, **kwargs)
+
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        path, _, key = name.rpartition(".")
+        value = read(name, buffer) if buffer.is_meta else buffer.to(device)
+        model.get_submodule(path)._buffers[key] = value
+    for unit, owners in _units(model).items():
+        run = partial(run_with_weights, owners, unit.forward)
+        unit.forward = partial(checkpoint, run, use_reentrant=False)
     return model
 
 
-def _with_weights(
-    places: Sequence[tuple[nn.Module, str, Method]], forward: Method, /, *args: Any, **kwargs: Any
-) -> Any:
-    try:
-        for owner, key, read in places:  # an entry in a module's `__dict__` shadows the parameter
-            vars(owner)[key] = read(torch.zeros((), requires_grad=True))
-        return forward(*args, **kwargs)
-    finally:
-        for owner, key, _ in places:
-            vars(owner).pop(key, None)
+def _units(model: PreTrainedModel) -> dict[nn.Module, list[nn.Module]]:
+    """Return each module around whose call weights are read, with the modules that own those."""
+    units = {layer: list(layer.modules()) for layer in layers_of(model)}
+    inside_layers = {module for owners in units.values() for module in owners}
+    for module in model.modules():
+        if module._parameters and module not in inside_layers:
+            units[module] = [module]
+    return units
 
 
 class _Read(torch.autograd.Function):
-    """A leaf would stay in memory until backward ends."""
+    """Reads a weight, and hands its gradient on. A leaf would stay in memory until backward ends.
+
+    The last argument is any tensor that requires a gradient, so that autograd records the call.
+    """
 
     @staticmethod
     def forward(

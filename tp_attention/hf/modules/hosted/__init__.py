@@ -1,1 +1,1 @@
-"""Blocks that cut a model's weights, and run the model's own code on this rank's share."""
+"""Blocks that run a model's own code on this rank's shards. Every plan is applied as these."""

@@ -1,112 +1,134 @@
 """A mixture of experts. Every rank routes alike, and holds a part of each expert's width."""
 
+import inspect
+
 import torch
 from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from ....kernels.chip import chip_of
 from ....parallel.communication.mesh import Mesh
 from ....parallel.layers.linear import added_once
+from ....parallel.layers.replicas import call_with_parameters
 from ....parallel.layers.sequence import computed_in, enter, leave
 from ....parallel.sharding.heads import split_evenly, widened
-from ...architectures.layout import MLP_OUTPUTS, has_parameters, output_of
-from ..pieces import Pieces
-from ..tuned import HFModule
-from .base import ConfigOverride, Hosted, HostedBlock
-from .mlp import HostedMLP
+from ....plans.blocks import PlannedBlock, PlannedModule
+from ...architectures.roles import EXPERT_INPUTS, ExpertsParallel
+from ...compat import HFModule
+from ..blocks import DecoderBlock, Piecewise
+from .config import ConfigOverride
+from .mlp import SharedExpert
 
-ALIGNMENT = 8  # elements: the grouped kernels need strides of 16 bytes
-_FEW = 32  # pairs of a token and an expert, for which a GPU copies the weights faster than it sorts the tokens
+ALIGNMENT = 8  # elements, since the grouped kernels need strides of 16 bytes
+_IMPLEMENTATION = "tp_attention"
+# Up to so many pairs of a token and an expert, a GPU copies weights faster than it sorts tokens.
+_FEW_CHOICES = 32
 
 
-class ExpertBlock(HostedBlock):
-    """The model's own code weighs and adds the experts' terms, and one all-reduce adds the ranks'."""
+class ExpertBlock(DecoderBlock, PlannedBlock):
+    """The model's own code weighs and adds the experts' terms. One all-reduce adds the ranks'."""
 
-    def __init__(self, original: nn.Module, mesh: Mesh) -> None:
+    def __init__(self, original: nn.Module, role: ExpertsParallel, mesh: Mesh) -> None:
         super().__init__(original)
         self.mesh = mesh
-        self.whole_parts = routers = []
-        self.output_name = ""  # it has no projection of its own
-        for name, child in list(self.named_children()):
-            if name == "experts":
-                self.experts = Experts(child, mesh)
-            elif output_of(child, MLP_OUTPUTS):
-                setattr(self, name, HostedMLP(child, mesh, is_expert=True))
-            elif has_parameters(child):
-                routers.append(name)
+        self.experts_name = role.experts
+        setattr(self, role.experts, Experts(self.get_submodule(role.experts), mesh))
+        for name, mlp_role in role.shared.items():
+            setattr(self, name, SharedExpert(self.get_submodule(name), mlp_role, mesh))
+        self.keep_whole(role.whole)
+
+    def place_in(self, layer: nn.Module, sequence_parallel: bool) -> None:
+        super().place_in(layer, sequence_parallel)
+        getattr(self, self.experts_name).piecewise = Piecewise(layer)
 
     def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor | tuple:
-        x, _ = enter(x, self.mesh.tp, self.splits_sequence())
-        x = x.clone() if self.training else x  # a router's jitter changes it in place
-        out = self.own_code(**self.replicated())(x, *args, **kwargs)
-        total = leave(
-            out[0] if isinstance(out, tuple) else out, self.mesh.tp, self.splits_sequence()
-        )
-        return (total, *out[1:]) if isinstance(out, tuple) else total
+        group = self.mesh.tp
+        splits_sequence = self.splits_sequence()
+        x, _ = enter(x, group, splits_sequence)
+        if self.training:
+            x = x.clone()  # a router's jitter changes it in place
+        out = self.original_forward(x, *args, **kwargs)
+        if isinstance(out, tuple):  # the routing follows the hidden states
+            return leave(out[0], group, splits_sequence), *out[1:]
+        return leave(out, group, splits_sequence)
 
 
-class Experts(Hosted):
-    """Their weights stand in 3-D parameters. Gate and up lie one after the other, or alternate."""
+class Experts(PlannedModule):
+    """The routed experts, whose weights stand in 3-D parameters."""
 
     down_proj: Tensor
-    pieces = Pieces()
+    piecewise = Piecewise()
 
     def __init__(self, original: HFModule, mesh: Mesh) -> None:
         super().__init__(original)
-        inward, outward = (2, 1) if original.is_transposed else (1, 2)
-        dims = {
-            "gate_up_proj": inward,
-            "gate_up_proj_bias": 1,
-            "up_proj": inward,
-            "up_proj_bias": 1,
-        }
-        dims = {name: dim for name, dim in dims.items() if name in self._parameters} | {
-            "down_proj": outward
-        }
-        if unknown := dict(self.named_parameters()).keys() - {*dims, "down_proj_bias"}:
-            raise ValueError(
-                f"{self.kind.__name__} has {min(unknown)}, which cannot be split by width"
-            )
-        width, hidden = original.down_proj.shape[outward], original.down_proj.shape[inward]
+        # Each weight is (experts, out, in), or transposed (experts, in, out).
+        out_dim, in_dim = (2, 1) if original.is_transposed else (1, 2)
+        dims = {}
+        for name in EXPERT_INPUTS:
+            if name in self._parameters:
+                dims[name] = 1 if name.endswith("_bias") else out_dim
+        dims["down_proj"] = in_dim
+
+        slices = split_width(original.down_proj.shape[in_dim], mesh.tp_size)
         fused = {name: 2 for name in dims if name.startswith("gate_up")}
-        layout = {"sections" if original.is_concatenated else "widths": fused}
-        self.shard_parameters(mesh, dims, split_width(width, mesh.tp_size), **layout)
-        self._is_aligned = not (len(self.shards["down_proj"].own) % ALIGNMENT or hidden % ALIGNMENT)
+        if original.is_concatenated:  # all of the gate, and then all of up
+            self.shard_parameters(mesh, dims, slices, sections=fused)
+        else:  # gate and up alternate
+            self.shard_parameters(mesh, dims, slices, widths=fused)
+        original.config = ConfigOverride(original.config, _experts_implementation=_IMPLEMENTATION)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        return self.pieces(self._run, x, chosen, weights, dim=0)
+        """Return this rank's term for tokens (T, E), their experts (T, k) and those's weights."""
+        return self.piecewise(self._term, x, chosen, weights, dim=0)
 
-    def _run(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """This rank's term. The grouped kernels do not know autocast."""
-        dtype = computed_in(self.down_proj)
-        parts: dict[str, Tensor | None] = {
-            name: each.to(dtype) for name, each in self._parameters.items() if each is not None
-        }
-        if "down_proj_bias" in parts:
-            parts["down_proj_bias"] = added_once(parts["down_proj_bias"], self.mesh)
-        config = ConfigOverride(
-            self.attributes["config"], {"_experts_implementation": self._kernel(x, chosen, dtype)}
+    def _term(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        dtype = computed_in(self.down_proj)  # the grouped kernels do not know autocast
+        substitutes = {}
+        for name, parameter in self._parameters.items():
+            if parameter is None:
+                continue
+            tensor: Tensor | None = parameter.to(dtype)
+            if name == "down_proj_bias":
+                tensor = added_once(tensor, self.mesh)
+            if tensor is not None and tensor is not parameter:
+                substitutes[self.original, name] = tensor
+        return call_with_parameters(
+            substitutes, self.original_forward, x.to(dtype), chosen, weights
         )
-        return self.own_code(**parts, config=config)(x.to(dtype), chosen, weights)
-
-    def _kernel(self, x: Tensor, chosen: Tensor, dtype: torch.dtype) -> str:
-        """One of transformers'. In a graph it must not read the routing on the host."""
-        groups = self._is_aligned and dtype != torch.float64
-        if not (x.is_cpu or torch.is_grad_enabled()):
-            reads_on_host = not (
-                groups and dtype == torch.bfloat16 and chip_of(x.device).groups_products
-            )
-            if chosen.numel() <= _FEW or (
-                reads_on_host and x.is_cuda and torch.cuda.is_current_stream_capturing()
-            ):
-                return "batched_mm"
-        return "grouped_mm" if groups else "eager"
 
 
 def split_width(width: int, ranks: int) -> tuple[range, ...]:
-    """In multiples of ALIGNMENT, if that leaves no rank empty."""
+    """Split an expert's hidden features, in multiples of ALIGNMENT if no rank is left empty."""
     if width < ranks:
         raise ValueError(f"experts of width {width} cannot be split among {ranks} ranks")
     if width < ALIGNMENT * ranks:
         return split_evenly(width, ranks)
-    *first, last = widened(split_evenly(width // ALIGNMENT, ranks), ALIGNMENT)
-    return *first, range(last.start, width)
+    *others, last = widened(split_evenly(width // ALIGNMENT, ranks), ALIGNMENT)
+    return *others, range(last.start, width)
+
+
+def _experts_function(experts: HFModule, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Run whichever of transformers' own kernels suits this rank's shards and this batch."""
+    _, rows, columns = experts.down_proj.shape
+    is_aligned = rows % ALIGNMENT == 0 and columns % ALIGNMENT == 0
+    can_group = is_aligned and x.dtype != torch.float64
+    if _should_copy_weights(x, chosen, can_group):
+        kernel = ALL_EXPERTS_FUNCTIONS["batched_mm"]
+    elif can_group:
+        kernel = ALL_EXPERTS_FUNCTIONS["grouped_mm"]
+    else:
+        kernel = inspect.unwrap(type(experts).forward)  # the model's own loop over the experts
+    return kernel(experts, x, chosen, weights)
+
+
+def _should_copy_weights(x: Tensor, chosen: Tensor, can_group: bool) -> bool:
+    """Whether to copy each token's experts. That kernel never reads the routing on the host."""
+    if x.is_cpu or torch.is_grad_enabled():
+        return False
+    if chosen.numel() <= _FEW_CHOICES:
+        return True
+    groups_on_device = can_group and x.dtype == torch.bfloat16 and chip_of(x.device).groups_products
+    return not groups_on_device and x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+ExpertsInterface.register(_IMPLEMENTATION, _experts_function)

@@ -1,42 +1,30 @@
-"""A model's own MLP, on this rank's columns."""
+"""A decoder's own MLP, on this rank's hidden features."""
 
 from torch import Tensor, nn
 
-from ....kernels.cpu import linear
 from ....parallel.communication.mesh import Mesh
-from ....parallel.layers.replicas import sum_gradients
-from ...architectures.layout import MLP_OUTPUTS, has_parameters, output_of
-from ..tuned import TokenBlock
-from .base import HostedBlock
+from ....plans.blocks import PlannedMLP
+from ....plans.roles import MLPParallel
+from ..blocks import TokenBlock
 
 
-class HostedMLP(HostedBlock, TokenBlock):
-    def __init__(self, original: nn.Module, mesh: Mesh, is_expert: bool = False) -> None:
-        """A shared expert leaves the collectives to the block around it."""
-        super().__init__(original)
-        self.is_expert, width = (
-            is_expert,
-            self.take_row(output_of(original, MLP_OUTPUTS)).in_features,
-        )
-        for name, child in list(self.named_children()):
-            if type(child) is nn.Linear and child.out_features == 2 * width:
-                self.unfuse(name, {"gate_proj": width, "up_proj": width})
-            elif not isinstance(child, nn.Linear) and has_parameters(child):  # a learned activation
-                sum_gradients(child, mesh)
-        linears = [name for name, child in self.named_children() if isinstance(child, nn.Linear)]
-        self.input_names = tuple(name for name in linears if name != self.output_name)
-        for name in self.input_names:
-            self.take_column(name)
-        self.shard_projections(mesh, [None] * len(linears), linear)
+class HostedMLP(TokenBlock, PlannedMLP):
+    """The MLP of a layer. It takes a long row in pieces."""
 
     def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
-        return self._run(x, *args, **kwargs) if args or kwargs else self.by_pieces(self._run, x)
+        if args or kwargs:  # which we could not divide among the pieces
+            return super().forward(x, *args, **kwargs)
+        return self.run_piecewise(super().forward, x)
 
-    def _run(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
-        x, results = (
-            (x, self.multiply(x, None, self.input_names))
-            if self.is_expert
-            else self.enter(x, self.input_names)
-        )
-        output = {self.output_name: self.term if self.is_expert else self.join}
-        return self.own_code(**self.projections(x, results), **output)(x, *args, **kwargs)
+
+class SharedExpert(TokenBlock, PlannedMLP):
+    """An MLP beside routed experts. It leaves the collectives to the block around it."""
+
+    def __init__(self, original: nn.Module, role: MLPParallel, mesh: Mesh) -> None:
+        super().__init__(original, role, mesh)
+        self.intercept(self.output_name, self.term)
+
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        results = self.multiply(x, None, self.names_to_project_early())
+        with self.projected(x, results):
+            return self.original_forward(x, *args, **kwargs)

@@ -1,0 +1,51 @@
+"""The roles that only transformers' decoders have."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from ...plans.roles import AttentionParallel, MLPParallel, Role, check_all_parts_are_named
+
+# The parameters of transformers' experts. The first dimension of each counts the experts.
+EXPERT_INPUTS = ("gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias")
+EXPERT_OUTPUTS = ("down_proj", "down_proj_bias")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionParallel(AttentionParallel):
+    """DeepSeek's attention, whose keys and values are expanded from one latent for all heads."""
+
+    num_kv_heads: int | None = 1
+    out: str = "o_proj"
+    per_head: Sequence[str] = ("q_proj",)
+    shared: Sequence[str] = ("q_a_layernorm", "kv_a_layernorm")
+    whole: Sequence[str] = ("q_a_proj", "kv_a_proj_with_mqa")
+    inner: Sequence[str] = ("q_b_proj", "kv_b_proj")
+    expansion: str = "kv_b_proj"  # from the latent to each head's key and value
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsParallel(Role):
+    """A mixture of experts, of which each rank keeps some hidden features of every expert.
+
+    Attributes:
+        experts: The child that holds the routed experts, in 3-D parameters.
+        shared: The role of each child that is an expert for all tokens.
+        whole: The children that every rank runs alike, such as the router.
+    """
+
+    experts: str
+    shared: Mapping[str, MLPParallel]
+    whole: Sequence[str]
+
+    def check(self, path: str, module: nn.Module) -> None:
+        experts = module.get_submodule(self.experts)
+        if not hasattr(experts, "is_transposed"):
+            raise ValueError(
+                f"{type(experts).__name__} does not hold its experts as transformers' kernels need"
+            )
+        known = [*EXPERT_INPUTS, *EXPERT_OUTPUTS]
+        check_all_parts_are_named(f"{path}.{self.experts}", experts, known)
+        for name, role in self.shared.items():
+            role.check(f"{path}.{name}", module.get_submodule(name))

@@ -1,0 +1,89 @@
+"""What we have to be told of an architecture, as data.
+
+Most architectures need no entry: `plans.py` reads their roles from the `base_model_tp_plan` in
+their config. An entry is for one that has no such plan, or whose plan leaves something open.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from transformers import PretrainedConfig
+
+from ...plans.roles import AttentionParallel, MLPParallel, Plan
+
+
+def _no_roles(config: PretrainedConfig) -> Plan:
+    return {}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """How a decoder is laid out. The probe proves it before any such model is used.
+
+    Attributes:
+        layers: The name of the base model's list of decoder layers.
+        roles: Gives a plan, with paths from the base model. It wins over `base_model_tp_plan`.
+        logit_factor: The setting by which the model multiplies its head's output, if its config's
+            class has that setting. The next two are applied after it, on the same condition.
+        logit_divisor: The setting by which the model divides the logits.
+        logit_softcap: The setting with the softcap of the logits.
+    """
+
+    layers: str = "layers"
+    roles: Callable[[PretrainedConfig], Plan] = _no_roles
+    logit_factor: str | None = "logit_scale"
+    logit_divisor: str | None = "logits_scaling"
+    logit_softcap: str | None = "final_logit_softcapping"
+
+
+def _gpt_neox(config: PretrainedConfig) -> Plan:
+    return {
+        "layers.*.attention": AttentionParallel(
+            config.num_attention_heads, qkv="query_key_value", interleaved=True, out="dense"
+        ),
+        "layers.*.mlp": MLPParallel(up="dense_h_to_4h", down="dense_4h_to_h"),
+    }
+
+
+def _persimmon(config: PretrainedConfig) -> Plan:
+    return {
+        "layers.*.self_attn": AttentionParallel(
+            config.num_attention_heads,
+            qkv="query_key_value",
+            interleaved=True,
+            out="dense",
+            shared=["q_layernorm", "k_layernorm"],
+        ),
+        "layers.*.mlp": MLPParallel(up="dense_h_to_4h", down="dense_4h_to_h"),
+    }
+
+
+ARCHITECTURES = {
+    "gpt_neox": Architecture(roles=_gpt_neox),
+    "hyperclovax": Architecture(logit_factor="logits_scaling", logit_divisor=None),
+    "minicpm3": Architecture(logit_divisor=None),  # it divides before its head
+    "persimmon": Architecture(roles=_persimmon),
+}
+
+# What a block is taken for where its model's `base_model_tp_plan` leaves it out, as many do for
+# shared experts. These are Llama's names, in the styles of that plan.
+USUAL_ATTENTION = {
+    "q_proj": "colwise",
+    "k_proj": "colwise",
+    "v_proj": "colwise",
+    "o_proj": "rowwise",
+}
+USUAL_MLP = {
+    "gate_proj": "colwise",
+    "up_proj": "colwise",
+    "gate_up_proj": "colwise",
+    "down_proj": "rowwise",
+}
+
+
+def architecture_of(config: PretrainedConfig) -> Architecture:
+    """Return the entry for a config's `model_type`, or the defaults."""
+    return ARCHITECTURES.get(config.model_type) or _DEFAULT
+
+
+_DEFAULT = Architecture()
