@@ -1,7 +1,9 @@
 import ast
+import re
 import subprocess
 import sys
-from collections import defaultdict
+import tomllib
+from collections import Counter, defaultdict
 from graphlib import TopologicalSorter
 from importlib import import_module
 from importlib.util import resolve_name
@@ -38,6 +40,7 @@ ORDER = [
     "positions",
     "cache",
     "attention",
+    "plans",
     "inference",
     "zero",
     "hf",
@@ -89,7 +92,30 @@ def test_no_files_import_each_other_in_a_circle():
 def test_each_library_stays_in_the_folders_that_are_about_it():
     for path, folder, (library, *_) in all_imports():
         assert folder in LIBRARIES.get(library, ORDER), f"{path} imports {library}"
-        assert library != "transformers" or folder not in ("parallel", "kernels"), path
+        assert library != "transformers" or folder not in ("parallel", "kernels", "plans"), path
+
+
+def source_files():
+    folders = ("parallel", "tp_attention", "launch")
+    return [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+
+
+def test_a_folder_holds_about_a_dozen_files_at_most():
+    counts = Counter(path.parent for path in source_files() if path.name != "__init__.py")
+    assert not [folder for folder, count in counts.items() if count > 14]
+
+
+def test_one_file_asks_whether_a_module_is_hooked():
+    tables = re.compile(r"_forward_(pre_)?hooks\b")
+    assert [path.name for path in source_files() if tables.search(path.read_text())] == [
+        "watchers.py"
+    ]
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {module_of(path).rpartition(".")[0] for path in source_files()}
+    assert set(listed) == found | {"tp_attention.configs"}
 
 
 def test_importing_the_package_and_parsing_the_command_load_no_torch():

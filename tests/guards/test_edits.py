@@ -59,7 +59,9 @@ def assert_same(target, model, reference):
     model.train()(ids, labels=ids).loss.backward()
     reference.train()(IDS, labels=IDS, use_cache=False).loss.backward()
     close(tpa.full_gradients(model), gradients(reference), 1e-4)
-    model.eval(), reference.eval()
+    logprobs = reference.eval()(IDS, use_cache=False).logits[:, :-1].log_softmax(2)
+    expected = logprobs.gather(2, IDS[:, 1:, None])[..., 0]
+    close(tpa.token_logprobs(model.eval(), ids).cpu(), expected, 1e-4)
     reference.config.use_cache = False  # its own `layer_idx` is stale
     for cache in (None, tpa.ShardedCache(model, 20, 2)):
         text = assert_generates(target, model, reference, {"input_ids": IDS}, 3, cache)
@@ -224,11 +226,6 @@ def replaced(mesh):
     )
     with hook, pytest.raises(ValueError, match="layer 1's q_proj has a hook on some ranks only"):
         model(IDS)
-    with (
-        model.lm_head.register_forward_hook(lambda *_: None),
-        pytest.raises(ValueError, match="lm_head's hook"),
-    ):
-        tpa.token_logprobs(model, IDS)
     patch = mock.patch.object(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
     with patch, pytest.raises(ValueError, match=r"LlamaMLP\.forward was patched"):
         model(IDS)

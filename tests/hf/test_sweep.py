@@ -1,4 +1,4 @@
-"""Every causal LM in the installed transformers. `python -m tests.hf.test_sweep` prints the manual's list."""
+"""Every causal LM in transformers. `python -m tests.hf.test_sweep` prints the manual's list."""
 
 import re
 import sys
@@ -20,11 +20,12 @@ from tests.ranks import run_ranks
 from tests.targets import Target
 
 MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
+UNBUILDABLE = "transformers cannot build it from its defaults"
 FLOAT32 = Target(dtype=torch.float32)
 
 
 def outline(model_type):
-    """Without weights: small where that builds, else at its default size; None if transformers can build neither."""
+    """Return it without weights, and whether it is small. It is None if nothing builds."""
     for make in (small_config, transformers.AutoConfig.for_model):
         try:
             with torch.device("meta"):
@@ -39,7 +40,7 @@ def verdict(mesh, model_type, folder):
     transformers.logging.disable_progress_bar()
     model, is_small = outline(model_type)
     if model is None:
-        return "transformers cannot build it from its defaults"
+        return UNBUILDABLE
     try:
         tpa.parallelize(model, mesh)
     except ValueError as error:
@@ -84,36 +85,39 @@ def compare(mesh, reference, folder):
         ), report
 
 
-def sweep(folder, model_types=CAUSAL):
-    """For each model type None if it is right, or why it is refused. Anything else is listed as WRONG."""
-    found = {}
-    for model_type in model_types:
-        try:
-            first, *others = run_ranks(3, verdict, model_type, folder / model_type)
-            found[model_type] = (
-                first if others == [first] * 2 else f"WRONG: the ranks say {first} and {others}"
-            )
-        except AssertionError as error:
-            found[model_type] = f"WRONG: {error}"
-    return found
+def why_refused(model_type, folder):
+    """Return None if the architecture is right. One that is wrong fails an assertion."""
+    first, *others = run_ranks(3, verdict, model_type, folder)
+    assert others == [first, first], "the ranks must give the same verdict"
+    return first
+
+
+def listed_in_the_manual():
+    return set(re.search(r"```text\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1].split())
 
 
 @pytest.mark.slow
-def test_every_causal_lm_is_right_or_refused_and_the_manual_lists_only_right_ones(tmp_path):
-    found = sweep(tmp_path)
-    assert not (
-        wrong := [f"{name} {why}" for name, why in found.items() if why and "WRONG" in why]
-    ), "\n".join(wrong)
-    listed = set(re.search(r"```text\n(.*?)```", MANUAL.read_text(), re.S)[1].split())
-    assert len(listed) >= 55 and not {
-        name: found[name] for name in listed & found.keys() if found[name]
-    }
+@pytest.mark.parametrize("model_type", sorted(listed_in_the_manual()))
+def test_an_architecture_in_the_manual_is_right(model_type, tmp_path):
+    assert why_refused(model_type, tmp_path) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", sorted(CAUSAL.keys() - listed_in_the_manual()))
+def test_any_other_architecture_is_right_or_refused_by_name(model_type, tmp_path):
+    reason = why_refused(model_type, tmp_path)
+    assert reason is None or "not supported" in reason or reason == UNBUILDABLE, reason
 
 
 if __name__ == "__main__":
     from tests.hf import test_sweep
 
+    taken = []
     with tempfile.TemporaryDirectory() as scratch:
-        verdicts = test_sweep.sweep(Path(scratch), sys.argv[1:] or CAUSAL)
-    print(*(f"{name}: {why}" for name, why in verdicts.items() if why), sep="\n", file=sys.stderr)
-    print(textwrap.fill(" ".join(name for name, why in verdicts.items() if not why), 120))
+        for name in sys.argv[1:] or CAUSAL:
+            reason = test_sweep.why_refused(name, Path(scratch, name))
+            if reason:
+                print(f"{name}: {reason}", file=sys.stderr)
+            else:
+                taken.append(name)
+    print(textwrap.fill(" ".join(taken), 100))

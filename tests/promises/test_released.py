@@ -29,14 +29,19 @@ RELEASES = ["2ce94a0", "afcf337"]
 pytestmark = pytest.mark.slow
 
 
+def git(*arguments):
+    return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True)
+
+
 @pytest.fixture(scope="module", params=RELEASES)
 def release(request, tmp_path_factory):
     tree = tmp_path_factory.mktemp(request.param)
-    archive = subprocess.run(
-        ["git", "archive", request.param], cwd=ROOT, stdout=subprocess.PIPE
-    ).stdout
-    if not archive:
-        pytest.skip(f"this copy lacks commit {request.param}; run git fetch --unshallow")
+    has_history = git("rev-parse", "--is-shallow-repository").stdout.strip() == b"false"
+    if not has_history:
+        pytest.skip("this copy lacks the releases; use a clone with all of git's history")
+    archived = git("archive", request.param)
+    assert archived.returncode == 0, archived.stderr
+    archive = archived.stdout
     tarfile.open(fileobj=io.BytesIO(archive)).extractall(tree, filter="data")  # noqa: SIM115
     return tree
 

@@ -97,7 +97,7 @@ def adapt_generation_internals(
 
 @contextmanager
 def without_zero_init() -> Iterator[None]:
-    """Build models whole. Once TrainingArguments names ZeRO-3, transformers would partition them."""
+    """Build models whole. Once TrainingArguments names ZeRO-3, transformers partitions them."""
     name = "_hf_deepspeed_config_weak_ref"
     require_names(deepspeed_integration, name)
     with mock.patch.object(deepspeed_integration, name, None):

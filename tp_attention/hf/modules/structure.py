@@ -187,7 +187,7 @@ def check_layer_count(decoder: PreTrainedModel) -> None:
 
 
 def has_patched_code(model: nn.Module) -> bool:
-    """Whether anyone has replaced a `forward` or a function in the model's files of transformers."""
+    """Whether anyone has replaced a `forward` or a function in transformers' code for it."""
     functions = []
     files = set()
     for kind in {type(module) for module in model.modules()}:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 else:
     peft = require("peft")
 
-# Any other option must keep its default, so one that PEFT adds later is refused and not run wrongly.
+# Any other option must keep its default, so one that PEFT adds later is refused, not run wrongly.
 _KNOWN_OPTIONS = (
     "alpha_pattern",
     "auto_mapping",
