@@ -53,7 +53,10 @@ def tiny_config(family="llama", heads=(6, 2), **changes):
 
 
 def tiny_model(family="llama", heads=(6, 2), kind=transformers.AutoModelForCausalLM, **changes):
-    """The same on every rank, with norm weights and biases that matter. Eager attention honours the softcap."""
+    """The same on every rank, with norm weights and biases that matter.
+
+    It has eager attention, which honours the softcap.
+    """
     torch.manual_seed(0)
     model = kind.from_config(tiny_config(family, heads, **changes), attn_implementation="eager")
     for parameter in model.parameters():
@@ -68,7 +71,7 @@ def model_pair(mesh, *args, sequence_parallel=False, **kwargs):
 
 
 def cast(model, dtype):
-    """A copy whose weights are in `dtype`. RoPE's frequencies stay, as when transformers loads a model."""
+    """A copy with weights in `dtype`. RoPE's frequencies stay, as when transformers loads it."""
     model = copy.deepcopy(model)
     for parameter in model.parameters():
         parameter.data, parameter.grad = parameter.data.to(dtype or parameter.dtype), None
@@ -112,7 +115,10 @@ def gradients(model):
 
 @torch.no_grad()
 def assert_generates(target, model, reference, batch, count, cache=None, **options):
-    """Each step's logits are those of one pass of `reference` over the same text; unless rounded, so are the tokens."""
+    """Each step's logits are those of one pass of `reference` over the same text.
+
+    Unless the target rounds, so are the tokens.
+    """
     options |= {"max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
     out = model.generate(**target.put(batch), past_key_values=cache, **options)
     text, prompt = out.sequences.cpu(), batch["input_ids"]

@@ -1,4 +1,4 @@
-"""Run a function on real processes. A forkserver that has imported everything starts them in 0.1 s."""
+"""Run a function on real processes. A forkserver with everything imported starts them in 0.1 s."""
 
 import multiprocessing
 import os
@@ -36,7 +36,10 @@ def _rank(pipe, environment, options, closes, work, args):
 
 
 def run_ranks(size, work, *args, may_die=False, closes=False, limit=240, env=None, **options):
-    """The results of `work(mesh, *args)` by rank (None for one that died). `options` go to `tpa.init`."""
+    """The results of `work(mesh, *args)` by rank (None for one that died).
+
+    `options` go to `tpa.init`.
+    """
     _store, environment = host_store(size)
     options = {"timeout": 120, "device": "cpu"} | options
     processes, pipes, results = [], {}, [None] * size

@@ -68,9 +68,12 @@ class Target(NamedTuple):
         return {"TRITON_INTERPRET": "1"} if self.interpreted else {}
 
     def run(self, size, work, *args, apart=False, may_drop=False, **options):
-        """The results of `work(mesh, target, *args)` by rank. On a GPU the ranks must also end cleanly.
+        """The results of `work(mesh, target, *args)` by rank.
 
-        Unless it `may_drop` one, no route may fail its trial: the twin would hide that from the test.
+        On a GPU the ranks must also end cleanly.
+
+        Unless it `may_drop` one, no route may fail its trial: the twin would hide that from the
+        test.
         """
         if self.interpreted and not has_interpreter():
             pytest.skip("needs Triton, whose interpreter in 3.6 needs numpy below 2.4")
@@ -87,10 +90,12 @@ class Target(NamedTuple):
         )
 
     def check(self, actual, reference):
-        """`reference(None)` is the exact tensor or dict, and `reference(dtype)` what the same gives in that dtype.
+        """`reference(None)` is the exact tensor or dict.
 
-        With a dtype, each tensor's error is measured by its norm: in float32 against a fixed share of the tensor, and
-        in bfloat16 against the error that the reference itself makes.
+        `reference(dtype)` is what the same gives in that dtype.
+
+        With a dtype, each tensor's error is measured by its norm: in float32 against a fixed share
+        of the tensor, and in bfloat16 against the error that the reference itself makes.
         """
         exact = reference(None)
         if self.dtype is None:
@@ -128,7 +133,7 @@ def slow_unless(quick, all_cases):
 
 
 def cases(names, cpu=(), *, interpreted=(), gpu=(), gpu_float32=(), gpu_bfloat16=()):
-    """Parametrize `target` and `names`, with their values for each kind of target. `gpu` is in both dtypes."""
+    """Parametrize `target` and `names` for each kind of target. `gpu` runs in both dtypes."""
     names, rows = names.split(), []
     by_target = {
         CPU: cpu,

@@ -119,7 +119,12 @@ def test_the_wheel_lists_every_package():
 
 
 def test_importing_the_package_and_parsing_the_command_load_no_torch():
-    code = "import sys, tp_attention.launch.cli as cli; cli.parse(['plan']); assert 'torch' not in sys.modules"
+    code = """
+import sys
+from tp_attention.launch import cli
+cli.parse(["plan"])
+assert "torch" not in sys.modules
+"""
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
@@ -144,10 +149,12 @@ def test_everything_else_works_without_the_extras_and_each_is_named_when_needed(
     code = """
 import sys
 sys.modules.update(dict.fromkeys(["deepspeed", "peft", "accelerate", "triton"]))
-import tp_attention as tpa, tp_attention.launch.commands.train, tp_attention.launch.commands.generate
+import tp_attention as tpa
+from tp_attention.launch.commands import generate, train
 from tp_attention import *
 model = MultiHeadAttention(4, 2)
-for call in (lambda: initialize_deepspeed(model=model), lambda: tpa.get_peft_model, lambda: tpa.Trainer):
+calls = [lambda: initialize_deepspeed(model=model), lambda: tpa.get_peft_model, lambda: tpa.Trainer]
+for call in calls:
     try:
         call()
     except ImportError as error:

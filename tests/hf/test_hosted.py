@@ -42,7 +42,7 @@ def assert_engine_scores(target, model, reference, prompts):
 
 
 def against_own_code(mesh, target, family, split):
-    # In 16 bits a router would tip another way than the reference's, so there it picks every expert.
+    # In 16 bits a router would tip otherwise than the reference's, so it picks every expert.
     everyone = (
         {"num_experts_per_tok": 6, "topk_group": 2}
         if target.is_narrow and family in EXPERTS

@@ -11,7 +11,8 @@ from tests.models import SMOL, close, tiny_model
 
 OFFLINE = """
 import sys, tp_attention as tpa
-print(tpa.from_pretrained(sys.argv[1], tpa.Mesh(), cache_dir=sys.argv[2]).config.num_attention_heads)
+model = tpa.from_pretrained(sys.argv[1], tpa.Mesh(), cache_dir=sys.argv[2])
+print(model.config.num_attention_heads)
 """
 
 

@@ -1,4 +1,7 @@
-"""The `meta` device raises on a tensor from another device and on a read to the host, as a GPU would fail or stall."""
+"""Where a GPU would fail or stall, the `meta` device raises.
+
+That is on a tensor from another device, and on a read to the host.
+"""
 
 import pytest
 import torch

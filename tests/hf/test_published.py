@@ -1,4 +1,4 @@
-"""Checkpoints as they are published: quantised, with experts one by one, or inside a multimodal model."""
+"""Published checkpoints: quantised, with experts one by one, or inside a multimodal model."""
 
 import json
 from importlib.util import find_spec

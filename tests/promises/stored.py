@@ -1,6 +1,7 @@
-"""Write each kind of file that users keep, or go on from it. To run on any release, it uses public names only.
+"""Write each kind of file that users keep, or go on from it.
 
-Started as `stored.py FOLDER` on two ranks, it writes; `going_on` is called by the writer and later by the reader.
+To run on any release, it uses public names only. Started as `stored.py FOLDER` on two ranks, it
+writes. `going_on` is called by the writer, and later by the reader.
 """
 
 import inspect

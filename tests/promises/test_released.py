@@ -91,7 +91,8 @@ def test_a_run_folder_exports_and_resumes_on_its_token_file_to_the_weights_that_
 ):
     shutil.copy(release / "configs" / "sample-train.jsonl", tmp_path / "data.jsonl")
     (tmp_path / "run.yaml").write_text(
-        f"model: {offline_folder}\ndata: data.jsonl\noutput: {tmp_path / 'ours'}\nsequence_length: 256\nbatch_size: 2\n"
+        f"model: {offline_folder}\ndata: data.jsonl\noutput: {tmp_path / 'ours'}\n"
+        "sequence_length: 256\nbatch_size: 2\n"
         "learning_rate: 1e-2\nadam_epsilon: 1e-3\nschedule: constant\nsteps: 4\n"
     )
     argv = ["train", tmp_path / "run.yaml", engine, "--json"]
