@@ -1,1 +1,1 @@
-"""Positional encodings."""
+"""Positional encodings: RoPE for the causal layers, and those that `MultiHeadAttention` takes."""
