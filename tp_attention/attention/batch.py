@@ -14,13 +14,30 @@ from ..parallel.communication.group import Group
 from ..parallel.layers.watchers import has_forward_hook
 from ..positions.rope import RotaryEmbedding
 from ..positions.rotation import Rotation
+from .asserts import refuse_if
 
 Value = TypeVar("Value")
-BATCH = "tpa_batch"  # the keyword under which a model hands it down to its layers
+BATCH = "tpa_batch"  # the keyword under which a model hands the batch down to its layers
 
 
 class Batch:
-    """Padded, packed and cached batches differ only in which of these are None."""
+    """What attention must know of a forward pass, besides the hidden states.
+
+    Padded, packed and cached batches differ only in which attributes are None.
+
+    Attributes:
+        positions: (B or 1, Q). The position of each new token.
+        length: Q, the number of new tokens in a row.
+        padding: (B, all tokens so far). False for padding.
+        documents: For each row, the lengths of its packed documents, from `find_documents`.
+        mask: The caller's own mask, for all heads and all tokens so far. It alone governs.
+        placement: Where the new tokens go in a store of ours.
+        planned_length: The length of the whole prompt, if this is a chunk of it. A tensor of
+            (B or 1, Q) gives each token its own.
+        context_split: Which tokens this rank has under context parallelism. `positions` and
+            `length` are then of those tokens, and the masks are of the whole row.
+        unread_mask: What the layers get in place of a mask, where a hook could change it.
+    """
 
     def __init__(
         self,
@@ -33,18 +50,15 @@ class Batch:
         planned_length: int | Tensor = 0,
         context_split: ContextSplit | None = None,
     ) -> None:
-        self.positions, self.length = positions, positions.shape[-1]  # (B or 1, Q)
-        self.padding = padding  # (B, all tokens so far), False for padding
-        self.documents = documents  # from `find_documents`
-        self.mask = mask  # the caller's own, for all heads and all tokens so far; it alone governs
-        self.placement = placement  # where the new tokens go in a store of ours
-        self.planned_length = (
-            planned_length  # of the whole prompt, if this is a chunk of it; or each token's own
-        )
-        self.context_split = context_split  # then `positions` and `length` are of this rank's tokens, and the masks of the whole row
-        self.unread_mask: Tensor | None = (
-            None  # what layers get in place of a mask, where a hook could change it
-        )
+        self.positions = positions
+        self.length = positions.shape[-1]
+        self.padding = padding
+        self.documents = documents
+        self.mask = mask
+        self.placement = placement
+        self.planned_length = planned_length
+        self.context_split = context_split
+        self.unread_mask: Tensor | None = None
         self._made: dict[Hashable, Any] = {}
 
     @property
@@ -53,20 +67,26 @@ class Batch:
         return self.placement is not None and self.placement.uses_kernels and self.mask is None
 
     def part(self, group: Group) -> "Batch":
-        """This rank's tokens under context parallelism."""
-        context_split, positions = (
-            ContextSplit(self.length, group),
-            torch.atleast_2d(self.positions),
-        )
-        # RoPE may depend on the last position, which one rank alone has.
-        last = positions.max().add(1).clamp(min=self.planned_length).view(1, 1)
+        """Return the batch of this rank's tokens, under context parallelism over `group`."""
+        context_split = ContextSplit(self.length, group)
+        positions = torch.atleast_2d(self.positions)
+        # RoPE may depend on the last position, which one rank alone has. So every token is told.
+        text_length = positions.max().add(1).clamp(min=self.planned_length)
+        planned_length = text_length.view(1, 1).expand(len(positions), 2 * context_split.chunk)
         return Batch(
-            context_split.take(positions), padding=self.padding, documents=self.documents, mask=self.mask,
-            planned_length=last.expand(len(positions), 2 * context_split.chunk), context_split=context_split,
-        )  # fmt: skip
+            context_split.take(positions),
+            padding=self.padding,
+            documents=self.documents,
+            mask=self.mask,
+            planned_length=planned_length,
+            context_split=context_split,
+        )
 
     def rotation(self, rope: nn.Module, dtype: torch.dtype) -> Rotation | None:
-        """The tables of `rope` for these positions, made once for all layers. None if it has to be called."""
+        """Return the tables of `rope` for these positions, which are made once for all layers.
+
+        None means that `rope` has to be called, because it is the user's own or has a hook.
+        """
         if type(rope) is not RotaryEmbedding or has_forward_hook(rope):
             return None
         return self.once(
@@ -74,7 +94,7 @@ class Batch:
         )
 
     def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        """What one layer works out serves the others."""
+        """Return `make()`, and keep it under `key` so that one layer's work serves the others."""
         if torch.compiler.is_compiling():
             return make()
         if key not in self._made:
@@ -83,37 +103,52 @@ class Batch:
 
 
 def find_documents(position_ids: Tensor, padding: Tensor | None = None) -> list[list[int]] | None:
-    """Per row, the lengths of the documents that are packed into it; None if no row has two. Reads them on the host.
+    """Find the documents that are packed into each row. This reads the positions on the host.
 
-    A document starts where the position falls. One of a single token shows as 0 after 0, which counts only in a row
-    that repeats no other position: there the repeats are meant.
+    Args:
+        position_ids: (B or 1, Q), or (Q,).
+        padding: (B, Q). False for padding.
+
+    Returns:
+        For each row, the lengths of its documents. None if no row has two.
     """
-    positions, length = torch.atleast_2d(position_ids), position_ids.shape[-1]
+    length = position_ids.shape[-1]
     if length < 2:
         return None
-    if padding is None:
-        previous, compared = positions[:, :-1], torch.ones_like(positions[:, 1:], dtype=torch.bool)
-    else:  # padding has arbitrary positions: compare each real token with the real one before it
-        last_real = (torch.arange(length, device=padding.device) * padding).cummax(1).values[:, :-1]
-        positions = positions.to(padding.device).expand_as(padding)
-        previous, compared = (
-            positions.gather(1, last_real),
-            padding[:, 1:] & padding.gather(1, last_real),
-        )
-    repeats = compared & (positions[:, 1:] == previous)
-    repeats_are_meant = (repeats & (previous != 0)).any(1, keepdim=True)
-    restarts = (compared & (positions[:, 1:] < previous)) | (repeats & ~repeats_are_meant)
+    restarts = _find_restarts(torch.atleast_2d(position_ids), padding)
     if torch.compiler.is_compiling():  # a graph cannot take its shapes from the data
-        torch._assert_async(
-            ~restarts.any(), "packed documents need eager attention; position_ids restart here"
-        )
+        message = "packed documents need eager attention; position_ids restart here"
+        refuse_if(restarts.any(), message, may_read=False)
         return None
-    starts: list[list[int]] = [[0] for _ in positions]
+
     found = restarts.nonzero().tolist()
+    if not found:
+        return None
+    starts = [[0] for _ in range(len(restarts))]
     for row, column in found:
         starts[row].append(column + 1)
-    return (
-        [[stop - start for start, stop in pairwise([*row, length])] for row in starts]
-        if found
-        else None
-    )
+    return [[stop - start for start, stop in pairwise([*row, length])] for row in starts]
+
+
+def _find_restarts(positions: Tensor, padding: Tensor | None) -> Tensor:
+    """Return whether each token but the first starts a document, (rows, Q - 1).
+
+    A document starts where the position falls. One of a single token shows as 0 after 0. That
+    counts only in a row that repeats no other position, since elsewhere the repeats are meant.
+    """
+    if padding is None:
+        previous = positions[:, :-1]
+        is_compared = torch.ones_like(previous, dtype=torch.bool)
+    else:
+        # Padding has arbitrary positions, so each real token is compared with the real one before.
+        columns = torch.arange(positions.shape[1], device=padding.device)
+        last_real = (columns * padding).cummax(1).values[:, :-1]
+        positions = positions.to(padding.device).expand_as(padding)
+        previous = positions.gather(1, last_real)
+        is_compared = padding[:, 1:] & padding.gather(1, last_real)
+
+    current = positions[:, 1:]
+    falls = is_compared & (current < previous)
+    repeats = is_compared & (current == previous)
+    repeats_are_meant = (repeats & (previous != 0)).any(1, keepdim=True)
+    return falls | (repeats & ~repeats_are_meant)

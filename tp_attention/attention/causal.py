@@ -1,4 +1,4 @@
-"""What follows the rotation in any causal attention layer: cache and attend, on this rank's heads."""
+"""What follows the rotation in any causal layer: cache and attend, on this rank's heads."""
 
 from torch import Tensor, nn
 from transformers import Cache
@@ -15,13 +15,17 @@ from .batch import Batch
 from .cached import attend_cached
 from .context import attend_across
 from .core.attend import attend
-from .core.masks import Mask, for_heads, whole_mask
+from .core.masks import Mask, for_heads
 from .core.parts import ScoreSettings
+from .given_mask import expand_causal_mask
 from .pooled import attend_pooled
 
 
 class CausalBlock(Block):
-    """A layer that a `ShardedCache` and an `Engine` can serve."""
+    """An attention layer that a `ShardedCache` and an `Engine` can serve.
+
+    A subclass makes q, k and v for this rank's heads, and passes them to `attend_heads`.
+    """
 
     heads: HeadShare
     head_dim: int
@@ -30,68 +34,84 @@ class CausalBlock(Block):
     softcap: float | None = None
 
     def cache_shape(self) -> LayerShape:
+        """Describe the K and V that a store must keep for this layer."""
         return LayerShape(self.heads, self.head_dim, self.window)
 
     def rotated_channels(self) -> int:
-        """How many channels of q and k it leaves the decode kernel to rotate."""
+        """Return how many channels of q and k this layer leaves the decode kernel to rotate."""
         return 0
 
     def fingerprint(self) -> list:
-        """Its settings, by which stored files know their model."""
+        """Return the settings by which a stored file knows its model.
+
+        Users' files hold a digest of the result, so its values and their order must never change.
+        """
         raise NotImplementedError
 
     def why_no_replay(self) -> str | None:
-        """What in it needs Python at every step."""
+        """Say what in this layer needs Python at every step, and so rules out a CUDA graph."""
         raise NotImplementedError
 
     def attend_heads(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, layer_idx: int, scoring: ScoreSettings,
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        batch: Batch,
+        cache: Cache | None,
+        layer_idx: int,
+        scoring: ScoreSettings,
         rotation: Rotation | None = None,
-    ) -> Tensor:  # fmt: skip
-        """(B, heads, Q, D) in and out. Only a batch that uses the kernels may leave the `rotation` to them."""
+    ) -> Tensor:
+        """Add k and v to whichever cache there is, and attend over all tokens so far.
+
+        q and the result are (B, H, Q, D), and k and v are (B, KV, Q, D), for this rank's heads.
+        Only a batch that uses the kernels may leave the `rotation` of q and k to this call.
+        """
         if isinstance(batch.placement, PoolPlacement):
-            return attend_pooled(q, k, v, batch, layer_idx, scoring, self.window, rotation)
-        if batch.placement is not None:  # this rank may store only a part of the tokens
-            return attend_cached(q, k, v, batch, layer_idx, scoring, rotation)
-        k, v, mask = self._keys_and_mask(q, k, v, batch, cache, layer_idx)
-        with self.dropout_rng(scoring.dropout, q):
-            return (
-                attend_across(q, k, v, mask, scoring, batch.context_split)
-                if batch.context_split
-                else attend(q, k, v, mask, scoring)
+            return attend_pooled(
+                q, k, v, batch, layer_idx, scoring=scoring, window=self.window, rotation=rotation
             )
+        if batch.placement is not None:  # this rank may store only some of the tokens
+            return attend_cached(q, k, v, batch, layer_idx, scoring=scoring, rotation=rotation)
+
+        k, v, mask = self._keys_and_mask(q, k, v, batch=batch, cache=cache, layer_idx=layer_idx)
+        with self.dropout_rng(scoring.dropout, q):
+            if batch.context_split is not None:
+                return attend_across(q, k, v, mask, scoring, context_split=batch.context_split)
+            return attend(q, k, v, mask, scoring)
 
     def _keys_and_mask(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, cache: Cache | None, layer_idx: int
     ) -> tuple[Tensor, Tensor, Mask]:
-        """K and V with whatever one of transformers' caches adds to them, and which of them each query sees."""
-        offset, window, padding = 0, None, batch.padding
+        """Return K and V with what one of transformers' caches adds, and the mask over them."""
+        offset = 0
+        window = self.window
+        padding = batch.padding
         if cache is not None:
-            k, v, offset, window, padding = update_foreign(
-                cache, k, v, layer_idx, padding, self.cache_shape().latent
-            )
+            latent = self.cache_shape().latent
+            stored = update_foreign(cache, k, v, layer_idx, padding=padding, latent=latent)
+            k = stored.k
+            v = stored.v
+            offset = stored.offset
+            window = window or stored.window
+            padding = stored.padding
+
         if batch.mask is None:
             given = None if padding is None else padding[:, None, None]
-            return k, v, Mask(offset, self.window or window, given, documents=batch.documents)
-        if (
-            context_split := batch.context_split
-        ):  # there is no cache, and the mask is of the whole row
-            given = whole_mask(
-                batch.mask,
-                "causal_mask",
-                q,
-                self.heads.total,
-                context_split.length,
-                context_split.length,
-            )
-            given = use_in_parts(given, context_split.group)
+            return k, v, Mask(offset, window, given, documents=batch.documents)
+
+        heads = self.heads.total
+        if batch.context_split is not None:  # there is no cache, and the mask is of the whole row
+            length = batch.context_split.length
+            given = expand_causal_mask(batch.mask, q, heads=heads, keys=length, queries=length)
+            given = use_in_parts(given, batch.context_split.group)
         else:
-            if (
-                count := batch.mask.shape[-1]
-            ) == offset + batch.length:  # it may leave out a static cache's end
-                k, v = k[:, :, :count], v[:, :, :count]
-            given = whole_mask(batch.mask, "causal_mask", q, self.heads.total, k.shape[2])
-        given = sum_gradient(
-            given, self.mesh.tp
-        )  # a learned bias: each rank sees its own heads' gradient
+            tokens_so_far = offset + batch.length
+            if batch.mask.shape[-1] == tokens_so_far:  # it may leave out a static cache's empty end
+                k = k[:, :, :tokens_so_far]
+                v = v[:, :, :tokens_so_far]
+            given = expand_causal_mask(batch.mask, q, heads=heads, keys=k.shape[2])
+        # The mask may be a learned bias, of whose gradient each rank sees only its own heads' term.
+        given = sum_gradient(given, self.mesh.tp)
         return k, v, Mask(given=for_heads(given, self.heads.q))

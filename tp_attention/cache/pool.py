@@ -1,4 +1,7 @@
-"""Who has which places of a store that many sequences share: a tree of their common prefixes, kept on the host."""
+"""Which places of a shared store each sequence has: a tree of common prefixes, kept on the host.
+
+A token's *position* is its number in its sequence, and its *place* is its number in the store.
+"""
 
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator
@@ -6,101 +9,143 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+# To get one run of places, unused tokens are evicted until 1/8 of the pool would be left free.
+_SLACK_DIVISOR = 8
+
 
 @dataclass(eq=False)
 class Node:
-    """A run of tokens that follows its parent's. One without `tokens` is a sequence's own room for those to come."""
+    """A run of tokens that follows its parent's.
+
+    A node without `tokens` is a root, or else one sequence's own room for the tokens to come.
+    """
 
     parent: "Node | None" = None
     start: int = 0  # the position of its first token
     tokens: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     places: list[range] = field(default_factory=list)
-    users: int = 0  # sequences that pass through it
-    is_computed: bool = False
+    users: int = 0  # the sequences that pass through it
+    is_computed: bool = False  # whether its K and V are in the store
     children: dict[int, "Node"] = field(default_factory=dict)  # by their first tokens
 
     @property
     def stop(self) -> int:
+        """The position after its last place."""
         return self.start + sum(map(len, self.places))
 
     def path(self) -> list["Node"]:
-        """From the first token's node to this one."""
-        nodes, node = [], self
+        """Return the nodes from that of the sequence's first token to this one."""
+        nodes = []
+        node = self
         while node.parent is not None:
             nodes.append(node)
             node = node.parent
         return nodes[::-1]
 
     def extents(self, start: int, stop: int) -> Iterator[tuple[range, int]]:
-        """Where its tokens between those positions lie: each run of places, and the position of its first."""
+        """Yield each run of its places between those positions, with the position of its first."""
         position = self.start
         for run in self.places:
-            if part := run[max(0, start - position) : max(0, stop - position)]:
-                yield part, max(start, position)
+            wanted = run[max(0, start - position) : max(0, stop - position)]
+            if wanted:
+                yield wanted, max(start, position)
             position += len(run)
 
     def places_between(self, start: int, stop: int) -> list[range]:
+        """Return the runs of its places between those positions."""
         return [run for run, _ in self.extents(start, stop)]
 
 
 class Pool:
-    """Tokens that no sequence uses stay until their room is needed, and then the longest unused go first."""
+    """Hands out the places of a store, so that a prefix which sequences share is stored once.
+
+    Tokens that no sequence uses stay until their places are needed. Then those go first that have
+    been unused for longest.
+
+    Attributes:
+        size: The number of places.
+        in_use: How many of them belong to a sequence.
+        free: How many of them hold nothing. The rest hold unused tokens.
+    """
 
     def __init__(self, size: int) -> None:
-        self.size, self.in_use, self.free = size, 0, size
-        self._gaps = [range(size)]
+        self.size = size
+        self.in_use = 0
+        self.free = size
+        self._gaps = [range(size)]  # the free places, in order
         self._roots: dict[Hashable, Node] = {}
         self._unused: dict[Node, None] = {}  # oldest first, and children before their parents
 
     def admit(self, kind: Hashable, tokens: np.ndarray, room: int, wanted_from: int) -> Node | None:
-        """Hold `tokens`, shared with others of their `kind`, and `room` for more. None if that does not fit now.
+        """Allocate places for a new sequence.
 
-        The nodes that are new, or hold positions from `wanted_from` on, are left to be computed.
+        Args:
+            kind: Only sequences of one kind share prefixes.
+            tokens: The ids of its prompt.
+            room: How many more tokens it may add.
+            wanted_from: The first position that must be computed even if it is stored already.
+                The nodes from there on, and the new ones, are left with `is_computed` False.
+
+        Returns:
+            The node of its own room, which ends its path. None if it does not fit now.
         """
-        node = self._match(self._roots.setdefault(kind, Node()), tokens)
-        self._hold(node)
-        new = len(tokens) - node.stop
+        prefix = self._longest_prefix(self._roots.setdefault(kind, Node()), tokens)
+        self._add_user(prefix)
+        new = len(tokens) - prefix.stop
         if new + room > self.size - self.in_use:
-            self.release(node)
+            self.release(prefix)
             return None
-        for known in node.path():
-            if known.start < wanted_from < known.stop:
-                self._split(known, wanted_from)
-            known.is_computed &= known.stop <= wanted_from
-        last = Node(node, node.stop, places=self._take(new + room), users=1)
+
+        for node in prefix.path():
+            if node.start < wanted_from < node.stop:
+                self._split(node, wanted_from)
+            if node.stop > wanted_from:
+                node.is_computed = False
+
+        end = Node(prefix, prefix.stop, places=self._take_places(new + room), users=1)
         if new:
-            last.tokens = tokens[node.stop :]
-            node.children[int(last.tokens[0])] = last
-            self._split(last, len(tokens))
-        return last
+            end.tokens = tokens[prefix.stop :]
+            prefix.children[int(end.tokens[0])] = end
+            self._split(end, len(tokens))  # the new tokens move into a parent, and the room stays
+        return end
 
     def release(self, node: Node, tokens: np.ndarray | None = None) -> None:
-        """End a use of `node`. If it is a sequence's own room, its first `tokens` stay for later prompts."""
-        if node.parent is not None and not len(node.tokens):
-            own, node = node, node.parent
-            if tokens is not None and len(tokens) and tokens[0] not in node.children:
-                cut = own.start + len(tokens)
-                kept, own.places = (
-                    own.places_between(own.start, cut),
-                    own.places_between(cut, own.stop),
-                )
-                node.children[int(tokens[0])] = node = Node(node, own.start, tokens, kept, 1, True)
-            self.in_use -= own.stop - own.start
-            self._give_back(own.places)
+        """End one use of the path to `node`.
+
+        If `node` is a sequence's own room, the `tokens` at its start stay for later prompts.
+        """
+        if node.parent is not None and len(node.tokens) == 0:
+            node = self._release_room(node, tokens)
         for each in reversed(node.path()):
             each.users -= 1
-            if not each.users:
+            if each.users == 0:
                 self._unused[each] = None
                 self.in_use -= len(each.tokens)
 
-    def _match(self, node: Node, tokens: np.ndarray) -> Node:
-        """The node that ends the longest known prefix."""
-        while node.stop < len(tokens) and (child := node.children.get(int(tokens[node.stop]))):
-            ours = tokens[child.start : child.stop]
-            differences = np.flatnonzero(ours != child.tokens[: len(ours)])
-            if (common := int(differences[0]) if len(differences) else len(ours)) < len(
-                child.tokens
-            ):
+    def _release_room(self, room: Node, tokens: np.ndarray | None) -> Node:
+        """Free a sequence's own room but for its `tokens`, and return the new end of its path."""
+        end = room.parent
+        assert end is not None
+        if tokens is not None and len(tokens) and tokens[0] not in end.children:
+            filled_up_to = room.start + len(tokens)
+            filled = room.places_between(room.start, filled_up_to)
+            room.places = room.places_between(filled_up_to, room.stop)
+            kept = Node(end, room.start, tokens, places=filled, users=1, is_computed=True)
+            end.children[int(tokens[0])] = kept
+            end = kept
+        self.in_use -= sum(map(len, room.places))
+        self._free_places(room.places)
+        return end
+
+    def _longest_prefix(self, root: Node, tokens: np.ndarray) -> Node:
+        """Return the node that ends the longest known prefix, splitting one if need be."""
+        node = root
+        while node.stop < len(tokens):
+            child = node.children.get(int(tokens[node.stop]))
+            if child is None:
+                break
+            common = _common_length(tokens[child.start : child.stop], child.tokens)
+            if common < len(child.tokens):
                 return self._split(child, child.start + common)
             node = child
         return node
@@ -108,64 +153,87 @@ class Pool:
     def _split(self, node: Node, position: int) -> Node:
         """Give the tokens before `position` to a new parent, and return that."""
         assert node.parent is not None
-        count, places = position - node.start, node.places_between(node.start, position)
-        upper = Node(
-            node.parent,
-            node.start,
-            node.tokens[:count].copy(),
-            places,
-            node.users,
-            node.is_computed,
+        count = position - node.start
+        parent = Node(
+            parent=node.parent,
+            start=node.start,
+            tokens=node.tokens[:count].copy(),
+            places=node.places_between(node.start, position),
+            users=node.users,
+            is_computed=node.is_computed,
         )
-        node.parent.children[int(upper.tokens[0])] = upper
-        node.places, node.tokens = (
-            node.places_between(position, node.stop),
-            node.tokens[count:].copy(),
-        )
-        node.parent, node.start = upper, position
+        node.parent.children[int(parent.tokens[0])] = parent
+        node.places = node.places_between(position, node.stop)
+        node.tokens = node.tokens[count:].copy()
+        node.parent = parent
+        node.start = position
         if len(node.tokens):
-            upper.children[int(node.tokens[0])] = node
-        return upper
+            parent.children[int(node.tokens[0])] = node
+        return parent
 
-    def _hold(self, node: Node) -> None:
-        for each in node.path():
-            if not each.users:
-                self._unused.pop(each, None)
-                self.in_use += len(each.tokens)
-            each.users += 1
+    def _add_user(self, end: Node) -> None:
+        """Begin one use of the path to `end`, which keeps it from eviction."""
+        for node in end.path():
+            if node.users == 0:
+                self._unused.pop(node, None)
+                self.in_use += len(node.tokens)
+            node.users += 1
 
-    def _take(self, count: int) -> list[range]:
-        """One run of places if need be at the cost of some unused tokens, or else the fewest."""
-        while count and self._unused and self.free < count + self.size // 8:
+    def _take_places(self, count: int) -> list[range]:
+        """Take `count` places: one run if evicting a few tokens allows it, or else the fewest."""
+        while count and self._unused and self.free < count + self.size // _SLACK_DIVISOR:
             if self.free >= count and max(map(len, self._gaps)) >= count:
                 break
-            self._evict()
-        self.in_use, self.free, taken = self.in_use + count, self.free - count, []
+            self._evict_oldest()
+        self.in_use += count
+        self.free -= count
+
+        taken = []
         while count:
-            gap = min(
-                (gap for gap in self._gaps if len(gap) >= count),
-                key=len,
-                default=max(self._gaps, key=len),
-            )
+            gap = self._best_gap(count)
+            run = gap[:count]
+            rest = gap[count:]
             index = self._gaps.index(gap)
-            self._gaps[index : index + 1] = filter(None, [gap[count:]])
-            taken.append(gap[:count])
-            count -= len(taken[-1])
+            if rest:
+                self._gaps[index] = rest
+            else:
+                del self._gaps[index]
+            taken.append(run)
+            count -= len(run)
         return taken
 
-    def _evict(self) -> None:
+    def _best_gap(self, count: int) -> range:
+        """Return the smallest gap that has `count` places, or else the largest."""
+        large_enough = [gap for gap in self._gaps if len(gap) >= count]
+        if large_enough:
+            return min(large_enough, key=len)
+        return max(self._gaps, key=len)
+
+    def _evict_oldest(self) -> None:
         node = next(iter(self._unused))
         assert node.parent is not None
-        del self._unused[node], node.parent.children[int(node.tokens[0])]
-        self._give_back(node.places)
+        del self._unused[node]
+        del node.parent.children[int(node.tokens[0])]
+        self._free_places(node.places)
 
-    def _give_back(self, places: list[range]) -> None:
+    def _free_places(self, places: list[range]) -> None:
+        """Turn each run into a gap, and join it with the gaps that it touches."""
         for run in places:
             self.free += len(run)
             index = bisect_left(self._gaps, run.start, key=lambda gap: gap.start)
             if index < len(self._gaps) and self._gaps[index].start == run.stop:
-                run = range(run.start, self._gaps.pop(index).stop)
-            if index and self._gaps[index - 1].stop == run.start:
+                after = self._gaps.pop(index)
+                run = range(run.start, after.stop)
+            if index > 0 and self._gaps[index - 1].stop == run.start:
                 index -= 1
-                run = range(self._gaps.pop(index).start, run.stop)
+                before = self._gaps.pop(index)
+                run = range(before.start, run.stop)
             self._gaps.insert(index, run)
+
+
+def _common_length(tokens: np.ndarray, known: np.ndarray) -> int:
+    """Return how many first `tokens` equal those of `known`, which is at least as long."""
+    differences = np.flatnonzero(tokens != known[: len(tokens)])
+    if len(differences):
+        return int(differences[0])
+    return len(tokens)

@@ -12,10 +12,10 @@ from torch import Tensor
 from ..parallel.layers.sequence import autocast_dtype
 from .layer import Layer, LayerShape
 
-# Among the ids:
-UNKNOWN = -1  # given as an embedding
+# What `Store.ids` holds in place of a token's id:
+UNKNOWN = -1  # the token was given as an embedding
 PADDING = -2
-UNRECORDED = -3  # from a file without ids, whose owner vouches for it
+UNRECORDED = -3  # the token is from a file without ids, whose owner vouches for it
 
 
 class Placement(NamedTuple):
@@ -28,7 +28,25 @@ class Placement(NamedTuple):
 
 
 class Store:
-    """`lengths` and `oldest` are (layers, sequences). Layers differ in length only while modules are called singly."""
+    """Preallocated K and V for some sequences, with their lengths.
+
+    Args:
+        shapes: What each layer stores.
+        max_tokens: The most tokens that a sequence may have.
+        sequences: The number of sequences.
+        dtype: The dtype in which K and V are stored.
+        device: Where they are stored.
+        model_dtype: The dtype of the model's weights.
+        try_kernels: Tries the decode kernels for this store and the dtype of a step. It returns
+            why they cannot be used, or None if they can.
+
+    Attributes:
+        lengths: (layers, sequences), on the host. The number of tokens so far. Layers differ in it
+            only while attention modules are called singly.
+        oldest: Of the same shape. The first token that a window has not overwritten.
+        ids: (sequences, max_tokens). The tokens that K and V came from.
+        device_lengths: (sequences,). A copy of the lengths for the kernels.
+    """
 
     def __init__(
         self,
@@ -40,46 +58,45 @@ class Store:
         model_dtype: torch.dtype,
         try_kernels: "Callable[[Store, torch.dtype], str | None] | None" = None,
     ) -> None:
-        self.max_tokens, self.sequences, self.dtype, self.device = (
-            max_tokens,
-            sequences,
-            dtype,
-            device,
-        )
+        self.max_tokens = max_tokens
+        self.sequences = sequences
+        self.dtype = dtype
+        self.device = device
         self.model_dtype = model_dtype
         self._try_kernels = try_kernels
-        self._obstacles: dict[
-            torch.dtype, str | None
-        ] = {}  # what `try_kernels` found, by the dtype of the step
-        with torch.inference_mode(False):
-            self.layers = [Layer(shape, max_tokens, sequences, dtype, device) for shape in shapes]
-            self.ids = torch.empty(
-                sequences, max_tokens, dtype=torch.int32, device=device
-            )  # what K and V came from
-            self.device_lengths = torch.zeros(
-                sequences, dtype=torch.int32, device=device
-            )  # a copy for the kernels
-        # One array, so that one assignment, which no Ctrl-C can split, moves all of it.
+        # What `try_kernels` has found, by the dtype of the step.
+        self._obstacles: dict[torch.dtype, str | None] = {}
+
+        with torch.inference_mode(False):  # later calls may write to them outside that mode
+            self.layers = [
+                Layer(shape, max_tokens, rows=sequences, dtype=dtype, device=device)
+                for shape in shapes
+            ]
+            self.ids = torch.empty(sequences, max_tokens, dtype=torch.int32, device=device)
+            self.device_lengths = torch.zeros(sequences, dtype=torch.int32, device=device)
+
+        # Both are views of one array, so that one assignment, which no Ctrl-C splits, moves both.
         self._counts = np.zeros((2, len(shapes), sequences), np.int64)
-        self.lengths, self.oldest = (
-            self._counts
-        )  # tokens so far, and the first that a window has not overwritten
+        self.lengths = self._counts[0]
+        self.oldest = self._counts[1]
+        # (layers, 1): the most tokens that each layer keeps.
         self._windows = np.array([[layer.window or max_tokens] for layer in self.layers])
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes that are allocated for K and V on this rank."""
         return sum(tensor.nbytes for layer in self.layers for tensor in layer.tensors)
 
     @property
     def rows(self) -> int:
-        """How many sequences are in use."""
-        return next(
-            (row for row in range(self.sequences, 0, -1) if any(self.lengths[:, row - 1].tolist())),
-            0,
-        )
+        """How many sequences are in use, counted up to the last that has a token."""
+        for row in reversed(range(self.sequences)):
+            if any(self.lengths[:, row].tolist()):
+                return row + 1
+        return 0
 
     def why_no_kernels(self) -> str | None:
-        """What keeps decode steps from the kernels. The answer is the same on all ranks, and all must ask."""
+        """Say what keeps decode steps from the kernels. All ranks must ask, and get one answer."""
         if self._try_kernels is None:
             return "the kernels have not been tried for this store"
         dtype = autocast_dtype(self.model_dtype, self.device)
@@ -88,20 +105,23 @@ class Store:
         return self._obstacles[dtype]
 
     def check_room(self, rows: int, new: int, layers: slice = slice(None)) -> None:
+        """Raise a `ValueError` unless those `layers` can take `new` tokens in the first `rows`."""
         if rows > self.sequences:
             raise ValueError(
                 f"got {rows} rows (beams count) for a cache with batch_size={self.sequences}"
             )
-        by_layer = (
-            lengths := self.lengths[layers, :rows]
-        ).tolist()  # lists are quicker at this size
-        if by_layer.count(by_layer[0]) < len(by_layer):
+        lengths = self.lengths[layers, :rows]
+        by_layer = lengths.tolist()  # lists are quicker than arrays at this size
+        layers_agree = by_layer.count(by_layer[0]) == len(by_layer)
+        if not layers_agree:
             raise ValueError(
-                f"the cache's layers hold {lengths.min()} to {lengths.max()} tokens; crop or reset it"
+                f"the cache's layers hold {lengths.min()} to {lengths.max()} tokens; "
+                "crop or reset it"
             )
-        if (length := max(by_layer[0])) + new > self.max_tokens:
+        longest = max(by_layer[0])
+        if longest + new > self.max_tokens:
             raise ValueError(
-                f"the cache is full: {length} + {new} tokens exceed max_tokens={self.max_tokens}"
+                f"the cache is full: {longest} + {new} tokens exceed max_tokens={self.max_tokens}"
             )
 
     @contextmanager
@@ -113,84 +133,115 @@ class Store:
         ids: Tensor | None = None,
         tentative: int = 0,
     ) -> Iterator[Placement]:
-        """Place `new` tokens after each of the first `rows` sequences. They count only if the body ends normally."""
+        """Place `new` tokens after each of the first `rows` sequences, for a pass in the body.
+
+        They count only if the body ends normally. `ids` are theirs, (rows, new), and the last
+        `tentative` of them are guesses that a crop may take back.
+        """
         self.check_room(rows, new, layers)
         self.settle()
-        lengths, oldest = self.lengths[layers, :rows], self.oldest[layers, :rows]
-        placement = Placement(
-            self, _runs(lengths[0].tolist()), tentative, new == 1 and not self.why_no_kernels()
-        )
-        for run, past in placement.runs:
-            if not layers.start:
+        lengths = self.lengths[layers, :rows]
+        oldest = self.oldest[layers, :rows]
+        runs = _runs_of_equal_length(lengths[0].tolist())
+        uses_kernels = new == 1 and not self.why_no_kernels()
+        includes_first_layer = not layers.start
+        for run, past in runs:
+            if includes_first_layer:
                 self.ids[run, past : past + new] = UNKNOWN if ids is None else ids[run]
-            if placement.uses_kernels:
+            if uses_kernels:
                 self.device_lengths[run].fill_(past)
-        after = (
-            lengths + new,
-            np.maximum(oldest, lengths + (new - tentative) - self._windows[layers]),
-        )
+
+        lengths_after = lengths + new
+        oldest_after = np.maximum(oldest, lengths + (new - tentative) - self._windows[layers])
         if new == 1:  # it is written at once, over a token that even a second try does not need
-            oldest[:] = after[1]
-        yield placement
-        self._counts[:, layers, :rows] = after
+            oldest[:] = oldest_after
+        yield Placement(self, runs, tentative, uses_kernels)
+        self._counts[:, layers, :rows] = (lengths_after, oldest_after)
         if not tentative:
             self.settle()
 
     def settle(self) -> None:
-        """Write those of the held tokens that count. After an interruption, the next call finishes it."""
+        """Do the layers' deferred writes, for those of their tokens that count by now.
+
+        After an interruption, the next call finishes the work.
+        """
         for index, layer in enumerate(self.layers):
-            for k, v, rows, start in layer.held:
+            for write in layer.deferred:
+                rows = write.rows
                 length = int(self.lengths[index, rows.start])
-                if length > start:
-                    self.oldest[index, rows] = np.maximum(
-                        self.oldest[index, rows], length - self._windows[index]
-                    )
-                    layer.write(k[:, :, : length - start], v[:, :, : length - start], rows, start)
-            layer.held.clear()
+                count = length - write.start
+                if count > 0:
+                    first_kept = length - self._windows[index]
+                    self.oldest[index, rows] = np.maximum(self.oldest[index, rows], first_kept)
+                    layer.write(write.k[:, :, :count], write.v[:, :, :count], rows, write.start)
+            layer.deferred.clear()
 
     def why_no_crop(self, length: int) -> str | None:
-        for index, layer in enumerate(self.layers if length else ()):
-            if layer.first_needed(length) < (
-                oldest := self.oldest[index][self.lengths[index] > length].max(initial=0)
-            ):
-                return f"layer {index} has a sliding window of {layer.window} and has dropped the tokens before {oldest}"
+        """Say which layer has dropped tokens that a sequence of `length` tokens would need."""
+        if length == 0:
+            return None
+        for index, layer in enumerate(self.layers):
+            is_cropped = self.lengths[index] > length
+            oldest = self.oldest[index][is_cropped].max(initial=0)
+            if layer.first_needed(length) < oldest:
+                return (
+                    f"layer {index} has a sliding window of {layer.window} and has dropped the "
+                    f"tokens before {oldest}"
+                )
         return None
 
     def crop(self, length: int, rows: int | None = None) -> None:
         """Keep at most `length` tokens of the first `rows` sequences, and nothing of the others."""
-        if reason := self.why_no_crop(length):
+        reason = self.why_no_crop(length)
+        if reason:
             raise ValueError(
-                f"cannot crop to {length} tokens: {reason}; copy or save the cache at the length you need"
+                f"cannot crop to {length} tokens: {reason}; "
+                "copy or save the cache at the length you need"
             )
         counts = np.minimum(self._counts, length)
-        counts[:, :, self.sequences if rows is None else rows :] = 0
+        if rows is not None:
+            counts[:, :, rows:] = 0
         self._counts[:] = counts
         self.settle()
 
     def adopt(
         self, rows: int, length: int, oldest: Sequence[int] = (0,), ids: Tensor | None = None
     ) -> None:
-        """Count tokens that were written into the layers of an empty store, in each layer from `oldest` on."""
+        """Count `length` tokens that were written directly into the layers of an empty store.
+
+        `oldest` is the first of them that was written, for each layer or once for all.
+        """
         self.ids[:rows, :length] = UNRECORDED if ids is None else ids
-        first = np.maximum(np.array(oldest)[:, None], length - self._windows)
-        self._counts[:, :, :rows] = np.full_like(first, length), first
+        first_kept = np.maximum(np.array(oldest)[:, None], length - self._windows)
+        lengths = np.full_like(first_kept, length)
+        self._counts[:, :, :rows] = (lengths, first_kept)
 
     def copy_from(self, other: "Store", sources: Tensor) -> None:
-        """Sequence i becomes `other`'s sequence `sources[i]`, and the rest empty. `other` may be this store."""
+        """Make sequence i a copy of `other`'s sequence `sources[i]`, and empty the rest.
+
+        `other` may be this store.
+        """
         other.settle()
-        counts, rows = other._counts[:, :, sources.tolist()], len(sources)
-        self.crop(0)  # an interruption leaves it empty, not mixed
-        sources, longest = sources.to(self.device), int(counts.sum(0).max())
+        rows = len(sources)
+        counts = other._counts[:, :, sources.tolist()]
+        self.crop(0)  # so that an interruption leaves the store empty, and not mixed
+
+        longest = int(counts.sum(0).max())  # at least the length of every sequence
+        sources = sources.to(self.device)
         self.ids[:rows, :longest] = other.ids[sources, :longest]
-        for layer, source in zip(self.layers, other.layers, strict=True):
-            used = slice(0, -(-longest // layer.stride))
-            for target, tensor in zip(layer.tensors, source.tensors, strict=True):
-                target[:, :rows, :, used] = tensor[:, :, :, used][:, sources]
+        for layer, other_layer in zip(self.layers, other.layers, strict=True):
+            used_slots = slice(0, -(-longest // layer.stride))
+            for target, tensor in zip(layer.tensors, other_layer.tensors, strict=True):
+                target[:, :rows, :, used_slots] = tensor[:, :, :, used_slots][:, sources]
         self._counts[:, :, :rows] = counts
 
 
-def _runs(lengths: list[int]) -> list[tuple[slice, int]]:
-    runs, start = [], 0
+def _runs_of_equal_length(lengths: list[int]) -> list[tuple[slice, int]]:
+    """Return each run of adjacent rows that have one length, with that length."""
+    runs = []
+    start = 0
     for length, rows in groupby(lengths):
-        runs.append((slice(start, start := start + len(list(rows))), length))
+        stop = start + len(list(rows))
+        runs.append((slice(start, stop), length))
+        start = stop
     return runs

@@ -1,12 +1,13 @@
 """Attention over local heads, in memory linear in length and without repeating K or V.
 
-q is (B, H, Q, D), k is (B, KV, K, D), and v is like k or narrower. A query that sees no key gives zeros.
+q is (B, H, Q, D), k is (B, KV, K, D), and v is like k or narrower. A query that sees no key gives
+zeros. `routes.py` says which routes suit a call, and this file runs them. Every route returns the
+output and, if `with_lse`, the log-sum-exp.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
-from itertools import accumulate, pairwise
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -14,12 +15,20 @@ from torch.utils.checkpoint import checkpoint
 
 from ...kernels import trial
 from ...kernels.chip import chip_of
-from ...kernels.sdpa import sdpa, sdpa_backward, sdpa_forward
+from ...kernels.sdpa import sdpa_backward, sdpa_forward
 from ...parallel.communication.second_order import gradients_by_formula, is_recording_backward
 from ...parallel.layers.sequence import computed_in
-from .masks import Mask, hide
-from .parts import PartialAttention, ScoreSettings, finish, fold, merge, weigh
+from .blocks import attend_block
+from .masks import Mask
+from .parts import PartialAttention, ScoreSettings, attend_from_scores, finish, merge
 from .routes import Call, RouteName, choose_routes
+from .splitting import (
+    join_results,
+    slice_tokens,
+    split_into_blocks,
+    split_into_documents,
+    split_into_tiles,
+)
 from .trials import Attend, SpansRoute, TilesRoute
 
 BLOCK = 512  # queries at a time, where a mask or the scores have to be built
@@ -34,27 +43,34 @@ def attend(
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: ScoreSettings, return_lse: bool = False
 ) -> Tensor | PartialAttention:
-    """The output, or with `return_lse` a `PartialAttention` that can be merged with attention over other keys."""
+    """Return the output of attention, (B, H, Q, V's width).
+
+    With `return_lse`, return a `PartialAttention`, which can be merged with attention over other
+    keys. The caller then applies the sinks, with `finish`.
+    """
     if not return_lse and scoring.sinks is None:
-        return _attend(q, k, v, mask, scoring, False)[0]
-    part = PartialAttention(*_attend(q, k, v, mask, scoring, True))
-    return part if return_lse else finish(part, scoring, part.out.dtype)
+        return _by_best_route(q, k, v, mask, scoring, with_lse=False)[0]
+    part = PartialAttention(*_by_best_route(q, k, v, mask, scoring, with_lse=True))
+    if return_lse:
+        return part
+    return finish(part, scoring, part.out.dtype)
 
 
-def _attend(
+def _by_best_route(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     mask: Mask,
     scoring: ScoreSettings,
     with_lse: bool,
-    without: RouteName | None = None,
+    excluded: RouteName | None = None,
 ) -> Sequence[Tensor]:
-    """The output and, if asked for, the log-sum-exp, by the best route that has earned its place."""
-    if (
-        not q.dtype == k.dtype == v.dtype == computed_in(q)
-    ):  # autocast knows neither the private ops nor our kernel
-        q, k, v = (x.to(computed_in(x)) for x in (q, k, v))
+    """Run the first route that suits the call and has passed its trial."""
+    # Autocast knows neither the private ops nor our kernel, so its casts are done here.
+    if not q.dtype == k.dtype == v.dtype == computed_in(q):
+        q = q.to(computed_in(q))
+        k = k.to(computed_in(k))
+        v = v.to(computed_in(v))
     batch, heads, queries, head_size = q.shape
     _, kv_heads, keys, value_size = v.shape
     call = Call(
@@ -69,18 +85,20 @@ def _attend(
         softcap=bool(scoring.softcap),
         dropout=bool(scoring.dropout),
     )
-    *fast_routes, plain = choose_routes(chip_of(q.device), call, mask, BLOCK)
+    *fast_routes, plain_route = choose_routes(chip_of(q.device), call, mask, BLOCK)
     for name in fast_routes:
-        if name != without and _is_admitted(name, call, mask, q, k, v):
+        if name != excluded and _passes_trial(name, call, mask, (q, k, v)):
             return _ROUTES[name](q, k, v, mask, scoring, with_lse)
-    return _ROUTES[plain](q, k, v, mask, scoring, with_lse)
+    return _ROUTES[plain_route](q, k, v, mask, scoring, with_lse)
 
 
-def _is_admitted(name: RouteName, call: Call, mask: Mask, *qkv: Tensor) -> bool:
+def _passes_trial(name: RouteName, call: Call, mask: Mask, qkv: Sequence[Tensor]) -> bool:
+    """Whether the fast route `name` may take this kind of call. A new kind is tried now."""
     if trial.is_traced():
         return False
-    kind: dict[str, Any] = {
-        "device": qkv[0].device,
+    q = qkv[0]
+    common: dict[str, Any] = {
+        "device": q.device,
         "dtype": call.dtype,
         "head_size": call.head_size,
         "value_size": call.value_size,
@@ -89,22 +107,61 @@ def _is_admitted(name: RouteName, call: Call, mask: Mask, *qkv: Tensor) -> bool:
         "fast": _ROUTES[name],
     }
     if name == "tiles":
-        return trial.admits(TilesRoute(**kind, twin=_by_blocks))
-    spans = SpansRoute(
-        **kind,
-        twin=partial(_attend, without=name),
+        return trial.admits(TilesRoute(**common, twin=_by_blocks))
+    if type(q) is not Tensor:  # Triton cannot read a subclass's data
+        return False
+    route = SpansRoute(
+        **common,
+        twin=partial(_by_best_route, excluded=name),
         with_lse=call.with_lse,
         packed=bool(mask.documents),
         padded=mask.given is not None,
         window=bool(mask.window),
         softcap=call.softcap,
     )
-    return type(qkv[0]) is Tensor and trial.admits(spans)  # Triton cannot read a subclass's data
+    return trial.admits(route)
+
+
+def _by_one_call(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: ScoreSettings, with_lse: bool
+) -> Sequence[Tensor]:
+    """Take all the queries as one block."""
+    return attend_block(q, k, v, mask, scoring, queries=slice(0, q.shape[2]), with_lse=with_lse)
+
+
+def _by_blocks(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: ScoreSettings, with_lse: bool
+) -> Sequence[Tensor]:
+    """Take `BLOCK` queries at a time. Backward builds each block's scores again."""
+    blocks = split_into_blocks(q.shape[2], BLOCK)
+    results = []
+    for queries, q_block in zip(blocks, q.split(BLOCK, 2), strict=True):
+        arguments = (q_block, k, v, mask, scoring, queries, with_lse)
+        if torch.is_grad_enabled():
+            results.append(checkpoint(attend_block, *arguments, use_reentrant=False))
+        else:
+            results.append(attend_block(*arguments))
+    return join_results(results, 2)
+
+
+def _by_documents(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: ScoreSettings, with_lse: bool
+) -> Sequence[Tensor]:
+    """Take each packed document by itself, by whichever route suits it."""
+    rows = []
+    for documents in split_into_documents(q, k, v, mask):
+        results = [
+            _by_best_route(each.q, each.k, each.v, each.mask, scoring, with_lse=with_lse)
+            for each in documents
+        ]
+        rows.append(join_results(results, 2))
+    return join_results(rows, 0)
 
 
 def _by_spans(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: ScoreSettings, with_lse: bool
 ) -> Sequence[Tensor]:
+    """Run our Triton kernel, which takes the mask as one span of keys for each query."""
     from ...kernels.jit.flash import attend_spans
 
     starts, stops, bias = mask.spans(q.shape[2], k.shape[2], q.device)
@@ -115,214 +172,137 @@ def _by_spans(
     return (out, lse) if with_lse else (out,)
 
 
-def _whole(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: ScoreSettings, with_lse: bool
-) -> Sequence[Tensor]:
-    return _block(q, k, v, mask, scoring, slice(0, q.shape[2]), with_lse)
-
-
 def _by_tiles(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: ScoreSettings, with_lse: bool
 ) -> Sequence[Tensor]:
-    run = _Tiled.apply if torch.is_grad_enabled() else _merge_tiles
-    out, lse, *_ = run(q, k, v, mask, scoring.scale)
+    """Run PyTorch's fused kernels on tiles of queries × keys, and merge their results."""
+    if torch.is_grad_enabled():
+        out, lse = _TiledAttention.apply(q, k, v, mask, scoring.scale)
+    else:
+        out, lse, _ = _merge_tiles(q, k, v, mask, scale=scoring.scale)
     return (out, lse) if with_lse else (out,)
-
-
-def _by_blocks(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: ScoreSettings, with_lse: bool
-) -> Sequence[Tensor]:
-    blocks = []
-    for queries, rows in zip(_cut(q.shape[2], BLOCK), q.split(BLOCK, 2), strict=True):
-        arguments = (
-            rows,
-            k,
-            v,
-            mask,
-            scoring,
-            queries,
-            with_lse,
-        )  # backward builds each block's scores again
-        recompute = torch.is_grad_enabled()
-        blocks.append(
-            checkpoint(_block, *arguments, use_reentrant=False) if recompute else _block(*arguments)
-        )
-    return _join(blocks, 2)
-
-
-def _by_document(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scoring: ScoreSettings, with_lse: bool
-) -> Sequence[Tensor]:
-    assert mask.documents
-    rows, per_call = [], q.shape[0] // len(mask.documents)
-    for row, (queries, keys, values) in enumerate(
-        zip(*(x.split(per_call) for x in (q, k, v)), strict=True)
-    ):
-        sizes = list(mask.documents[row])
-        paddings: Sequence[Tensor | None] = [None] * len(sizes)
-        if mask.given is not None:
-            paddings = mask.given[row * per_call : (row + 1) * per_call].split(sizes, 3)
-        # The queries may be only those from `offset` on.
-        starts = list(accumulate(sizes, initial=-(mask.offset or 0)))
-        counts = [b - a for a, b in pairwise(min(max(start, 0), q.shape[2]) for start in starts)]
-        documents = zip(
-            queries.split(counts, 2),
-            keys.split(sizes, 2),
-            values.split(sizes, 2),
-            paddings,
-            starts,
-            strict=False,
-        )
-        results = [
-            _attend(q, k, v, Mask(max(0, -start), mask.window, given), scoring, with_lse)
-            for q, k, v, given, start in documents
-            if q.shape[2]
-        ]
-        rows.append(_join(results, 2))
-    return _join(rows, 0)
 
 
 _ROUTES: dict[RouteName, Attend] = {
     "spans": _by_spans,
-    "documents": _by_document,
-    "whole": _whole,
+    "documents": _by_documents,
+    "whole": _by_one_call,
     "tiles": _by_tiles,
     "blocks": _by_blocks,
 }
 
 
-def _block(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Mask,
-    scoring: ScoreSettings,
-    queries: slice,
-    with_lse: bool,
-) -> Sequence[Tensor]:
-    """One SDPA call, or the formula where that cannot do it. `q` holds only the `queries`."""
-    keys = mask.keys(queries, k.shape[2])
-    k, v = _span(k, keys), _span(v, keys)
-    tile, causal = mask.tile(queries, keys, q)
-    if scoring.softcap is None and k.shape[2] > 0 and not with_lse:
-        return (sdpa(q, k, v, tile, causal, scoring.scale, scoring.dropout),)
-    scores = (fold(q, k.shape[1]) @ k.mT).view(*q.shape[:3], k.shape[2]) * scoring.scale
-    if scoring.softcap is not None:
-        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
-    if causal:
-        tile = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril()
-    return weigh(scores if tile is None else hide(scores, tile), v, scoring.dropout)[: 1 + with_lse]
+class _Tile(NamedTuple):
+    """What backward needs to know of one call of a fused kernel."""
+
+    queries: slice
+    keys: slice
+    carried: tuple  # from `sdpa_forward` to `sdpa_backward`
 
 
 def _merge_tiles(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float
-) -> tuple[Tensor, Tensor, list[tuple]]:
-    """The fused kernels on tiles of queries × keys, merged; and what backward needs to know of each tile."""
-    blocks, tiles = [], []
-    for queries, spans in _tiles(mask, q.shape[2], k.shape[2]):
+) -> tuple[Tensor, Tensor, list[_Tile]]:
+    """Return the output, the log-sum-exp and the tiles that they were merged from."""
+    results = []
+    tiles = []
+    for queries, key_spans in split_into_tiles(mask, q.shape[2], k.shape[2], BLOCK):
+        q_block = slice_tokens(q, queries)
         parts = []
-        for keys in spans:
-            tile = _span(q, queries), _span(k, keys), _span(v, keys), *mask.tile(queries, keys, q)
-            out, lse, carried = sdpa_forward(*tile, scale)
+        for keys in key_spans:
+            tile_mask, is_causal = mask.tile(queries, keys, q)
+            out, lse, carried = sdpa_forward(
+                q_block, slice_tokens(k, keys), slice_tokens(v, keys), tile_mask, is_causal, scale
+            )
             parts.append(PartialAttention(out, lse))
-            tiles.append((queries, keys, carried))
-        out, lse = reduce(merge, parts) if parts else weigh(q[:, :, queries, :0], v[:, :, :0], 0.0)
-        blocks.append((out if out.dtype == q.dtype else out.to(q.dtype), lse))
-    out, lse = _join(blocks, 2)
+            tiles.append(_Tile(queries, keys, carried))
+        if parts:
+            out, lse = reduce(merge, parts)
+        else:  # these queries see no key
+            no_scores = q_block[..., :0]
+            out, lse = attend_from_scores(no_scores, v[:, :, :0], dropout=0.0)
+        if out.dtype != q.dtype:
+            out = out.to(q.dtype)
+        results.append((out, lse))
+    out, lse = join_results(results, 2)
     return out, lse, tiles
 
 
-class _Tiled(torch.autograd.Function):
-    """`_merge_tiles`, whose backward gives each tile the merged result."""
+class _TiledAttention(torch.autograd.Function):
+    """`_merge_tiles` with a backward.
+
+    Given the merged output and log-sum-exp, a fused kernel's backward finds its own tile's exact
+    term of the gradients.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float
-    ) -> tuple[Tensor, ...]:
-        out, lse, ctx.tiles = _merge_tiles(q, k, v, mask, scale)
-        results = out.detach(), lse.detach()
-        ctx.save_for_backward(q, k, v, *results)
-        ctx.mask, ctx.scale = mask, scale
+    ) -> tuple[Tensor, Tensor]:
+        out, lse, tiles = _merge_tiles(q, k, v, mask, scale=scale)
+        out = out.detach()
+        lse = lse.detach()
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.tiles = tiles
+        ctx.mask = mask
+        ctx.scale = scale
         ctx.set_materialize_grads(False)
-        return results
+        return out, lse
 
     @staticmethod
     def backward(
-        ctx: Any, for_out: Tensor | None, for_lse: Tensor | None
+        ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         mask: Mask = ctx.mask
         if is_recording_backward():
-            return (
-                *_gradients_with_graph(
-                    mask, ScoreSettings(ctx.scale), [q, k, v], [for_out, for_lse]
-                ),
-                None,
-                None,
-            )
-        totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (q, k, v)]
+            scoring = ScoreSettings(ctx.scale)
+            gradients = _gradients_with_graph(mask, scoring, [q, k, v], [grad_out, grad_lse])
+            return *gradients, None, None
 
-        def add(gradient: Tensor, v: Tensor, out: Tensor, totals: list[Tensor]) -> None:
+        grad_q = torch.zeros_like(q, dtype=lse.dtype)
+        grad_k = torch.zeros_like(k, dtype=lse.dtype)
+        grad_v = torch.zeros_like(v, dtype=lse.dtype)
+
+        def accumulate(gradient: Tensor, values: Tensor, output: Tensor, for_v: bool) -> None:
             for queries, keys, carried in ctx.tiles:
-                merged = gradient[:, :, queries], out[:, :, queries], lse[:, :, queries], carried
-                tile = q[:, :, queries], k[:, :, keys], v[:, :, keys], *mask.tile(queries, keys, q)
-                found = sdpa_backward(*merged + tile, ctx.scale)
-                for total, span, part in zip(totals, (queries, keys, keys), found, strict=False):
-                    total[:, :, span] += part
+                tile_mask, is_causal = mask.tile(queries, keys, q)
+                q_term, k_term, v_term = sdpa_backward(
+                    gradient[:, :, queries],
+                    output[:, :, queries],
+                    lse[:, :, queries],
+                    carried,
+                    q[:, :, queries],
+                    k[:, :, keys],
+                    values[:, :, keys],
+                    tile_mask,
+                    is_causal,
+                    ctx.scale,
+                )
+                grad_q[:, :, queries] += q_term
+                grad_k[:, :, keys] += k_term
+                if for_v:
+                    grad_v[:, :, keys] += v_term
 
-        if for_out is not None:
-            add(for_out, v, out, totals)
-        if for_lse is not None:
-            # The kernels give a score the gradient weight × (gradient · (value - out)), and the log-sum-exp's is
-            # weight × its own gradient: the same, with values of 1 and an output of 0.
-            add(
-                for_lse[..., None].to(q.dtype),
-                torch.ones_like(v[..., :1]),
-                torch.zeros_like(out[..., :1]),
-                totals[:2],
-            )
-        return *(total.to(q.dtype) for total in totals), None, None
+        if grad_out is not None:
+            accumulate(grad_out, v, out, for_v=True)
+        if grad_lse is not None:
+            # The kernels give a score the gradient weight × (gradient · (value - out)). From the
+            # log-sum-exp it must get weight × gradient, which is the same with values of 1 and an
+            # output of 0.
+            ones = torch.ones_like(v[..., :1])
+            zeros = torch.zeros_like(out[..., :1])
+            accumulate(grad_lse[..., None].to(q.dtype), ones, zeros, for_v=False)
+        return grad_q.to(q.dtype), grad_k.to(q.dtype), grad_v.to(q.dtype), None, None
 
 
 def _gradients_with_graph(
     mask: Mask, scoring: ScoreSettings, qkv: Sequence[Tensor], gradients: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """For a kernel's backward, under `create_graph=True`. The `gradients` are the output's and the log-sum-exp's."""
-    route = _by_document if mask.documents else _whole
-    return gradients_by_formula(
-        partial(route, mask=mask, scoring=scoring, with_lse=True), qkv, gradients
-    )
+    """Stand in for a kernel's backward under `create_graph=True`, since autograd cannot follow it.
 
-
-def _tiles(mask: Mask, q_len: int, k_len: int) -> Iterator[tuple[slice, list[slice]]]:
-    """Blocks of queries, each with its spans of keys. Cutting at the diagonal leaves little or no mask to build."""
-    if not (q_len and k_len):  # no tile is empty: the CPU kernel would die
-        yield slice(0, q_len), []
-        return
-    if mask.offset is None:
-        for queries in _cut(q_len, q_len if mask.is_by_key else BLOCK):
-            yield queries, [slice(0, k_len)]
-        return
-    for queries in _cut(
-        q_len, BLOCK if mask.window or mask.given is not None or mask.offset < 0 else q_len
-    ):
-        keys = mask.keys(queries, k_len)
-        diagonal = keys.stop if mask.window else min(max(queries.start + mask.offset, 0), keys.stop)
-        spans = slice(keys.start, diagonal), slice(diagonal, keys.stop)
-        yield queries, [span for span in spans if span.stop > span.start]
-
-
-def _span(x: Tensor, tokens: slice) -> Tensor:
-    return x if tokens.stop - tokens.start == x.shape[2] else x[:, :, tokens]
-
-
-def _cut(length: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, length)) for start in range(0, max(1, length), size)]
-
-
-def _join(results: Sequence[Sequence[Tensor]], dim: int) -> Sequence[Tensor]:
-    return (
-        results[0]
-        if len(results) == 1
-        else [torch.cat(pieces, dim) for pieces in zip(*results, strict=True)]
-    )
+    The `gradients` are those of the output and of the log-sum-exp.
+    """
+    route = _by_documents if mask.documents else _by_one_call
+    formula = partial(route, mask=mask, scoring=scoring, with_lse=True)
+    return gradients_by_formula(formula, qkv, gradients)

@@ -1,4 +1,7 @@
-"""The ways to compute attention, and which of them suit a call: a pure function of the chip, dtype, shapes and mask."""
+"""The ways to compute attention, and which of them suit a call.
+
+The choice is a pure function of the chip, the dtype, the shapes and the mask.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -16,9 +19,14 @@ RouteName = Literal[
     "blocks",  # SDPA or the formula on a block of queries at a time
 ]
 
+# The limits of the Triton kernel.
+_MAX_HEAD_SIZE = 256
+_HEAD_ALIGNMENT = 8
+_MAX_BATCH = 2**16 - 1  # the batch is a dimension of its grid
+
 
 class Call(NamedTuple):
-    """All that the choice depends on, besides the chip and the mask."""
+    """All that the choice of a route depends on, besides the chip and the mask."""
 
     dtype: torch.dtype  # after autocast
     batch: int
@@ -33,14 +41,11 @@ class Call(NamedTuple):
 
 
 def choose_routes(chip: Chip, call: Call, mask: Mask, block: int) -> list[RouteName]:
-    """The routes that can take the call, best first. The last needs no trial.
+    """Return the routes that can take the call, best first. The last needs no trial.
 
     None of them builds a mask or scores for more than `block` queries at a time.
     """
-    is_learned = mask.given is not None and mask.given.requires_grad
-    is_large = call.queries > block and (
-        call.with_lse or _is_quadratic(chip, call, mask, is_learned)
-    )
+    is_large = call.queries > block and (call.with_lse or _is_quadratic(chip, call, mask))
     routes: list[RouteName] = []
     if (is_large or mask.documents) and _fits_spans(chip, call, mask):
         routes.append("spans")
@@ -48,36 +53,37 @@ def choose_routes(chip: Chip, call: Call, mask: Mask, block: int) -> list[RouteN
         return [*routes, "documents"]
     if not (call.with_lse or is_large):
         return ["whole"]
-    needs_autograd_or_scores = call.softcap or call.dropout or is_learned or mask.bias is not None
-    if (
-        not needs_autograd_or_scores
-        and choose_backend(chip, call.dtype, call.head_size).name != "math"
-    ):
-        routes.append("tiles")
+    needs_autograd_or_scores = (
+        call.softcap or call.dropout or mask.is_learned or mask.bias is not None
+    )
+    if not needs_autograd_or_scores:
+        backend = choose_backend(chip, call.dtype, call.head_size)
+        if backend.name != "math":
+            routes.append("tiles")
     return [*routes, "blocks"]
 
 
-def _is_quadratic(chip: Chip, call: Call, mask: Mask, is_learned: bool) -> bool:
+def _is_quadratic(chip: Chip, call: Call, mask: Mask) -> bool:
     """Whether one call of SDPA would need a queries × keys tensor that nobody has made yet."""
-    if (
-        call.softcap
-        or choose_backend(chip, call.dtype, call.head_size, dropout=call.dropout).name == "math"
-    ):
+    if call.softcap:
         return True
-    if chip.kind == "cpu" and is_learned:
+    if choose_backend(chip, call.dtype, call.head_size, dropout=call.dropout).name == "math":
         return True
-    if (
-        chip.kind != "cpu" and call.group > 1 and not mask.is_by_key
-    ):  # it is repeated for each head of a group
+    if chip.kind == "cpu" and mask.is_learned:
         return True
-    everything = slice(0, call.queries)
-    return mask.needs_built_mask(everything, mask.keys(everything, call.keys))
+    if chip.kind != "cpu" and call.group > 1 and not mask.is_by_key:
+        return True  # the mask would be repeated for each head of a group
+    all_queries = slice(0, call.queries)
+    return mask.needs_built_mask(all_queries, mask.keys(all_queries, call.keys))
 
 
 def _fits_spans(chip: Chip, call: Call, mask: Mask) -> bool:
-    if not (chip.runs_triton and mask.has_spans) or call.dropout:
+    """Whether our Triton kernel can take the call."""
+    if not chip.runs_triton or not mask.has_spans or call.dropout:
         return False
-    # Padding the heads would copy K and V, and context parallelism relies on every rank's saving views of them.
-    is_aligned = call.head_size % 8 == 0 and call.value_size % 8 == 0
-    fits_grid = 0 < call.batch < 2**16 and call.queries > 0 and call.keys > 0
-    return call.dtype.itemsize == 2 and call.head_size <= 256 and is_aligned and fits_grid
+    is_16_bit = call.dtype.itemsize == 2
+    # Padding the heads would copy K and V, and context parallelism relies on every rank's saving
+    # views of them.
+    is_aligned = call.head_size % _HEAD_ALIGNMENT == 0 and call.value_size % _HEAD_ALIGNMENT == 0
+    fits_grid = 0 < call.batch <= _MAX_BATCH and call.queries > 0 and call.keys > 0
+    return is_16_bit and call.head_size <= _MAX_HEAD_SIZE and is_aligned and fits_grid

@@ -11,15 +11,21 @@ from ...kernels.route import Case, Route, Scratch, with_gradients
 from .masks import Mask
 from .parts import PartialAttention, ScoreSettings, finish
 
+# A route: (q, k, v, mask, scoring, with_lse) -> the output and, if asked for, the log-sum-exp.
 Attend = Callable[[Tensor, Tensor, Tensor, Mask, ScoreSettings, bool], Sequence[Tensor]]
-_MOST_HEADS = 8  # a larger group runs the same code, and the twin's scores would take much memory
-_SINK = (
-    5.0  # near the log-sum-exp of the scratch calls, so that an error in that shows in the output
-)
+
+_ROWS = 2
+_SOFTCAP = 2.0
+# A larger group runs the same code, and the twin's scores would take much memory.
+_MAX_HEADS = 8
+# This is near the log-sum-exp of the scratch calls, so that an error in that shows in the output.
+_SINK = 5.0
 
 
 @dataclass(frozen=True)
 class _AttentionRoute(Route):
+    """One kind of attention call, with the two functions that are compared on it."""
+
     head_size: int
     value_size: int
     group: int
@@ -38,27 +44,35 @@ class _AttentionRoute(Route):
         softcap: bool = False,
         is_timed: bool = False,
     ) -> Case:
-        """The timed case leaves out the log-sum-exp's gradient, which few calls have and which doubles backward."""
-        group = min(self.group, _MOST_HEADS)
-        kv_heads = min(2, _MOST_HEADS // group)
-        q = scratch.heads(2, kv_heads * group, queries, self.head_size)
-        k = scratch.heads(2, kv_heads, keys, self.head_size)
-        v = scratch.heads(2, kv_heads, keys, self.value_size)
-        for_out = scratch.heads(2, kv_heads * group, queries, self.value_size)
+        """Make one call on random tensors, to be run by the fast route and by its twin.
+
+        A timed case leaves out the gradient of the log-sum-exp, which few real calls have and
+        which doubles the work of backward.
+        """
+        group = min(self.group, _MAX_HEADS)
+        kv_heads = min(2, _MAX_HEADS // group)
+        q = scratch.heads(_ROWS, kv_heads * group, queries, self.head_size)
+        k = scratch.heads(_ROWS, kv_heads, keys, self.head_size)
+        v = scratch.heads(_ROWS, kv_heads, keys, self.value_size)
+        grad_out = scratch.heads(_ROWS, kv_heads * group, queries, self.value_size)
         scoring = ScoreSettings(
-            self.head_size**-0.5, 2.0 if softcap else None, sinks=q.new_full((1,), _SINK)
+            scale=self.head_size**-0.5,
+            softcap=_SOFTCAP if softcap else None,
+            sinks=q.new_full((1,), _SINK),
         )
 
         def output(attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            out, *rest = attend(q, k, v, mask, scoring, with_lse)
+            results = attend(q, k, v, mask, scoring, with_lse)
             if not with_lse:
-                return out
-            lse = rest[0].detach() if is_timed else rest[0]
+                return results[0]
+            out, lse = results
+            if is_timed:
+                lse = lse.detach()
             return finish(PartialAttention(out, lse), scoring, lse.dtype)
 
         def run(attend: Attend) -> list[Tensor]:
             if self.backward:
-                return with_gradients(partial(output, attend), (q, k, v), for_out)
+                return with_gradients(partial(output, attend), (q, k, v), grad_out)
             return [output(attend, q, k, v)]
 
         return Case(partial(run, self.fast), partial(run, self.twin))
@@ -66,24 +80,26 @@ class _AttentionRoute(Route):
 
 @dataclass(frozen=True)
 class TilesRoute(_AttentionRoute):
-    """Between them, its cases reach each private op that the chip has, in each layout."""
+    """PyTorch's private ops on tiles. The cases reach each op that the chip has, in each layout."""
 
     name = "PyTorch's attention ops"
 
     def cases(self, scratch: Scratch) -> Iterator[Case]:
+        case = partial(self._case, scratch)
         past = 430  # on the CPU, the keys then cross its tiles of 512
-        yield self._case(
-            scratch, Mask(past), queries=scratch.tokens, keys=past + scratch.tokens, is_timed=True
-        )
+        keys = past + scratch.tokens
+        yield case(Mask(offset=past), queries=scratch.tokens, keys=keys, is_timed=True)
         padding = scratch.padding(130)[:, None, None]
-        yield self._case(scratch, Mask(given=padding), queries=65, keys=130)
-        yield self._case(scratch, Mask(1, 40, padding), queries=129, keys=130)
-        yield self._case(scratch, Mask(0), queries=65, keys=40)
-        yield self._case(scratch, Mask(), queries=1, keys=past + scratch.tokens)
+        yield case(Mask(given=padding), queries=65, keys=130)
+        yield case(Mask(offset=1, window=40, given=padding), queries=129, keys=130)
+        yield case(Mask(offset=0), queries=65, keys=40)
+        yield case(Mask(), queries=1, keys=keys)
 
 
 @dataclass(frozen=True)
 class SpansRoute(_AttentionRoute):
+    """Our Triton kernel. The cases have whichever features of a mask the real call has."""
+
     name = "the flash kernel"
 
     with_lse: bool
@@ -99,9 +115,10 @@ class SpansRoute(_AttentionRoute):
         case = partial(self._case, scratch, with_lse=self.with_lse, softcap=self.softcap)
         past = 70
         keys = past + scratch.tokens
-        mask = Mask(past)
+        mask = Mask(offset=past)
         if self.packed:
-            mask = mask._replace(documents=[[keys // 2, 1, keys - keys // 2 - 1], [keys - 65, 65]])
+            half = keys // 2
+            mask = mask._replace(documents=[[half, 1, keys - half - 1], [keys - 65, 65]])
         if self.padded:
             mask = mask._replace(given=scratch.padding(keys)[:, None, None])
         if self.window:
