@@ -5,27 +5,27 @@ import torch.nn.functional as F
 
 
 def rotate(x, positions, base=10000.0, width=None):
-    """Channel i and channel i + width/2 as one complex number, turned by position × frequency."""
-    half, dtype, x = (width or x.shape[-1]) // 2, x.dtype, x.double()
-    angles = positions.double()[..., None, :, None] * base ** (-torch.arange(half).double() / half)
-    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.polar(
-        torch.ones_like(angles), angles
-    )
+    """Turn channels i and i + width/2, as one complex number, by position × frequency."""
+    dtype = x.dtype
+    x = x.double()
+    half = (width or x.shape[-1]) // 2
+    frequencies = base ** (-torch.arange(half).double() / half)
+    angles = positions.double()[..., None, :, None] * frequencies
+    pairs = torch.complex(x[..., :half], x[..., half : 2 * half])
+    turned = pairs * torch.polar(torch.ones_like(angles), angles)
     return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1).to(dtype)
 
 
 def weigh(scores, mask, v, extra_score=None):
-    if mask is not None:
-        scores = (
-            scores + mask.to(scores.dtype)
-            if mask.is_floating_point()
-            else scores.masked_fill(~mask, -torch.inf)
-        )
-    scores = scores.to(
-        torch.promote_types(scores.dtype, torch.float32)
-    )  # as in transformers' eager attention
+    if mask is not None and mask.is_floating_point():
+        scores = scores + mask.to(scores.dtype)
+    elif mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    # The softmax is in float32 at least, as in transformers' eager attention.
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if extra_score is not None:  # of one more key, whose value is zero
-        scores, v = F.pad(scores, (0, 1), value=extra_score), F.pad(v, (0, 0, 0, 1))
+        scores = F.pad(scores, (0, 1), value=extra_score)
+        v = F.pad(v, (0, 0, 0, 1))
     weights = (scores - scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)).exp()
     return (weights / weights.sum(-1, keepdim=True).clamp(min=1e-9)).to(v.dtype) @ v
 
@@ -33,7 +33,9 @@ def weigh(scores, mask, v, extra_score=None):
 def attention(q, k, v, mask, scale, softcap=None, extra_score=None):
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * scale
-    return weigh(softcap * (scores / softcap).tanh() if softcap else scores, mask, v, extra_score)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    return weigh(scores, mask, v, extra_score)
 
 
 def causal(length, window=None):

@@ -42,10 +42,8 @@ def every_shape(mesh, target, size):
     for heads in SHAPES:
         attention, weights, x = build(mesh, heads, target, head_dim=size)
         q, kv = tpa.plan_heads(*heads, mesh.tp_size)[mesh.rank]
-        assert (len(attention.q_proj.weight), len(attention.k_proj.weight)) == (
-            size * len(q),
-            size * len(kv),
-        )
+        assert len(attention.q_proj.weight) == size * len(q)
+        assert len(attention.k_proj.weight) == size * len(kv)
         positions = POSITIONS + torch.tensor([[0], [300]])
         assert_matches(attention, weights, x, positions, None, formulas.causal(9), target, size)
 
@@ -67,8 +65,8 @@ def masks_and_documents(mesh, target):
         for given in (mask, torch.randn(shape).double().masked_fill(~mask, -torch.inf)):
             assert_matches(attention, weights, x, POSITIONS, given, given, target)
     assert_matches(attention, weights, x, POSITIONS, mask.long(), mask, target)
-    positions = torch.tensor([[0, 1, 2, 0, 0, 1, 2, 3, 4], [5, 6, 7, 8, 9, 10, 11, 0, 1]])
-    for positions in (positions, positions[:1]):  # noqa: B020
+    packed = torch.tensor([[0, 1, 2, 0, 0, 1, 2, 3, 4], [5, 6, 7, 8, 9, 10, 11, 0, 1]])
+    for positions in (packed, packed[:1]):
         document = (positions == 0).cumsum(1)
         within = (document[:, None, :, None] == document[:, None, None]) & formulas.causal(9)
         assert_matches(attention, weights, x, positions, None, within, target)
@@ -95,7 +93,8 @@ def test_a_mask_alone_governs_and_packed_documents_stay_apart(target, ranks):
 def test_a_document_starts_where_the_position_falls_or_at_a_lone_repeat_of_zero(
     positions, real, documents
 ):
-    assert find_documents(torch.tensor(positions), real and torch.tensor(real).bool()) == documents
+    padding = None if real is None else torch.tensor(real).bool()
+    assert find_documents(torch.tensor(positions), padding) == documents
 
 
 def learned_mask(mesh):
@@ -130,11 +129,12 @@ def caches(mesh, target):
     attention, weights, x = build(mesh, target=target)
 
     def formula(mask, dtype):
-        return formulas.grouped_query(
-            formulas.leaves(weights, dtype), x.to(dtype or x.dtype), POSITIONS, mask, 8
-        )
+        leaves = formulas.leaves(weights, dtype)
+        return formulas.grouped_query(leaves, x.to(dtype or x.dtype), POSITIONS, mask, 8)
 
-    full, sliding = tiny_config(), tiny_config("mistral", sliding_window=4)
+    kv_heads = len(tpa.plan_heads(6, 2, mesh.tp_size)[mesh.rank].kv)
+    full = tiny_config()
+    sliding = tiny_config("mistral", sliding_window=4)
     evicted = formulas.causal(9)
     evicted[5:, 1] = evicted[8, 1:5] = False
     stack = nn.ModuleList([copy.deepcopy(attention), attention])
@@ -150,9 +150,7 @@ def caches(mesh, target):
         out = torch.cat([attention(part, positions, cache, 1) for part, positions in parts], 1)
         target.check(out, partial(formula, meant))
         if not isinstance(cache, Evicting):
-            assert cache.layers[1].keys.shape[1] == len(
-                tpa.plan_heads(6, 2, mesh.tp_size)[mesh.rank].kv
-            )
+            assert cache.layers[1].keys.shape[1] == kv_heads
     mask = torch.rand(2, 6, 9, 9).gt(0.4) & formulas.causal(9)
     for cache in (DynamicCache(), StaticCache(full, 12), tpa.ShardedCache(attention, 9, 2)):
         spans = [slice(0, 5), slice(5, 8), slice(8, 9)]
@@ -201,7 +199,7 @@ def dropout(mesh):
     return seen[0], seen[-1], torch.rand(4)
 
 
-def test_dropout_differs_between_ranks_repeats_in_recomputation_and_keeps_the_shared_stream_in_step():
+def test_dropout_differs_by_rank_repeats_in_recomputation_and_keeps_the_shared_stream_in_step():
     first, second = run_ranks(2, dropout)
     assert not torch.allclose(first[0][:, :, 0], first[0][:, :, 2])  # each rank's first head
     close(first[1][:, :, 0], first[1][:, :, 2])
@@ -216,12 +214,12 @@ def compiled(mesh, split):
     def call(x, positions, causal_mask):
         if not split:
             return traced_whole(x, positions, causal_mask=causal_mask)
-        return tpa.parallel.gather_sequence(
-            traced_whole(tpa.parallel.split_sequence(x, mesh), positions), mesh, 9
-        )
+        part = tpa.parallel.split_sequence(x, mesh)
+        return tpa.parallel.gather_sequence(traced_whole(part, positions), mesh, 9)
 
     model = nn.Sequential()
-    model.forward, model._modules = call, attention._modules
+    model.forward = call
+    model._modules = attention._modules
     assert_matches(model, weights, x, POSITIONS, None, formulas.causal(9))
     with pytest.raises(RuntimeError, match="packed documents"):
         call(x, POSITIONS % 4, None)
@@ -255,26 +253,20 @@ def test_a_rope_of_the_users_own_is_called_with_and_without_a_sharded_cache():
 
     attention, weights, x = build()
     attention.rope = Doubled()
+    expected = formulas.grouped_query(weights, x, 2 * POSITIONS, formulas.causal(9), 8)
     for cache in (None, tpa.ShardedCache(attention, 9, 2)):
-        close(
-            attention(x, POSITIONS, cache),
-            formulas.grouped_query(weights, x, 2 * POSITIONS, formulas.causal(9), 8),
-        )
+        close(attention(x, POSITIONS, cache), expected)
 
 
 def test_a_bare_config_gives_the_documented_attributes_and_state():
     attention = tpa.GroupedQueryAttention(PretrainedConfig(hidden_size=64, num_attention_heads=4))
-    assert (
-        attention.num_heads,
-        attention.num_kv_heads,
-        attention.head_dim,
-        attention.num_groups,
-    ) == (4, 4, 16, 1)
+    assert attention.num_heads == attention.num_kv_heads == 4
+    assert attention.head_dim == 16
+    assert attention.num_groups == 1
     assert list(attention.state_dict()) == [f"{name}_proj.weight" for name in "qkvo"]
+    uneven = PretrainedConfig(hidden_size=64, num_attention_heads=4, num_key_value_heads=3)
     with pytest.raises(ValueError, match="no multiple"):
-        tpa.GroupedQueryAttention(
-            PretrainedConfig(hidden_size=64, num_attention_heads=4, num_key_value_heads=3)
-        )
+        tpa.GroupedQueryAttention(uneven)
 
 
 def test_wrong_shapes_are_refused_with_the_expected_one():
@@ -305,18 +297,12 @@ def test_ranks_compare_their_inputs_up_to_rounding_or_on_request_bit_for_bit():
 
 
 def as_configured(mesh, target):
-    for family, index in (
-        ("llama", 0),
-        ("mistral", 0),
-        ("gemma2", 0),
-        ("gemma2", 1),
-        ("granite", 0),
-    ):
-        model, seen = tiny_model(family), {}
-        theirs, types = (
-            model.model.layers[index].self_attn,
-            getattr(model.config, "layer_types", [None]),
-        )
+    layers = [("llama", 0), ("mistral", 0), ("gemma2", 0), ("gemma2", 1), ("granite", 0)]
+    for family, index in layers:
+        model = tiny_model(family)
+        theirs = model.model.layers[index].self_attn
+        types = getattr(model.config, "layer_types", [None])
+        seen = {}
         theirs.register_forward_hook(
             lambda _, a, k, out, seen=seen: seen.update(k, out=out[0]), with_kwargs=True
         )
@@ -356,10 +342,8 @@ def test_what_else_in_a_config_changes_attention_is_refused_by_name(changes, mes
 
 
 def without_biases(mesh, folder):
-    old, x = (
-        tpa.GroupedQueryAttention(tiny_config(attention_bias=False), mesh=mesh),
-        torch.randn(2, 9, 36),
-    )
+    old = tpa.GroupedQueryAttention(tiny_config(attention_bias=False), mesh=mesh)
+    x = torch.randn(2, 9, 36)
     optimizer = torch.optim.AdamW(old.parameters())
     old(x, POSITIONS).sum().backward()
     optimizer.step()
@@ -371,7 +355,8 @@ def without_biases(mesh, folder):
     ):
         new = tpa.GroupedQueryAttention(tiny_config(attention_bias=True), mesh=mesh)
         new.o_proj.bias.data.fill_(1)
-        load(new, resumed := torch.optim.AdamW(new.parameters()))
+        resumed = torch.optim.AdamW(new.parameters())
+        load(new, resumed)
         close(new(x, POSITIONS), old(x, POSITIONS))
     close(resumed.state[new.o_proj.weight], optimizer.state[old.o_proj.weight])
 

@@ -36,7 +36,8 @@ SCALINGS = [
 
 def assert_same_scores(ours, theirs):
     for start in (0, 10, 11, 58, 59, 131066):
-        (q, k), positions = torch.randn(2, 1, 2, 6, 16), torch.arange(start, start + 6)[None]
+        q, k = torch.randn(2, 1, 2, 6, 16)
+        positions = torch.arange(start, start + 6)[None]
         our_q, our_k, scaling = ours(q, k, positions)
         their_q, their_k = apply_rotary_pos_emb(q, k, *theirs(q, positions))
         close(our_q @ our_k.mT * scaling, their_q @ their_k.mT)
@@ -48,10 +49,8 @@ def test_scores_equal_transformers_on_both_sides_of_each_limit(scaling, spelling
     config = given = LlamaConfig(**SIZES, rope_parameters={"rope_theta": 500.0, **scaling})
     if spelling == "old":
         given = PretrainedConfig(**SIZES)
-        given.rope_theta, given.rope_scaling = (
-            500.0,
-            {key.removeprefix("rope_"): v for key, v in scaling.items()},
-        )
+        given.rope_theta = 500.0
+        given.rope_scaling = {key.removeprefix("rope_"): value for key, value in scaling.items()}
     assert_same_scores(RotaryEmbedding(given), LlamaRotaryEmbedding(config))
 
 
@@ -63,7 +62,8 @@ def test_partial_rotary_scales_the_tables_and_not_the_scores():
 
 
 def test_casts_and_autocast_leave_the_angles_exact():
-    rope, q = RotaryEmbedding(LlamaConfig(**SIZES)).bfloat16(), torch.randn(1, 2, 3, 16)
+    rope = RotaryEmbedding(LlamaConfig(**SIZES)).bfloat16()
+    q = torch.randn(1, 2, 3, 16)
     positions = torch.tensor([[256, 257, 131071]])
     exact = formulas.rotate(q.double(), positions)
     close(rope(q.double(), q.double(), positions)[0], exact)
