@@ -1,9 +1,12 @@
-"""A `ShardedCache` as one safetensors file that does not depend on the layout. docs/checkpoints.md has the format."""
+"""Save and load a `ShardedCache` as one safetensors file that does not depend on the layout.
+
+docs/checkpoints.md describes the format.
+"""
 
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -17,13 +20,29 @@ from ..parallel.communication.group import Group
 from ..parallel.saving.checksums import BLANK, SEAL, check_version, seal
 from ..parallel.saving.files import open_safetensors, replacing, write_safetensors
 from ..parallel.sharding.model_state import mesh_of
-from .identity import difference, first_identity, settings_of, weights_of
+from .identity import difference, format_1_identity, settings_of, weights_of
 
-FORMAT, VERSION = "tp-attention cache", 2
+FORMAT = "tp-attention cache"
+VERSION = 2
+
+_HEADER_TYPES = {"length": int, "batch_size": int, "notes": dict, "model": dict}
+_MAX_SAFETENSORS_HEADER_BYTES = 10**8
+
+# A layer's states are (K and V, rows, KV heads, tokens, head_dim). Exponents lack the last.
+_HEADS_DIM = 2
+_TOKENS_DIM = 3
+
+
+class _Share(NamedTuple):
+    """Which part of a layer's whole tensor one rank holds."""
+
+    heads: range
+    tokens: slice
+    num_tokens: int
 
 
 def read_header(path: str | os.PathLike) -> dict[str, Any]:
-    """Of a file that is as it was written."""
+    """Return the header of a saved cache. Refuse a file that is not as it was written."""
     metadata = open_safetensors(path).metadata() or {}
     if FORMAT not in metadata:
         raise ValueError(f"{path} is not a saved ShardedCache")
@@ -32,46 +51,44 @@ def read_header(path: str | os.PathLike) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError):
         header = {}
     check_version(path, "cache", header.get("version"), VERSION, SEAL in metadata)
-    for key, kind in {"length": int, "batch_size": int, "notes": dict, "model": dict}.items():
-        if type(header.get(key)) is not kind or (kind is int and header[key] < 0):
+    for key, expected_type in _HEADER_TYPES.items():
+        if type(header.get(key)) is not expected_type or (expected_type is int and header[key] < 0):
             raise ValueError(f"{path} is damaged: its header has no valid {key}")
     return header
 
 
 def check_target(path: str | os.PathLike) -> None:
-    """A save replaces an earlier cache, even a damaged one, and nothing else."""
-    if os.path.exists(path) and os.path.getsize(path):
-        with open(path, "rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            if size > 10**8 or f'"{FORMAT}"'.encode() not in file.read(size):
-                raise FileExistsError(
-                    f"{path} exists and is no saved cache, so it is not replaced; use another name"
-                )
+    """Refuse to save over anything but an earlier cache, which may be a damaged one."""
+    if not os.path.exists(path) or not os.path.getsize(path):
+        return
+    with open(path, "rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        if size > _MAX_SAFETENSORS_HEADER_BYTES or f'"{FORMAT}"'.encode() not in file.read(size):
+            raise FileExistsError(
+                f"{path} exists and is no saved cache, so it is not replaced; use another name"
+            )
 
 
 def save(store: Store, model: nn.Module, path: str | os.PathLike, notes: dict[str, str]) -> None:
+    """Gather the store on the replica's first rank, which writes it. Every rank must call it."""
     mesh = mesh_of(model)
-    roll_call(mesh, mesh.cp_tp, "ShardedCache.save")
+    replica = mesh.cp_tp
+    roll_call(mesh, replica, "ShardedCache.save")
     store.settle()
-    rows, length = store.rows or store.sequences, int(store.lengths[0, 0])
-    store.check_room(rows, 0)
-    identity = settings_of(model) | weights_of(model)
+    rows = store.rows or store.sequences
+    length = int(store.lengths[0, 0])
+    store.check_room(rows, 0)  # this refuses layers of different lengths
+
     header = {
         "version": VERSION,
-        "model": identity,
+        "model": settings_of(model) | weights_of(model),
         "length": length,
         "batch_size": rows,
         "notes": notes,
     }
-    ids = store.ids[:rows, :length].cpu()
-    tensors = {"token_ids": ids.masked_fill(ids == UNRECORDED, UNKNOWN)}
-    for index, layer in enumerate(store.layers):
-        tokens = range(int(store.oldest[index].max()), length)
-        for name, tensor in zip(("states", "exponents"), layer.tensors, strict=False):
-            if (whole := _gather(mesh.cp_tp, layer, tensor[:, :rows], tokens)) is not None:
-                tensors[f"layers.{index}.{name}"] = whole
-    with raise_on_all_ranks(mesh.cp_tp):
-        if mesh.cp_tp.rank == 0:
+    tensors = _gather_store(replica, store, rows, length)
+    with raise_on_all_ranks(replica):
+        if replica.rank == 0:
             check_target(path)
             with replacing(Path(path)) as draft:
                 write_safetensors(tensors, draft, {FORMAT: json.dumps(header), SEAL: BLANK})
@@ -79,85 +96,136 @@ def save(store: Store, model: nn.Module, path: str | os.PathLike, notes: dict[st
 
 
 def load(store: Store, model: nn.Module, path: str | os.PathLike) -> dict[str, str]:
+    """Fill the store with this rank's share of a file, and return the file's notes.
+
+    Every rank must call it. The store is not touched until the file has passed all checks.
+    """
     mesh = mesh_of(model)
-    roll_call(mesh, mesh.cp_tp, "ShardedCache.load")
-    with raise_on_all_ranks(mesh.cp_tp):
-        header, file = read_header(path), open_safetensors(path)
-    rows, length = header["batch_size"], header["length"]
-    identity = (
-        first_identity(model) if header["version"] == 1 else settings_of(model) | weights_of(model)
-    )
-    with raise_on_all_ranks(mesh.cp_tp):
-        if reason := difference({"weights": None} | header["model"], identity):
-            raise ValueError(f"{path} was saved from another model: {reason}")
-        if rows > store.sequences:
-            raise ValueError(f"{path} has batch_size={rows}, and this cache {store.sequences}")
-        if length > store.max_tokens:
+    replica = mesh.cp_tp
+    roll_call(mesh, replica, "ShardedCache.load")
+    with raise_on_all_ranks(replica):
+        header = read_header(path)
+        file = open_safetensors(path)
+    rows = header["batch_size"]
+    length = header["length"]
+    if header["version"] == 1:
+        identity = format_1_identity(model)
+    else:
+        identity = settings_of(model) | weights_of(model)
+
+    with raise_on_all_ranks(replica):
+        _check_header(path, header, identity, store)
+        if not _has_expected_tensors(file, store, rows, length):
             raise ValueError(
-                f"{path} holds {length} tokens, more than max_tokens={store.max_tokens}"
+                f"{path} is damaged: its tensors are not those of {rows} rows of {length} tokens"
             )
-        _check_tensors(path, file, store, rows, length)
+
     store.crop(0)
-    names, oldest = set(file.keys()), []
+    oldest = []
     for index, layer in enumerate(store.layers):
-        share = (slice(None), slice(None), slice(layer.heads.kv.start, layer.heads.kv.stop))
-        states, exponents = (
-            file.get_slice(key)[share].to(store.device) if key in names else None
-            for key in (f"layers.{index}.states", f"layers.{index}.exponents")
-        )
-        assert states is not None
-        states = from_stored(
-            states, exponents, states.dtype if exponents is None else torch.float32
-        )
-        oldest.append(length - states.shape[3])
-        layer.write(states[0], states[-1], slice(0, rows), oldest[-1])
-    store.adopt(
-        rows, length, oldest, file.get_tensor("token_ids") if "token_ids" in names else None
-    )
+        states = _read_states(file, index, layer.heads.kv, store.device)
+        first_token = length - states.shape[_TOKENS_DIM]  # a sliding layer has only its last ones
+        layer.write(states[0], states[-1], slice(0, rows), first_token)
+        oldest.append(first_token)
+    ids = file.get_tensor("token_ids") if _has(file, "token_ids") else None
+    store.adopt(rows, length, oldest, ids)
     return header["notes"]
 
 
-def _gather(group: Group, layer: Layer, tensor: Tensor, tokens: range) -> Tensor | None:
-    """All heads of `tokens`, in order, on the first rank's CPU."""
+def _gather_store(replica: Group, store: Store, rows: int, length: int) -> dict[str, Tensor]:
+    """Return the file's tensors. Only the first rank gets those of the layers."""
+    ids = store.ids[:rows, :length].cpu()
+    tensors = {"token_ids": ids.masked_fill(ids == UNRECORDED, UNKNOWN)}
+    for index, layer in enumerate(store.layers):
+        tokens = range(int(store.oldest[index].max()), length)
+        # Only an fp8 layer has exponents.
+        for name, tensor in zip(("states", "exponents"), layer.tensors, strict=False):
+            whole = _gather_tensor(replica, layer, tensor[:, :rows], tokens)
+            if whole is not None:
+                tensors[f"layers.{index}.{name}"] = whole
+    return tensors
+
+
+def _gather_tensor(replica: Group, layer: Layer, tensor: Tensor, tokens: range) -> Tensor | None:
+    """Return all heads of `tokens`, in order, on the first rank's CPU, and None on the others."""
     runs = [slots for slots, _ in layer.spans(tokens, len(tokens))] or [slice(0, 0)]
+    # They travel as bytes, since gloo has no fp8.
     pieces = [tensor[:, :, :, slots].cpu().view(torch.uint8) for slots in runs]
-    own, held = torch.cat(pieces, 3), len(tokens)  # as bytes, since gloo has no fp8
-    places = group.gather_objects(
-        (layer.heads.kv, slice(layer.turn, held, layer.stride), own.shape[3])
-    )
-    own = pad_to(
-        pad_to(own, 2, max(len(place[0]) for place in places)), 3, max(place[2] for place in places)
-    )
-    parts = group.all_gather(own)
-    if group.rank:
+    own = torch.cat(pieces, _TOKENS_DIM)
+    own_tokens = slice(layer.turn, len(tokens), layer.stride)
+    shares = replica.gather_objects(_Share(layer.heads.kv, own_tokens, own.shape[_TOKENS_DIM]))
+
+    own = pad_to(own, _HEADS_DIM, max(len(share.heads) for share in shares))
+    own = pad_to(own, _TOKENS_DIM, max(share.num_tokens for share in shares))
+    padded_parts = replica.all_gather(own)
+    if replica.rank != 0:
         return None
-    whole = own.new_empty(*own.shape[:2], places[-1][0].stop, held, *own.shape[4:])
-    for part, (heads, columns, count) in zip(parts, places, strict=True):
-        whole[:, :, heads.start : heads.stop, columns] = part[:, :, : len(heads), :count]
+
+    shape = list(own.shape)
+    shape[_HEADS_DIM] = shares[-1].heads.stop
+    shape[_TOKENS_DIM] = len(tokens)
+    whole = own.new_empty(shape)
+    for padded, share in zip(padded_parts, shares, strict=True):
+        part = padded[:, :, : len(share.heads), : share.num_tokens]
+        whole[:, :, share.heads.start : share.heads.stop, share.tokens] = part
     return whole.view(tensor.dtype)
 
 
-def _check_tensors(
-    path: str | os.PathLike, file: safe_open, store: Store, rows: int, length: int
+def _read_states(file: safe_open, index: int, heads: range, device: torch.device) -> Tensor:
+    """Read those heads of one layer. States in fp8 are scaled back, to float32."""
+
+    def read(name: str) -> Tensor:
+        return file.get_slice(name)[:, :, heads.start : heads.stop].to(device)
+
+    states = read(f"layers.{index}.states")
+    if not _has(file, f"layers.{index}.exponents"):
+        return states
+    return from_stored(states, read(f"layers.{index}.exponents"), torch.float32)
+
+
+def _check_header(
+    path: str | os.PathLike, header: dict[str, Any], identity: dict[str, Any], store: Store
 ) -> None:
-    """Format 1 has no checksum, so its header may not describe its tensors."""
-    shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    fits = shapes.get("token_ids", [rows, length]) == [rows, length]
-    for index, layer in enumerate(store.layers):
-        name = f"layers.{index}.states"
-        shape = shapes.get(name, [])
-        expected = [
-            len(layer.states),
-            rows,
-            layer.heads.plan[-1].kv.stop,
-            *shape[3:4],
-            layer.states.shape[-1],
-        ]
-        fits = fits and shape == expected and len(shape) == 5
-        fits = fits and length - layer.first_needed(length) <= shape[3] <= length
-        is_fp8 = fits and file.get_slice(name).get_dtype() == "F8_E4M3"
-        fits = fits and shapes.get(f"layers.{index}.exponents") == (shape[:4] if is_fp8 else None)
-    if not fits:
+    """Refuse a file of another model, or one that is too large for the store."""
+    saved = {"weights": None} | header["model"]  # a header without weights matches no model
+    if reason := difference(saved, identity):
+        raise ValueError(f"{path} was saved from another model: {reason}")
+    if header["batch_size"] > store.sequences:
         raise ValueError(
-            f"{path} is damaged: its tensors are not those of {rows} rows of {length} tokens"
+            f"{path} has batch_size={header['batch_size']}, and this cache {store.sequences}"
         )
+    if header["length"] > store.max_tokens:
+        raise ValueError(
+            f"{path} holds {header['length']} tokens, more than max_tokens={store.max_tokens}"
+        )
+
+
+def _has_expected_tensors(file: safe_open, store: Store, rows: int, length: int) -> bool:
+    """Say whether the tensors are what the header says. Format 1 has no checksum to ensure it."""
+    if _shape_in(file, "token_ids") not in (None, [rows, length]):
+        return False
+    for index, layer in enumerate(store.layers):
+        shape = _shape_in(file, f"layers.{index}.states")
+        if shape is None or len(shape) != 5:
+            return False
+        tokens = shape[_TOKENS_DIM]
+        all_heads = layer.heads.plan[-1].kv.stop
+        if shape != [len(layer.states), rows, all_heads, tokens, layer.states.shape[-1]]:
+            return False
+        if not length - layer.first_needed(length) <= tokens <= length:
+            return False
+        is_fp8 = file.get_slice(f"layers.{index}.states").get_dtype() == "F8_E4M3"
+        exponents_shape = shape[:-1] if is_fp8 else None
+        if _shape_in(file, f"layers.{index}.exponents") != exponents_shape:
+            return False
+    return True
+
+
+def _shape_in(file: safe_open, name: str) -> list[int] | None:
+    if not _has(file, name):
+        return None
+    return file.get_slice(name).get_shape()
+
+
+def _has(file: safe_open, name: str) -> bool:
+    return name in file.keys()  # noqa: SIM118 (it is no dict)
