@@ -13,53 +13,65 @@ from ...parallel.communication.mesh import Mesh
 from ...parallel.communication.transports import peer_memory
 from .capture import capture, wait_for
 
-_IN_A_ROW = 8
+_ALL_REDUCES_PER_GRAPH = 8
+_USUAL_ELEMENTS = 8192  # of an all-reduce in a decode step
 
 
 def use_peer_memory(mesh: Mesh) -> None:
-    """Have graphs send the TP group's small all-reduces through it, if it earns that. Every rank must call it."""
+    """Send the TP group's small all-reduces in graphs through peer memory, if it passes its trial.
+
+    Every rank must call it.
+    """
     group = mesh.tp
-    if (
-        group.is_local
-        or not peer_memory.serves(mesh.device)
-        or isinstance(group.device, peer_memory.PeerMemory)
-    ):
+    if group.is_local or not peer_memory.serves(mesh.device):
+        return
+    if isinstance(group.device, peer_memory.PeerMemory):  # it is in use already
         return
     limit = peer_memory.why_not(mesh.device, group.gather_objects)
-    route = PeerRoute(mesh.device, torch.bfloat16, ranks=group.ranks, mesh=mesh, limit=limit)
+    route = PeerRoute(
+        device=mesh.device, dtype=torch.bfloat16, ranks=group.ranks, mesh=mesh, limit=limit
+    )
     if trial.why_dropped([route], group.gather_objects) is None:
         group.device = route.connect()
 
 
 @dataclass(frozen=True)
 class PeerRoute(Route):
+    """All-reduces in which the GPUs of `ranks` read each other's memory."""
+
     name = "peer memory"
 
     ranks: tuple[int, ...]
     mesh: Mesh = field(compare=False)
-    limit: str | None = field(compare=False)
+    limit: str | None = field(compare=False)  # what rules it out without a trial
 
     def why_not(self) -> str | None:
         return self.limit
 
     def connect(self) -> peer_memory.PeerMemory:
+        """Make the transport. Every rank of the TP group must call it."""
         group = self.mesh.tp
         assert group.device is not None
         return peer_memory.PeerMemory.connect(group.device.group, self.device, group.gather_objects)
 
     def cases(self, scratch: Scratch) -> Iterator[Case]:
-        group = self.mesh.tp
-        by_peers = replace(group, device=self.connect())
-        for size, dtype in ((8192, self.dtype), (peer_memory.MAX_BYTES // 4, torch.float32)):
-            own = scratch.normal(group.size, _IN_A_ROW, size)[group.rank].to(dtype)
-            yield Case(self._replayed(by_peers, own), self._replayed(group, own))
+        """Yield a usual all-reduce, and the largest that peer memory takes."""
+        by_nccl = self.mesh.tp
+        by_peers = replace(by_nccl, device=self.connect())
+        most_elements = peer_memory.MAX_BYTES // torch.float32.itemsize
+        for size, dtype in ((_USUAL_ELEMENTS, self.dtype), (most_elements, torch.float32)):
+            terms_by_rank = scratch.normal(by_nccl.size, _ALL_REDUCES_PER_GRAPH, size)
+            terms = terms_by_rank[by_nccl.rank].to(dtype)
+            yield Case(self._replayed(by_peers, terms), self._replayed(by_nccl, terms))
 
     def _replayed(self, group: Group, terms: Tensor) -> Work:
-        recording = capture(
-            lambda: torch.stack([group.all_reduce(x) for x in terms]), self.mesh, group
-        )
+        """Capture an all-reduce of each row of `terms`, and return a function that replays them."""
+
+        def all_reduces() -> Tensor:
+            return torch.stack([group.all_reduce(term) for term in terms])
+
+        recording = capture(all_reduces, self.mesh, group)
+        # A link that does not work ends here in the timeout's error, and is then avoided.
         recording.replay()
-        wait_for(
-            recording, self.mesh
-        )  # a link that does not work ends in the timeout's error, and is then avoided
+        wait_for(recording, self.mesh)
         return lambda: [recording.replay()]
