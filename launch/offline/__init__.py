@@ -1,1 +1,1 @@
-"""Many prompts: `LLM`, its ranks, and `generate --prompts`."""
+"""Generation for many prompts: `LLM`, its ranks, and `tp-attention generate --prompts`."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from functools import cache
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.ranks import run_ranks, traced
 from tests.targets import Slow, cases
 from tp_attention.cache.layer import Layer
 from tp_attention.inference import scheduler
+from tp_attention.inference.executor import Executor
 from tp_attention.inference.requests import Sampling
 from tp_attention.inference.sampling import Vocabulary
 from tp_attention.parallel.communication.group import Group
@@ -26,7 +28,7 @@ def text(length, seed=1):
 
 
 def related(length=13):
-    """Prompts that share prefixes of several depths, one inside another, two equal, and one of a single token."""
+    """Prompts with prefixes of several depths: one inside another, two equal, one of one token."""
     document = text(length)
     return [
         [*document, 1, 2, 3],
@@ -39,53 +41,50 @@ def related(length=13):
     ]
 
 
+def head_dim_for(target):
+    return 64 if target.device == "cuda" else 8
+
+
+def token_ids(completions):
+    return [completion.token_ids for completion in completions]
+
+
 @torch.no_grad()
 def assert_exact(target, reference, prompts, completions, is_greedy=True):
+    @cache
     def logprobs(dtype):
         model = cast(reference, dtype)
-        return [
-            model(torch.tensor([prompt + each.token_ids[:-1]]))
-            .logits[0, len(prompt) - 1 :]
-            .double()
-            .log_softmax(-1)
-            for prompt, each in zip(prompts, completions, strict=True)
-        ]
+        logits = []
+        for prompt, completion in zip(prompts, completions, strict=True):
+            ids = torch.tensor([prompt + completion.token_ids[:-1]])
+            logits.append(model(ids).logits[0, len(prompt) - 1 :])
+        return torch.cat(logits).double().log_softmax(-1)
 
     chosen = torch.tensor([token for each in completions for token in each.token_ids])
     found = torch.tensor([logprob for each in completions for logprob in each.logprobs])
-    target.check(
-        found, lambda dtype: torch.cat(logprobs(dtype)).gather(1, chosen[:, None])[:, 0].float()
-    )
-    assert (
-        target.is_narrow
-        or not is_greedy
-        or torch.equal(chosen, torch.cat(logprobs(None)).argmax(1))
-    )
+    target.check(found, lambda dtype: logprobs(dtype).gather(1, chosen[:, None])[:, 0].float())
+    if is_greedy and not target.is_narrow:
+        assert torch.equal(chosen, logprobs(None).argmax(1))
 
 
 def families(mesh, target, names, heads):
+    prompts = related()
+    lengths = [3, 2, 4, 1, 3, 3, 4]
     for family in names:
-        model, reference = model_pair(
-            mesh, family, heads, head_dim=64 if target.device == "cuda" else 8
-        )
-        engine, prompts, counts = (
-            tpa.Engine(target.put(model), 200),
-            related(),
-            [3, 2, 4, 1, 3, 3, 4],
-        )
+        model, reference = model_pair(mesh, family, heads, head_dim=head_dim_for(target))
+        engine = tpa.Engine(target.put(model), 200)
         engine.chunk_size = 9
-        with replay.counted() as counts_of:
-            completions = engine.generate(prompts, counts)
-        assert [len(each.token_ids) for each in completions] == counts
+        with replay.counted() as counts:
+            completions = engine.generate(prompts, lengths)
+        assert [len(each.token_ids) for each in completions] == lengths
         assert {each.finish_reason for each in completions} == {"length"}
         assert engine.prefilled_tokens == 16 + 7 + 1 + 1 + 1
-        assert not target.replays or counts_of["replays"] == 3
+        assert not target.replays or counts["replays"] == 3
         later = [prompts[2] + completions[2].token_ids + [7], prompts[0]]
         # Together: a few numbers would not show what error the reference makes in 16 bits.
         assert_exact(target, reference, prompts + later, completions + engine.generate(later, 2))
-        assert (
-            engine.prefilled_tokens == 26 + 2 + 1
-        )  # the last token of the answer was never fed; nor are logits kept
+        # The last token of the answer was never fed; nor are logits kept.
+        assert engine.prefilled_tokens == 26 + 2 + 1
     return engine.nbytes
 
 
@@ -108,55 +107,39 @@ def test_each_prompt_gets_what_transformers_gives_it_alone_and_a_prefix_is_compu
     target, ranks, names, heads
 ):
     sizes = target.run(ranks, families, names, heads)
-    whole = (
-        2
-        * 2
-        * heads[1]
-        * 200
-        * (64 if target.device == "cuda" else 8)
-        * (2 if target.is_narrow else 4)
-    )
-    assert sum(sizes) == whole
+    itemsize = 2 if target.is_narrow else 4
+    assert sum(sizes) == 2 * 2 * heads[1] * 200 * head_dim_for(target) * itemsize
 
 
 def crowded(mesh, target, family, scale, seed):
-    model, reference = model_pair(
-        mesh, family, (4, 1), head_dim=64 if target.device == "cuda" else 8
-    )
-    engine, random, earlier = (
-        tpa.Engine(target.put(model), 41 * scale),
-        np.random.default_rng(seed),
-        [[]],
-    )
+    model, reference = model_pair(mesh, family, (4, 1), head_dim=head_dim_for(target))
+    engine = tpa.Engine(target.put(model), 41 * scale)
     engine.chunk_size = 16 * scale
-    for _ in range(1 if target.interpreted else 3):
+    random = np.random.default_rng(seed)
+    stop_ids = range(20, 20 + 9 // scale)
+    calls, prompts_per_call, longest = (1, 5, 4) if target.interpreted else (3, 12, 9 * scale)
+    earlier = [[]]
+    for _ in range(calls):
         prompts = []
-        for _ in range(5 if target.interpreted else 12):
+        for _ in range(prompts_per_call):
             start = earlier[random.integers(len(earlier))][: random.integers(20 * scale)]
             prompts.append(start + random.integers(1, 4, random.integers(1, 12 * scale)).tolist())
             earlier.append(prompts[-1])
-        counts = random.integers(
-            1, 4 if target.interpreted else min(9 * scale, 80), len(prompts)
-        ).tolist()
+        counts = random.integers(1, min(longest, 80), len(prompts)).tolist()
         completions = engine.generate(
-            prompts, counts, n=2, temperature=1.0, stop_token_ids=range(20, 20 + 9 // scale)
+            prompts, counts, n=2, temperature=1.0, stop_token_ids=stop_ids
         )
-        assert_exact(
-            target,
-            reference,
-            [prompt for prompt in prompts for _ in "ab"],
-            completions,
-            is_greedy=False,
-        )
+        each_twice = [prompt for prompt in prompts for _ in range(2)]
+        assert_exact(target, reference, each_twice, completions, is_greedy=False)
         for completion, count in zip(completions, np.repeat(counts, 2), strict=True):
-            stops = [20 <= token < 20 + 9 // scale for token in completion.token_ids]
-            assert not any(stops[:-1]) and completion.finish_reason == (
-                "stop" if stops[-1] else "length"
-            )
-            assert stops[-1] or len(stops) == count
-        earlier += [
-            prompt + each.token_ids for prompt, each in zip(prompts, completions[::2], strict=True)
-        ]
+            *before, last = completion.token_ids
+            assert not any(token in stop_ids for token in before)
+            if last in stop_ids:
+                assert completion.finish_reason == "stop"
+            else:
+                assert (completion.finish_reason, len(completion.token_ids)) == ("length", count)
+        for prompt, completion in zip(prompts, completions[::2], strict=True):
+            earlier.append(prompt + completion.token_ids)
 
 
 @cases(
@@ -172,13 +155,13 @@ def test_a_pool_too_small_for_all_still_finishes_all(target, ranks, family, scal
 
 def in_fp8(mesh, target):
     model, reference = model_pair(mesh, "qwen2", (8, 1), head_dim=64)
-    engine, prompts = tpa.Engine(target.put(model), 90, torch.float8_e4m3fn), related()
+    engine = tpa.Engine(target.put(model), 90, torch.float8_e4m3fn)
+    prompts = related()
     assert engine.nbytes == 2 * 2 * 90 // mesh.tp_size * 65
     errors = []
     for prompt, each in zip(prompts, engine.generate(prompts, 3), strict=True):
-        exact = (
-            reference(torch.tensor([prompt + each.token_ids[:-1]])).logits[0, -3:].log_softmax(-1)
-        )
+        logits = reference(torch.tensor([prompt + each.token_ids[:-1]])).logits
+        exact = logits[0, -3:].log_softmax(-1)
         errors.append(exact[range(3), each.token_ids] - torch.tensor(each.logprobs))
     assert 0 < torch.cat(errors).abs().mean() < 0.1
 
@@ -188,7 +171,8 @@ def test_an_fp8_pool_stays_close(target, ranks):
     target.run(ranks, in_fp8)
 
 
-def ropes(mesh, target, family, kind):
+def pair_with_scaled_rope(mesh, family, kind):
+    """Its RoPE turns texts of more than 12 tokens otherwise."""
     scaling = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
     options = {"max_position_embeddings": 12, "head_dim": 8, "hidden_size": 32}
     if kind == "longrope":
@@ -202,24 +186,30 @@ def ropes(mesh, target, family, kind):
             "original_max_position_embeddings": 12,
             "partial_rotary_factor": 1.0,
         }
-    model, reference = model_pair(mesh, family, (4, 2), rope_parameters=scaling, **options)
-    engine, document = tpa.Engine(target.put(model), 150), text(19)
+    return model_pair(mesh, family, (4, 2), rope_parameters=scaling, **options)
+
+
+def assert_as_alone(reference, prompts, completions, count):
+    options = {"max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
+    # Phi-3 starts over, which is the same as keeping nothing.
+    options["use_cache"] = reference.config.model_type != "phi3"
+    for prompt, completion in zip(prompts, completions, strict=True):
+        ids = torch.tensor([prompt])
+        out = copy.deepcopy(reference).generate(ids, attention_mask=ids >= 0, **options)
+        assert completion.token_ids == out.sequences[0, -count:].tolist()
+        expected = torch.cat(out.logits).log_softmax(1).amax(1)
+        close(torch.tensor(completion.logprobs), expected, 1e-4)
+
+
+def ropes(mesh, target, family, kind):
+    model, reference = pair_with_scaled_rope(mesh, family, kind)
+    engine = tpa.Engine(target.put(model), 150)
     engine.chunk_size = 5
+    document = text(19)
     prompts = [document[:length] for length in (5, 11, 12, 13, 19)] + [[*document[:18], 1]]
     for _ in range(1 if target.interpreted else 2):
         completions = engine.generate(prompts, 4)
-        for prompt, completion in zip(prompts, completions, strict=True):
-            options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-            ids = torch.tensor([prompt])  # Phi-3 starts over, which is the same as keeping nothing
-            out = copy.deepcopy(reference).generate(
-                ids, attention_mask=ids >= 0, use_cache=family != "phi3", **options
-            )
-            assert completion.token_ids == out.sequences[0, -4:].tolist()
-            close(
-                torch.tensor(completion.logprobs),
-                torch.cat(out.logits).log_softmax(1).amax(1),
-                1e-4,
-            )
+        assert_as_alone(reference, prompts, completions, 4)
         prompts = [
             prompt + each.token_ids for prompt, each in zip(prompts, completions, strict=True)
         ]
@@ -236,47 +226,53 @@ def test_rope_that_depends_on_the_length_is_each_prompts_own(target, family, kin
     target.run(1, ropes, family, kind)
 
 
+def test_a_text_whose_keys_are_made_anew_in_mid_answer_goes_on_one_token_at_a_time():
+    model, reference = pair_with_scaled_rope(tpa.Mesh(), "phi3", "longrope")
+    prompts = [text(10)]
+    assert_as_alone(reference, prompts, tpa.Engine(model, 50).generate(prompts, 9), 9)
+
+
 def test_a_step_reads_a_shared_prefix_once_and_computes_no_padding():
-    model, read, fed = tpa.parallelize(tiny_model(num_hidden_layers=1), tpa.Mesh()), [], []
-    engine, document = tpa.Engine(model, 200 + 8 * 6), text(200)
+    model = tpa.parallelize(tiny_model(num_hidden_layers=1), tpa.Mesh())
+    engine = tpa.Engine(model, 200 + 8 * 6)
+    fed = []
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
-    original = Layer.read
-    with mock.patch.object(
-        Layer, "read", lambda *args: read.append((len(fed), args[2])) or original(*args)
-    ):
-        engine.generate([[*document, first] for first in range(1, 5)], [3, 3, 3, 2], n=2)
+    read_by_pass = Counter()
+    read = Layer.read
+
+    def counting_read(layer, rows, slots, dtype):
+        read_by_pass[len(fed)] += slots.stop - slots.start
+        return read(layer, rows, slots, dtype)
+
+    with mock.patch.object(Layer, "read", counting_read):
+        engine.generate([[*text(200), first] for first in range(1, 5)], [3, 3, 3, 2], n=2)
     assert fed == [204, 8, 6]
-    assert sum(slots.stop - slots.start for step, slots in read if step == 2) == 204 + 8
+    assert read_by_pass[2] == 204 + 8
 
 
 def sampled(mesh, target, others):
     engine = tpa.Engine(target.put(tpa.parallelize(tiny_model(heads=(10, 2)), mesh)), 300)
-    prompts = [
-        *related()[: min(others, 1) if target.interpreted else others],
-        text(5, 3),
-        text(5, 3),
-    ]
-    count = 2 if target.interpreted else 6
-    found = [
-        [
-            each.token_ids
-            for each in engine.generate(prompts, count, n=2, temperature=1.3, **options)[-4:]
-        ]
-        for options in ({"seed": 1}, {"seed": 2}, {"seed": 1, "top_k": 9, "top_p": 0.8}, {})
-    ]
+    count = 6
+    if target.interpreted:
+        others = min(others, 1)
+        count = 2
+    prompts = [*related()[:others], text(5, 3), text(5, 3)]
+    found = []
+    for options in ({"seed": 1}, {"seed": 2}, {"seed": 1, "top_k": 9, "top_p": 0.8}, {}):
+        completions = engine.generate(prompts, count, n=2, temperature=1.3, **options)
+        found.append(token_ids(completions[-4:]))
     with traced() as calls:
         engine.generate([[1]], 2)
-    assert {size for name, _, size in calls if name == "all_gather"} <= {
-        4 * 4,
-        4 * 8 * 3,
-        4 * 8 * 5,
-    }  # or queries
+    # The ranks gather the sampler's four numbers, or queries, and never the logits.
+    gathered_bytes = {size for name, _, size in calls if name == "all_gather"}
+    assert gathered_bytes <= {4 * 4, 4 * 8 * 3, 4 * 8 * 5}
     return found
 
 
 @cases("ranks", [3], gpu_float32=[2])
 def test_samples_depend_on_the_seed_and_the_prompt_alone(target, ranks):
-    (alone,), crowded = target.run(1, sampled, 0), target.run(ranks, sampled, 7)
+    (alone,) = target.run(1, sampled, 0)
+    crowded = target.run(ranks, sampled, 7)
     assert crowded.count(crowded[0]) == ranks and crowded[0][:3] == alone[:3]
     for first, second, third, fourth in alone[:3]:
         assert first == third != second == fourth
@@ -291,28 +287,31 @@ def test_samples_depend_on_the_seed_and_the_prompt_alone(target, ranks):
 def test_samples_follow_the_distribution_that_transformers_draws_from(
     target, temperature, top_k, top_p, min_p
 ):
-    logits, count = torch.randn(1, 40), 40_000
+    logits = torch.randn(1, 40)
+    count = 40_000
     warped = transformers.TopKLogitsWarper(top_k or 40)(None, logits / temperature)
     warped = transformers.TopPLogitsWarper(top_p)(None, warped)
     expected = transformers.MinPLogitsWarper(min_p)(None, warped).softmax(1)[0] * count
     steps = target.put(torch.arange(count))
+    rows = target.put(logits).expand(count, -1)
+    sampling = Sampling(temperature, top_p, top_k, min_p)
+    vocabulary = Vocabulary(Group(), (range(40),))
+    allowed = expected > 0
     for keys, positions in ((steps * 0 + 5, steps), (steps << 20, steps * 0)):
-        rows, sampling = (
-            target.put(logits).expand(count, -1),
-            Sampling(temperature, top_p, top_k, min_p),
-        )
-        chosen, logprobs = (
-            Vocabulary(Group(), (range(40),)).choose(rows, sampling, keys, positions, rows).cpu()
-        )
-        found, allowed = chosen.long().bincount(minlength=40), expected > 0
-        assert (
-            not found[~allowed].any() and ((found - expected) ** 2 / expected)[allowed].sum() < 80
-        )
-        assert (
-            abs((chosen[1:] == chosen[:-1]).float().mean() - (expected / count).square().sum())
-            < 0.01
-        )
+        chosen, logprobs = vocabulary.choose(rows, sampling, keys, positions, rows).cpu()
+        found = chosen.long().bincount(minlength=40)
+        assert not found[~allowed].any()
+        assert ((found - expected) ** 2 / expected)[allowed].sum() < 80
+        repeats = (chosen[1:] == chosen[:-1]).float().mean()
+        assert abs(repeats - (expected / count).square().sum()) < 0.01
         close(logprobs, logits[0].log_softmax(0)[chosen.long()])
+
+
+def interrupted_at_sample(number):
+    """Raise a KeyboardInterrupt when tokens are to be chosen for that time, counted from 1."""
+    interrupt = mock.Mock(side_effect=[None] * (number - 1) + [KeyboardInterrupt])
+    sample = Executor._sample
+    return mock.patch.object(Executor, "_sample", lambda *args: interrupt() or sample(*args))
 
 
 def changed(mesh, target):
@@ -320,12 +319,11 @@ def changed(mesh, target):
 
     model, reference = model_pair(mesh, "qwen2", (4, 2), sequence_parallel=True)
     settings = peft.LoraConfig(r=2, target_modules=["k_proj", "o_proj"], init_lora_weights=False)
-    model, reference = (
-        tpa.get_peft_model(target.put(model), settings).eval(),
-        peft.get_peft_model(reference, settings),
-    )
+    model = tpa.get_peft_model(target.put(model), settings).eval()
+    reference = peft.get_peft_model(reference, settings)
     tpa.load_full_state_dict(model, reference.state_dict())
-    engine, prompts = tpa.Engine(model, 99), related()[:2]
+    engine = tpa.Engine(model, 99)
+    prompts = related()[:2]
 
     def check(computed):
         before = engine.prefilled_tokens
@@ -340,15 +338,8 @@ def changed(mesh, target):
     for each in (model, reference):
         each.base_model.model.model.layers[0].input_layernorm.weight.data[3] += 0.5
     check(23)
-    for calls in (1, 2):  # in the prefill, and in a step
-        failing = mock.Mock(side_effect=[None] * (calls - 1) + [KeyboardInterrupt])
-        original = scheduler.Scheduler._choose
-        with (
-            mock.patch.object(
-                scheduler.Scheduler, "_choose", lambda *args: failing() or original(*args)
-            ),  # noqa: B023
-            pytest.raises(KeyboardInterrupt),
-        ):
+    for number in (1, 2):  # in the prefill, and in a step
+        with interrupted_at_sample(number), pytest.raises(KeyboardInterrupt):
             engine.generate([text(90, 5)], 9)
         check(23)
 
@@ -359,25 +350,22 @@ def test_other_weights_or_adapters_and_an_interrupted_call_void_what_was_kept(ta
 
 
 def test_the_models_end_tokens_stop_unless_others_are_given_and_the_pool_grows(monkeypatch):
-    monkeypatch.setattr("tp_attention.inference.engine._USUAL_TOKENS", {"cpu": 10})
+    monkeypatch.setattr("tp_attention.inference.engine._DEFAULT_POOL_TOKENS", {"cpu": 10})
     model = tpa.parallelize(tiny_model(), tpa.Mesh())
     engine = tpa.Engine(model)
     free = engine.generate(tokens(1, 30), 5)[0].token_ids
-    model.generation_config.eos_token_id, end = free[2], free.index(free[2]) + 1
+    model.generation_config.eos_token_id = free[2]
+    end = free.index(free[2]) + 1
     stopped, none = engine.generate([text(30)] * 2, [5, 0])
     assert (stopped.token_ids, stopped.finish_reason, none.token_ids) == (free[:end], "stop", [])
-    assert (
-        engine.generate([text(30)], 5, stop_token_ids=[])[0].token_ids == free
-        and engine.generate([]) == []
-    )
+    assert engine.generate([text(30)], 5, stop_token_ids=[])[0].token_ids == free
+    assert engine.generate([]) == []
     assert engine.max_tokens >= 35
 
 
 def test_prompts_with_a_long_prefix_meet_in_a_pool_that_holds_one_document():
-    engine, documents = (
-        tpa.Engine(tpa.parallelize(tiny_model(), tpa.Mesh()), 150),
-        [text(140, 1), text(140, 2)],
-    )
+    engine = tpa.Engine(tpa.parallelize(tiny_model(), tpa.Mesh()), 150)
+    documents = [text(140, 1), text(140, 2)]
     engine.generate([[*document, question] for question in (1, 2, 3) for document in documents], 3)
     assert engine.prefilled_tokens == 2 * 143
 
@@ -419,32 +407,34 @@ def test_bad_requests_are_refused_on_every_rank_before_any_work():
     run_ranks(2, refusals)
 
 
-def cut(mesh):
+def partitioned(mesh):
     model = tpa.data_parallel(tpa.parallelize(tiny_model(), mesh), mesh, shard=True)
     with pytest.raises(ValueError, match="FSDP2"):
         tpa.Engine(model)
 
 
-def test_a_model_that_is_cut_over_replicas_is_refused():
-    run_ranks(2, cut, tp=1)
+def test_a_model_that_is_partitioned_over_replicas_is_refused():
+    run_ranks(2, partitioned, tp=1)
 
 
-def test_more_samples_than_seats_share_their_prompt(monkeypatch):
-    monkeypatch.setattr(scheduler, "MOST_SEQUENCES", 4)
+def test_more_samples_than_slots_share_their_prompt(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_RUNNING", 4)
     engine = tpa.Engine(tpa.parallelize(tiny_model(), tpa.Mesh()), 99)
     completions = engine.generate([text(30)], 3, n=10, temperature=0.5)
-    assert (
-        Counter(len(each.token_ids) for each in completions) == {3: 10}
-        and engine.prefilled_tokens == 30 + 2
-    )
+    assert [len(each.token_ids) for each in completions] == [3] * 10
+    assert engine.prefilled_tokens == 30 + 2
 
 
 def as_shipped(mesh, target):
     model, reference = model_pair(mesh)
-    prompts, engine = [text(30), text(9, 2)], tpa.Engine(target.put(model), 200)
+    engine = tpa.Engine(target.put(model), 200)
+    prompts = [text(30), text(9, 2)]
+
+    def generate(**options):
+        return token_ids(engine.generate(prompts, 8, **options))
 
     def assert_same(**options):
-        found = [each.token_ids for each in engine.generate(prompts, 8, **options)]
+        found = generate(**options)
         expected = [
             reference.generate(torch.tensor([each]), max_new_tokens=8, **options)
             for each in prompts
@@ -461,24 +451,19 @@ def as_shipped(mesh, target):
     greedy = assert_same()
 
     model.generation_config.update(do_sample=True, temperature=5.0, top_k=1, typical_p=0.5)
-    assert [each.token_ids for each in engine.generate(prompts, 8)] == greedy
+    assert generate() == greedy
     with pytest.raises(ValueError, match=r"generation_config has typical_p=0\.5"):
-        engine.generate(prompts, 8, temperature=5.0)
+        generate(temperature=5.0)
     model.generation_config.typical_p = None
-    assert [each.token_ids for each in engine.generate(prompts, 8, temperature=5.0)] == greedy
-    assert [
-        each.token_ids for each in engine.generate(prompts, 8, temperature=5.0, top_k=0)
-    ] != greedy
-    for name, value in {
-        "no_repeat_ngram_size": 2,
-        "forced_eos_token_id": 0,
-        "bad_words_ids": [[3]],
-    }.items():
+    assert generate(temperature=5.0) == greedy
+    assert generate(temperature=5.0, top_k=0) != greedy
+    refused = {"no_repeat_ngram_size": 2, "forced_eos_token_id": 0, "bad_words_ids": [[3]]}
+    for name, value in refused.items():
         with (
             mock.patch.object(model.generation_config, name, value),
             pytest.raises(ValueError, match=name),
         ):
-            engine.generate(prompts, 8)
+            generate()
 
 
 @cases("ranks", [2, 3], gpu_float32=[1])

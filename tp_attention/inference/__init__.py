@@ -1,1 +1,1 @@
-"""`ShardedCache`, its file, and the runner that replays its decode steps."""
+"""Generation: `ShardedCache` for transformers' `generate`, and `Engine` for many prompts."""

@@ -1,8 +1,7 @@
-"""`Engine`: many prompts at once, in one pool of K and V."""
+"""`Engine`: generation for many prompts at once, in one pool of K and V."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -11,73 +10,94 @@ from torch import nn
 
 from ..cache.pool import Pool
 from ..parallel.communication.agreement import agree, raise_on_all_ranks
+from ..parallel.layers.linear import ColumnParallelLinear
 from ..parallel.sharding.inventory import unwrap
 from ..parallel.sharding.model_state import access_to, state_of
 from ..positions.rope import RotaryEmbedding
+from .executor import Executor
 from .generation_config import choice_settings
-from .model_watch import Stamp
+from .limits import Limits
+from .model_watch import WeightsStamp
 from .passes import Passes
-from .requests import Completion, Limits, Request, Sampling, whole_number
+from .requests import Completion, Finished, Request, Sampling, whole_number
 from .sampling import Vocabulary
 from .scheduler import Scheduler
-from .sharded_cache import attentions_of, chunk_size_on, make_store
+from .sharded_cache import attentions_of, default_chunk_size, make_store
 
-_USUAL_TOKENS = {"cpu": 1 << 15, "cuda": 1 << 20}
-_SCORED_LOGITS = 1 << 27  # that a rank holds at once
+_DEFAULT_POOL_TOKENS = {"cpu": 1 << 15, "cuda": 1 << 20}
+_MAX_POOL_TOKENS = 2**31 - 1
+_MEMORY_SHARE = 0.8  # of what is free, for a pool whose size the user has not set
+_MAX_SCORED_LOGITS = 1 << 27  # that a rank holds at once
 
 
 class Engine:
-    """Generates for prompts of any lengths without padding. What they have in common is computed and stored once.
+    """Generates for prompts of any lengths, without padding.
 
-    `model` is a causal language model from `from_pretrained` or `parallelize`. The pool holds `max_tokens` over all
-    sequences; by default it is sized by the free memory, and grows for a prompt that needs it. `dtype` is the pool's,
-    as for `ShardedCache`. Every rank of the replica must make it and call it, with the same arguments.
+    What prompts have in common is computed and stored once, and stays for later calls until its
+    room is needed. The engine empties its pool when the model's weights or adapters change, after
+    a call that was interrupted, and before every call while the model has a hook.
+
+    Every rank of the replica must make the engine and call it, with the same arguments.
+
+    Args:
+        model: A causal language model from `from_pretrained` or `parallelize`.
+        max_tokens: The size of the pool, over all sequences. By default it is sized by the free
+            memory, and grows for a prompt that needs it.
+        dtype: The pool's dtype. It defaults to the model's, and may be `torch.float8_e4m3fn`.
+
+    Attributes:
+        chunk_size: The most prompt tokens in one forward pass. You may set it.
+        prefilled_tokens: How many prompt tokens have been computed so far, over all calls.
+
+    Raises:
+        ValueError: If the model is no sharded causal language model, or if FSDP2 or ZeRO-3 has
+            partitioned its weights over several replicas.
     """
 
     def __init__(
         self, model: nn.Module, max_tokens: int | None = None, dtype: torch.dtype | None = None
     ) -> None:
-        self._model, state = unwrap(model), state_of(model)
-        attentions, self._mesh, self._dtype = attentions_of(model), state.mesh, dtype
-        head = getattr(self._model, "get_output_embeddings", lambda: None)()
-        if "weight" not in getattr(head, "shards", ()):
-            head = (
-                next((part for part in head.modules() if getattr(part, "shards", None)), None)
-                if head
-                else None
-            )
-        if head is None:
-            raise ValueError(
-                "an Engine needs a causal language model from tpa.from_pretrained or tpa.parallelize"
-            )
-        self._vocabulary = Vocabulary(self._mesh.tp, head.shards["weight"].slices)
-        self._ropes = list(
-            {each.rope: None for each in attentions if isinstance(each.rope, RotaryEmbedding)}
-        )
-        self._refills = state.refills_cache
-        self._refuse_cut_weights()
+        state = state_of(model)
+        self._model = unwrap(model)
+        self._mesh = state.mesh
+        self._refills_cache = state.refills_cache
+        self._dtype = dtype
+        self._attentions = attentions_of(model)
+        self._lm_head = _sharded_lm_head(self._model)
+        self._vocabulary = Vocabulary(self._mesh.tp, self._lm_head.shards["weight"].slices)
+        ropes = [each.rope for each in self._attentions if isinstance(each.rope, RotaryEmbedding)]
+        self._ropes = list(dict.fromkeys(ropes))  # layers may share one
+
+        self._refuse_partitioned_weights()
         agree(self._mesh.cp_tp, "Engine", {"max_tokens": max_tokens, "dtype": dtype})
-        self._is_chosen = max_tokens is not None
-        self._most = (
-            self._what_fits() if max_tokens is None else whole_number(max_tokens, "max_tokens", 1)
-        )
-        self._kind = head.weight.device, head.weight.dtype
-        self._allocate(
-            max_tokens or min(self._most, _USUAL_TOKENS.get(head.weight.device.type, self._most))
-        )
-        self.chunk_size = chunk_size_on(head.weight.device)  # prompt tokens in one forward pass
+
+        device = self._lm_head.weight.device
+        self._is_sized_by_user = max_tokens is not None
+        if max_tokens is None:
+            self._token_limit = self._tokens_that_fit()
+            max_tokens = min(
+                self._token_limit, _DEFAULT_POOL_TOKENS.get(device.type, self._token_limit)
+            )
+        else:
+            self._token_limit = whole_number(max_tokens, "max_tokens", least=1)
+        self._passes: Passes | None = None
+        self._allocate(max_tokens)
+
+        self.chunk_size = default_chunk_size(device)
         self.prefilled_tokens = 0
-        self._head, self._is_whole = head, True
-        self._stamp: Stamp | None = None  # of the model that has filled the pool
-        self._attentions = attentions
+        self._stamp: WeightsStamp | None = None  # of the model that has filled the pool
+        self._is_call_unfinished = False
 
     @property
     def max_tokens(self) -> int:
+        """How many tokens the pool has room for now, over all sequences."""
         return self._pool.size
 
     @property
     def nbytes(self) -> int:
-        """What is allocated for K and V on this rank."""
+        """The bytes that are allocated for K and V on this rank."""
+        if self._passes is None:
+            return 0
         return self._passes.store.nbytes
 
     def generate(
@@ -93,109 +113,186 @@ class Engine:
         seed: int | None = None,
         stop_token_ids: Iterable[int] | None = None,
     ) -> list[Completion]:
-        """`n` completions for each prompt, in one flat list. `stop_token_ids` replace the model's own end tokens.
+        """Continue each prompt. Every rank of the replica must call it with the same arguments.
 
-        `top_p`, `top_k` and `repetition_penalty` default to those of the model's `generation_config`. With a `seed`,
-        a prompt's samples depend neither on the TP size nor on the other prompts, rounding aside.
+        `top_p`, `top_k` and `repetition_penalty` default to those of the model's
+        `generation_config`, whose `min_p` and `suppress_tokens` apply too.
+
+        Args:
+            prompts: The token ids of each prompt, as a list, an array or a tensor (length,).
+            max_new_tokens: One number, or one for each prompt.
+            n: The number of completions for each prompt.
+            temperature: 0 picks the most likely token, whatever the `generation_config` says.
+            top_p: Sample from the most likely tokens whose probabilities add up to this.
+            top_k: Sample from this many of the most likely tokens; 0 for all.
+            repetition_penalty: Above 1, it lowers the tokens that the text has already.
+            seed: With one, a prompt's samples depend neither on the TP size nor on the other
+                prompts, rounding aside. Without one, they follow `torch.manual_seed`.
+            stop_token_ids: The tokens that end a completion, in place of the model's own.
+
+        Returns:
+            One flat list: the `n` completions of the first prompt, then those of the second, and
+            so on. Every rank gets the same.
+
+        Raises:
+            ValueError: On every rank and before any work, if an argument is invalid or differs
+                between ranks, a prompt can never fit, or the `generation_config` has a setting
+                that the sampler does not apply. Later, if the logits are NaN or infinite.
         """
-        limits, group = limits_of(self), self._mesh.cp_tp
-        with raise_on_all_ranks(group):
+        limits = limits_of(self)
+        replica = self._mesh.cp_tp
+        with raise_on_all_ranks(replica):
             sampling = limits.sampling(
-                temperature, top_p, top_k, repetition_penalty, stop_token_ids
+                temperature,
+                top_p=top_p,
+                top_k=top_k,
+                repetition_penalty=repetition_penalty,
+                stop_token_ids=stop_token_ids,
             )
-        drawn = group.gather_objects(sampling.draw(seed))[0]
-        with raise_on_all_ranks(group):
-            requests = limits.requests(prompts, max_new_tokens, n, seed, drawn)
-        finished = dict(chain.from_iterable(serve(self, requests, sampling)))
+        drawn = replica.gather_objects(sampling.draw_seed(seed))[0]
+        with raise_on_all_ranks(replica):
+            requests = limits.requests(prompts, max_new_tokens, n=n, seed=seed, drawn=drawn)
+        finished = dict(chain.from_iterable(self._serve(requests, sampling)))
         return [finished[request.number] for request in requests]
 
-    @contextmanager
-    def _scheduled(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Scheduler]:
-        """Keep only what still holds: nothing, after other weights, with hooks, or after an interrupted call."""
-        self._refuse_cut_weights()
-        if structure := state_of(self._model).structure:
-            structure()
-            if structure.attentions != self._attentions:
-                raise ValueError(
-                    "the model's layers have changed since this Engine was made; make a new one"
-                )
+    def _serve(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Finished]:
+        self._refuse_partitioned_weights()
+        self._refuse_changed_layers()
         agree(self._mesh.cp_tp, "generate", sampling.fingerprint(requests))
-        was_whole, self._is_whole = self._is_whole, False
-        longest, kind = max((each.length for each in requests), default=0), self._kind
-        self._kind = self._head.weight.device, self._head.weight.dtype
-        if longest > self.max_tokens:
-            self._allocate(min(self._most, longest + longest // 4))
-        elif kind != self._kind or not hasattr(self, "_passes"):
-            self._allocate(self.max_tokens)
-        is_changed = (
-            self._passes.runner.refresh()
-            or self._stamp is None
-            or self._stamp.may_be_stale(self._model)
-        )
-        if any(self._mesh.cp_tp.gather_objects(is_changed or not was_whole)):
-            self._pool, self._stamp = Pool(self.max_tokens), Stamp(self._model)
-        size = self.chunk_size
-        if any(each.scored for each in requests):
-            size = max(1, min(size, _SCORED_LOGITS // len(self._vocabulary.slices[0])))
+
+        was_interrupted = self._is_call_unfinished
+        self._is_call_unfinished = True
+        passes = self._passes_for(max((request.length for request in requests), default=0))
+        self._empty_pool_if_stale(passes, was_interrupted)
+
         scheduler = Scheduler(
-            self._pool, self._passes, self._vocabulary, self._ropes, self._refills, size
+            requests,
+            sampling,
+            pool=self._pool,
+            ropes=self._ropes,
+            refills_cache=self._refills_cache,
         )
+        executor = Executor(scheduler, passes, self._vocabulary, self._chunk_size_for(requests))
         try:
-            yield scheduler
+            yield from executor.run()
         finally:
-            self.prefilled_tokens += scheduler.prefilled_tokens
-        self._is_whole = True
+            self.prefilled_tokens += executor.prefilled_tokens
+        self._is_call_unfinished = False
 
-    def _allocate(self, size: int) -> None:
-        vars(self).pop("_passes", None)  # first, to free its memory
-        self._passes = Passes(
-            self._model, make_store(self._model, size, 1, self._dtype, pooled=True)
-        )
-        self._pool = Pool(size)
+    def _passes_for(self, longest_text: int) -> Passes:
+        """Allocate anew if the pool is too small, or the model has another device or dtype."""
+        if longest_text > self.max_tokens:
+            return self._allocate(min(self._token_limit, longest_text + longest_text // 4))
+        if self._passes is None or self._allocated_for != self._device_and_dtype():
+            return self._allocate(self.max_tokens)
+        return self._passes
 
-    def _what_fits(self) -> int:
-        """The most tokens for which every rank has memory to spare."""
-        sample = make_store(self._model, self._mesh.tp_size, 1, self._dtype, pooled=True)
-        each = sum(
-            sum(x.nbytes for x in layer.tensors) / layer.slots / layer.stride
-            for layer in sample.layers
+    def _allocate(self, max_tokens: int) -> Passes:
+        self._passes = None  # first, to free its memory
+        store = make_store(self._model, max_tokens, batch_size=1, dtype=self._dtype, pooled=True)
+        self._pool = Pool(max_tokens)
+        self._allocated_for = self._device_and_dtype()
+        self._passes = Passes(self._model, store)
+        return self._passes
+
+    def _device_and_dtype(self) -> tuple[torch.device, torch.dtype]:
+        return self._lm_head.weight.device, self._lm_head.weight.dtype
+
+    def _empty_pool_if_stale(self, passes: Passes, was_interrupted: bool) -> None:
+        """Forget the stored tokens if, on any rank, the model might now compute them otherwise."""
+        has_changed = passes.runner.refresh()
+        is_stale = has_changed or self._stamp is None or self._stamp.may_be_stale(self._model)
+        if any(self._mesh.cp_tp.gather_objects(is_stale or was_interrupted)):
+            self._pool = Pool(self.max_tokens)
+            self._stamp = WeightsStamp(self._model)
+
+    def _chunk_size_for(self, requests: Sequence[Request]) -> int:
+        """Scoring needs the logits of a whole chunk, so it may take smaller ones."""
+        if not any(request.is_scored for request in requests):
+            return self.chunk_size
+        most_columns = len(self._vocabulary.slices[0])
+        return max(1, min(self.chunk_size, _MAX_SCORED_LOGITS // most_columns))
+
+    def _tokens_that_fit(self) -> int:
+        """Return the most tokens for which every rank has memory to spare."""
+        sample = make_store(
+            self._model, self._mesh.tp_size, batch_size=1, dtype=self._dtype, pooled=True
         )
-        if sample.device.type == "cuda":
+        bytes_per_token = 0.0
+        for layer in sample.layers:
+            layer_bytes = sum(tensor.nbytes for tensor in layer.tensors)
+            bytes_per_token += layer_bytes / layer.slots / layer.stride
+
+        tokens = int(_MEMORY_SHARE * self._free_bytes(sample.device) / bytes_per_token)
+        fewest = min(self._mesh.cp_tp.gather_objects(tokens))
+        return max(1, min(fewest, _MAX_POOL_TOKENS))
+
+    def _free_bytes(self, device: torch.device) -> float:
+        if device.type == "cuda":
             torch.cuda.empty_cache()
-            spare = 0.8 * torch.cuda.mem_get_info(sample.device)[0]
-        else:  # the ranks of a host share its memory
-            here = int(os.environ.get("LOCAL_WORLD_SIZE", self._mesh.size))
-            weights = sum(parameter.nbytes for parameter in self._model.parameters())
-            spare = 0.8 * (
-                os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / here - weights
-            )
-        return max(1, min(2**31 - 1, *self._mesh.cp_tp.gather_objects(int(spare / each))))
+            return torch.cuda.mem_get_info(device)[0]
+        # The ranks of a host share its memory.
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", self._mesh.size))
+        weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+        return host_bytes / ranks_on_host - weight_bytes
 
-    def _refuse_cut_weights(self) -> None:
+    def _refuse_partitioned_weights(self) -> None:
         access = access_to(self._model)
         if self._mesh.dp_size > 1 and any(map(access.is_partitioned, self._model.parameters())):
             raise ValueError(
-                "an Engine cannot run a model that FSDP2 or ZeRO-3 has cut, since its replicas do not take the same "
-                "steps; use model.generate, or load the weights into a second model"
+                "an Engine cannot run a model that FSDP2 or ZeRO-3 has cut, since its replicas do "
+                "not take the same steps; use model.generate, or load the weights into a second "
+                "model"
+            )
+
+    def _refuse_changed_layers(self) -> None:
+        structure = state_of(self._model).structure
+        if structure is None:
+            return
+        structure()  # this follows the user's edits
+        if structure.attentions != self._attentions:
+            raise ValueError(
+                "the model's layers have changed since this Engine was made; make a new one"
             )
 
 
 def limits_of(engine: Engine) -> Limits:
+    """Return what it takes to check a call of `engine`, with its model's present settings."""
     config = getattr(engine._model, "generation_config", None)
-    ends: Any = getattr(config, "eos_token_id", None)
-    ends = () if ends is None else (ends,) if isinstance(ends, int) else tuple(ends)
+    eos_token_ids = getattr(config, "eos_token_id", None)
+    if eos_token_ids is None:
+        eos_token_ids = []
+    elif isinstance(eos_token_ids, int):
+        eos_token_ids = [eos_token_ids]
     return Limits(
-        engine._vocabulary.slices[-1].stop,
-        ends,
-        engine._most,
-        engine._is_chosen,
-        choice_settings(config),
+        vocab_size=engine._vocabulary.slices[-1].stop,
+        max_tokens=engine._token_limit,
+        is_set_by_user=engine._is_sized_by_user,
+        eos_token_ids=tuple(eos_token_ids),
+        generation_settings=choice_settings(config),
     )
 
 
-def serve(
-    engine: Engine, requests: Sequence[Request], sampling: Sampling
-) -> Iterator[list[tuple[int, Completion]]]:
-    """After each forward pass, the requests that have finished, by number. Every rank must take the same turns."""
-    with engine._scheduled(requests, sampling) as scheduler:
-        yield from scheduler.run(requests, sampling)
+def serve(engine: Engine, requests: Sequence[Request], sampling: Sampling) -> Iterator[Finished]:
+    """Run checked requests, and after each forward pass yield those that have finished.
+
+    Every rank of the replica must call it, and take the same number of items.
+    """
+    return engine._serve(requests, sampling)
+
+
+def _sharded_lm_head(model: nn.Module) -> ColumnParallelLinear:
+    """Return the layer that makes the logits. It may lie inside an adapter."""
+    head: Any = None
+    if hasattr(model, "get_output_embeddings"):
+        head = model.get_output_embeddings()  # type: ignore[operator]
+    if head is not None:
+        if "weight" in getattr(head, "shards", ()):
+            return head
+        for part in head.modules():
+            if getattr(part, "shards", None):
+                return part
+    raise ValueError(
+        "an Engine needs a causal language model from tpa.from_pretrained or tpa.parallelize"
+    )

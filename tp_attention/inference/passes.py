@@ -1,8 +1,8 @@
-"""An `Engine`'s forward passes: from nodes of the pool to logits, with nothing read back from the device."""
+"""An `Engine`'s forward passes, from nodes of the pool to logits. None reads from the device."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,128 +19,185 @@ from ..parallel.sharding.model_state import mesh_of, state_of
 from .graphs.runner import DecodeRunner, say_why_no_graph
 from .sharded_cache import attentions_of
 
-HORIZON = 64  # steps that the kernel's tables serve
+MAX_DECODE_STEPS = 64  # that the decode kernel's tables serve once they are filled
+_ROW_MULTIPLE = 16
+
+_Tables = dict[int | None, ReadTables]  # by the layers' sliding window
 
 
-class TokenSpan(NamedTuple):
+@dataclass(frozen=True)
+class TokenSpan:
     """The tokens of a node between two positions."""
 
     node: Node
     start: int
     stop: int
-    length: int  # of the prompt, for RoPE that depends on it
+    prompt_length: int  # for RoPE that depends on it
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def token_ids(self) -> np.ndarray:
+        return self.node.tokens[self.start - self.node.start : self.stop - self.node.start]
+
+    def positions(self) -> np.ndarray:
+        return np.arange(self.start, self.stop)
+
+    def places(self) -> np.ndarray:
+        """Return where in the pool each token is stored."""
+        runs = self.node.places_between(self.start, self.stop)
+        return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
 
 class Passes:
-    """Every rank must call the methods. Their logits are this rank's columns."""
+    """Runs a model on a pooled store.
+
+    Every rank of the replica must call the methods, and gets its own columns of the logits.
+    """
 
     def __init__(self, model: nn.Module, store: Store) -> None:
-        self.model, self.store, self.runner = (
-            model,
-            store,
-            DecodeRunner(model, store, mesh_of(model)),
-        )
+        self.model = model
+        self.store = store
+        self.runner = DecodeRunner(model, store, mesh_of(model))
         self._attentions = attentions_of(model)
-        self._tables: dict[Hashable, dict[int | None, ReadTables]] = {}
-        self._own_lengths = torch.zeros(
-            1, 1, dtype=torch.long, device=store.device
-        )  # each row's is its position's
+        self._tables: dict[Hashable, _Tables] = {}
+        # In a decode step, RoPE takes each row's length from its position.
+        self._no_planned_length = torch.zeros(1, 1, dtype=torch.long, device=store.device)
 
-    def prefill(self, pieces: Sequence[TokenSpan], wanted: np.ndarray) -> Tensor:
-        """Store `pieces`, which come in the order of a walk through the tree; the logits after the `wanted` tokens."""
-        sizes, device = [piece.stop - piece.start for piece in pieces], self.store.device
-        ids = np.concatenate(
-            [node.tokens[start - node.start : stop - node.start] for node, start, stop, _ in pieces]
+    def prefill(self, spans: Sequence[TokenSpan], offsets: np.ndarray) -> Tensor:
+        """Compute and store `spans`, laid end to end in one row.
+
+        Args:
+            spans: The tokens, in the order of a walk through the pool's tree.
+            offsets: The tokens of that row after which the logits are wanted.
+
+        Returns:
+            The logits, (offsets, this rank's vocabulary).
+        """
+        device = self.store.device
+        sizes = [span.size for span in spans]
+        ids = np.concatenate([span.token_ids() for span in spans])
+        positions = np.concatenate([span.positions() for span in spans])
+        prompt_lengths = np.repeat([span.prompt_length for span in spans], sizes)
+        inputs = to_device(np.stack([ids, positions, prompt_lengths]), device)  # in one transfer
+        device_ids, device_positions, device_lengths = inputs.split(1)  # each (1, tokens)
+
+        placement = PoolPlacement(
+            store=self.store,
+            reads=find_reads((span.size, _extents(span.node, span.start)) for span in spans),
+            positions=positions,
+            places=np.concatenate([span.places() for span in spans]),
+            pieces=sizes,
         )
-        positions = np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces])
-        runs = [run for node, start, stop, _ in pieces for run in node.places_between(start, stop)]
-        places = np.concatenate([np.arange(run.start, run.stop) for run in runs])
-        reads = find_reads(
-            zip(sizes, (_extents(piece.node, piece.start) for piece in pieces), strict=True)
-        )
-        inputs = to_device(
-            np.stack([ids, positions, np.repeat([piece.length for piece in pieces], sizes)]), device
-        )
-        placement = PoolPlacement(self.store, reads, positions, places, sizes)
-        batch = Batch(inputs[1:2], placement=placement, planned_length=inputs[2:])
-        return self._logits(inputs[:1], batch, logits_to_keep=to_device(wanted, device))[0]
+        batch = Batch(device_positions, placement=placement, planned_length=device_lengths)
+        return self._logits(device_ids, batch, logits_to_keep=to_device(offsets, device))[0]
 
     def decode(self, ids: Tensor, positions: Tensor, placement: PoolPlacement) -> Tensor:
-        batch = Batch(positions[:, None], placement=placement, planned_length=self._own_lengths)
+        """Return the logits (rows, this rank's vocabulary) after `ids` at `positions` (rows,)."""
+        batch = Batch(
+            positions[:, None], placement=placement, planned_length=self._no_planned_length
+        )
         if self.runner.obstacle:
             say_why_no_graph(state_of(self.model), ids.device, self.runner.obstacle)
             return self._logits(ids[:, None], batch)[:, 0]
         return self.runner.step(self._logits, ids[:, None], batch, waits=False)[:, 0]
 
-    def tables(self, reads: list[Read], positions: np.ndarray, rows: int) -> tuple[dict, Hashable]:
-        """The kernel's tables by window, and their sizes: few, since each needs a graph, and the same on all ranks."""
-        pairs = sum(len(read.queries) for read in reads)
-        most_reads = _doubled(2 * rows + 2, len(reads))
-        most_pairs = _doubled(8 * rows, pairs)
-        is_shared = pairs > len(reads)
-        key = rows, most_reads, most_pairs, is_shared
-        if key not in self._tables:
-            make = partial(
-                make_tables,
-                self.store,
-                rows=rows,
-                reads=most_reads,
-                pairs=most_pairs,
-                is_shared=is_shared,
-            )
-            self._tables[key] = {
-                window: make(window) for window in {each.window for each in self._attentions}
-            }
-        for tables in self._tables[key].values():
-            fill_tables(tables, self.store.layers[0], reads, positions, HORIZON)
-        return self._tables[key], key
+    def fill_tables(
+        self, reads: list[Read], positions: np.ndarray, rows: int
+    ) -> tuple[_Tables, Hashable]:
+        """Write `reads` into the decode kernel's tables, and return those and their sizes.
 
-    def _logits(self, ids: Tensor, batch: Batch, **options: Any) -> Tensor:
+        Each set of sizes needs a graph of its own, so there are few. All ranks get the same.
+        """
+        pairs = sum(len(read.queries) for read in reads)  # of a read and a query that makes it
+        max_reads = _doubled_until(2 * rows + 2, len(reads))
+        max_pairs = _doubled_until(8 * rows, pairs)
+        is_shared = pairs > len(reads)
+
+        sizes = (rows, max_reads, max_pairs, is_shared)
+        if sizes not in self._tables:
+            windows = {attention.window for attention in self._attentions}
+            self._tables[sizes] = {
+                window: make_tables(
+                    self.store,
+                    window,
+                    rows=rows,
+                    reads=max_reads,
+                    pairs=max_pairs,
+                    is_shared=is_shared,
+                )
+                for window in windows
+            }
+        layer = self.store.layers[0]
+        for tables in self._tables[sizes].values():
+            fill_tables(tables, layer, reads, positions=positions, steps=MAX_DECODE_STEPS)
+        return self._tables[sizes], sizes
+
+    def _logits(self, ids: Tensor, batch: Batch, **options: Tensor) -> Tensor:
         return self.model(input_ids=ids, **options, **{BATCH: batch}).logits
 
 
-class Steps:
-    """Up to HORIZON decode steps of sequences that have stored `lengths` tokens, and whose own rooms are `ends`.
+class DecodeSteps:
+    """Up to `MAX_DECODE_STEPS` steps of the same sequences, planned once.
 
-    They come in the order of a walk through the tree. A graph's rows beyond theirs read and write nothing.
+    The sequences have stored `lengths` tokens and write into their own `rooms`. They come in the
+    order of a walk through the pool's tree. A graph may have more `rows` than there are sequences;
+    the spare ones read and write nothing.
     """
 
-    def __init__(self, passes: Passes, ends: Sequence[Node], lengths: Sequence[int]) -> None:
-        self._passes, self._ends, self._lengths, self.taken = passes, ends, np.array(lengths), 0
-        self._reads = find_reads((1, _extents(end, end.stop)) for end in ends)
-        self.rows = len(ends) if passes.runner.obstacle else _rounded(len(ends))
-        self._tables = (
-            None
-            if passes.store.why_no_kernels()
-            else passes.tables(self._reads, self._lengths, self.rows)
-        )
-        self.positions = to_device(np.pad(lengths, (0, self.rows - len(ends))), passes.store.device)
+    def __init__(self, passes: Passes, rooms: Sequence[Node], lengths: Sequence[int]) -> None:
+        self._passes = passes
+        self._rooms = rooms
+        self._lengths = np.array(lengths)
+        self._reads = find_reads((1, _extents(room, room.stop)) for room in rooms)
+        self.rows = len(rooms) if passes.runner.obstacle else _rows_of_graph(len(rooms))
+
+        self._tables: _Tables | None = None
+        self._table_sizes: Hashable = None
+        if not passes.store.why_no_kernels():
+            self._tables, self._table_sizes = passes.fill_tables(
+                self._reads, self._lengths, self.rows
+            )
+        positions = np.pad(lengths, (0, self.rows - len(rooms)))
+        self.positions = to_device(positions, passes.store.device)  # of the next step's tokens
 
     def take(self, ids: Tensor) -> Tensor:
-        """The logits after `ids`, (rows,)."""
-        store, lengths, places = self._passes.store, self._lengths + self.taken, []
-        if self._tables is None:
+        """Take a step with `ids` (rows,). Return the logits (sequences, this rank's vocabulary)."""
+        places = []
+        if self._tables is None:  # the kernel finds the new tokens' places in its tables
             places = [
-                end.places_between(at, at + 1)[0].start
-                for end, at in zip(self._ends, lengths, strict=True)
+                room.places_between(length, length + 1)[0].start
+                for room, length in zip(self._rooms, self._lengths, strict=True)
             ]
         placement = PoolPlacement(
-            store, self._reads, lengths, np.array(places), None, *self._tables or ()
+            store=self._passes.store,
+            reads=self._reads,
+            positions=self._lengths,
+            places=np.array(places),
+            tables=self._tables,
+            key=self._table_sizes,
         )
         logits = self._passes.decode(ids, self.positions, placement)
-        self.positions, self.taken = self.positions + 1, self.taken + 1
-        return logits[: len(self._ends)]
+        self._lengths = self._lengths + 1
+        self.positions = self.positions + 1
+        return logits[: len(self._rooms)]
 
 
 def _extents(node: Node, stop: int) -> Iterator[tuple[range, int]]:
-    return (extent for each in node.path() for extent in each.extents(0, stop))
+    """Yield the runs of places, each with its first position, that hold a text up to `stop`."""
+    for ancestor in node.path():
+        yield from ancestor.extents(0, stop)
 
 
-def _rounded(rows: int) -> int:
-    return _doubled(1, rows) if rows <= 16 else -(-rows // 16) * 16
+def _rows_of_graph(sequences: int) -> int:
+    """Round up to 1, 2, 4, 8 or a multiple of 16, so that few graphs serve every batch."""
+    if sequences <= _ROW_MULTIPLE:
+        return _doubled_until(1, sequences)
+    return math.ceil(sequences / _ROW_MULTIPLE) * _ROW_MULTIPLE
 
 
-def _doubled(size: int, needed: int) -> int:
+def _doubled_until(size: int, needed: int) -> int:
     while size < needed:
         size *= 2
     return size

@@ -1,4 +1,4 @@
-"""`ShardedCache`: a store for one model, with the runner that decodes from it."""
+"""`ShardedCache`: the store of K and V for one model, with the runner that decodes from it."""
 
 import copy
 import os
@@ -18,21 +18,36 @@ from ..positions.rope import RotaryEmbedding
 from . import cache_file
 from .graphs.decode_trial import why_no_kernels
 from .graphs.runner import DecodeRunner
-from .model_watch import Stamp
+from .model_watch import WeightsStamp
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, FP8)
-_STALE = (
-    "the model's weights or adapters have changed since it filled this cache; call cache.reset(), or give `generate` "
-    "the whole text"
+_STALE_MESSAGE = (
+    "the model's weights or adapters have changed since it filled this cache; call cache.reset(), "
+    "or give `generate` the whole text"
 )
 
 
 class ShardedCache(StoreCache):
     """A transformers `Cache` for inference that is written in place and stores no token twice.
 
-    `model` is a sharded transformers model, or any module that contains `GroupedQueryAttention` layers; these are
-    numbered in the order of `model.modules()`. It takes batches of up to `batch_size` rows of `max_tokens` each.
-    `dtype` defaults to the model's, and may be `torch.float8_e4m3fn`.
+    Pass it as `past_key_values`. Given the whole text, `generate` keeps the prefix that the cache
+    holds already and computes only the rest. Every rank of the replica makes its own cache, with
+    the same arguments.
+
+    Args:
+        model: A sharded transformers model, or any module that contains `GroupedQueryAttention`
+            layers. They are numbered in the order of `model.modules()`.
+        max_tokens: The most tokens in a row, padding included.
+        batch_size: The most rows in a batch. Beams count as rows.
+        dtype: The dtype of K and V. It defaults to the model's, and may be `torch.float8_e4m3fn`.
+
+    Attributes:
+        chunk_size: A transformers model feeds a prompt in chunks of this many tokens.
+        on_prefill: None, or a function that is called with the size of each finished chunk.
+
+    Raises:
+        ValueError: If the model has no sharded attention, or a size or the dtype is invalid.
+        torch.OutOfMemoryError: If the cache does not fit.
     """
 
     def __init__(
@@ -42,101 +57,162 @@ class ShardedCache(StoreCache):
         batch_size: int = 1,
         dtype: torch.dtype | None = None,
     ):
-        self.model, self.mesh = unwrap(model), mesh_of(model)
+        self.model = unwrap(model)
+        self.mesh = mesh_of(model)
         super().__init__(make_store(model, max_tokens, batch_size, dtype), attentions_of(model))
-        self._stamp: Stamp | None = None  # of the model as it was when it began to fill the cache
         self.runner = DecodeRunner(self.model, self.store, self.mesh)
-        self.chunk_size = chunk_size_on(
-            self.store.device
-        )  # a transformers model feeds prompts in pieces of this many
-        self.on_prefill: Callable[[int], object] | None = (
-            None  # called with the tokens of each finished piece
-        )
+        self.chunk_size = default_chunk_size(self.store.device)
+        self.on_prefill: Callable[[int], object] | None = None
+        self._stamp: WeightsStamp | None = None  # of the model when it began to fill the cache
 
     def __deepcopy__(self, memo: dict) -> "ShardedCache":
+        """Copy the tokens, but not the model."""
         twin = ShardedCache(self.model, self.max_tokens, self.batch_size, self.store.dtype)
-        twin.chunk_size, twin.runner.seen = self.chunk_size, self.runner.seen
+        twin.chunk_size = self.chunk_size
+        twin.runner.fingerprint = self.runner.fingerprint
         twin._stamp = copy.copy(self._stamp)
         twin.store.copy_from(self.store, torch.arange(self.batch_size, device="cpu"))
         return twin
 
     def save(self, path: str | os.PathLike, notes: dict[str, str] | None = None) -> None:
-        """Write one safetensors file that loads at any TP size, with your `notes`. Every rank must call it."""
+        """Write one safetensors file that loads at any TP size. Every rank must call it.
+
+        Args:
+            path: The file to write. It may replace an earlier cache, and nothing else.
+            notes: Strings of your own, which `load` gives back.
+
+        Raises:
+            FileExistsError: If `path` holds something other than a saved cache.
+        """
         cache_file.save(self.store, self.model, path, notes or {})
 
     def load(self, path: str | os.PathLike) -> dict[str, str]:
-        """Replace the contents with a saved cache of the same model and return its notes. Every rank must call it."""
+        """Replace the contents with a saved cache of the same model. Every rank must call it.
+
+        Args:
+            path: A file that `save` wrote, in any layout and any dtype.
+
+        Returns:
+            The notes that were saved with it.
+
+        Raises:
+            ValueError: If the file is damaged, is from another model, or does not fit.
+        """
         notes = cache_file.load(self.store, self.model, path)
-        self._stamp = Stamp(self.model)
+        self._stamp = WeightsStamp(self.model)
         return notes
 
     def check_is_current(self) -> None:
-        """Before a pass that is given only new tokens, and so cannot compute the old ones again."""
+        """Refuse to go on if the model's weights or adapters have changed.
+
+        The model calls it before a pass that is given only new tokens, and so cannot compute the
+        old ones again. It does not communicate.
+        """
         if self._stamp is None or not self.get_seq_length():
-            self._stamp = Stamp(self.model)
+            self._stamp = WeightsStamp(self.model)
         elif self._stamp.has_other_versions(self.model):
-            raise ValueError(_STALE)
+            raise ValueError(_STALE_MESSAGE)
 
     def refresh(self, has_whole_text: bool) -> None:
-        """Before `generate`, drop the K and V that the model might now compute otherwise. Every rank must call it."""
-        is_stale = self.runner.refresh()
+        """Drop the K and V that the model might now compute otherwise.
+
+        `generate` calls it first, on every rank.
+
+        Args:
+            has_whole_text: Whether the caller can compute the cached tokens again.
+
+        Raises:
+            ValueError: If it cannot, and the weights or adapters have changed.
+        """
+        has_changed = self.runner.refresh()
         stamp = self._stamp if self.get_seq_length() else None
         if has_whole_text:
-            is_stale = is_stale or (stamp is not None and stamp.may_be_stale(self.model))
+            # Starting over is always right, so any doubt is reason enough.
+            is_stale_here = has_changed or (stamp is not None and stamp.may_be_stale(self.model))
         else:
-            is_stale = stamp is not None and stamp.has_other_weights(self.model)
-        if is_stale := any(self.mesh.cp_tp.gather_objects(is_stale)):
-            if not has_whole_text:
-                raise ValueError(_STALE)
+            is_stale_here = stamp is not None and stamp.has_other_weights(self.model)
+
+        is_stale = any(self.mesh.cp_tp.gather_objects(is_stale_here))
+        if is_stale and not has_whole_text:
+            raise ValueError(_STALE_MESSAGE)
+        if is_stale:
             self.reset()
         if is_stale or stamp is None:
-            self._stamp = Stamp(self.model)
+            self._stamp = WeightsStamp(self.model)
 
     def keep_prefix(self, prompt: Tensor) -> None:
-        """Keep only what serves `prompt`: (rows, length) ids as the store notes them. Its last token is never kept.
+        """Keep only the tokens that `prompt` starts with. Its last token is never kept.
 
-        A token that was or is given as an embedding matches none. One from a file without ids matches any.
+        `generate` calls it before the first pass, on every rank. A token that was or is given as an
+        embedding matches none, and one from a file without ids matches any.
+
+        Args:
+            prompt: (rows, length) token ids, marked for padding and embeddings as the store's are.
+
+        Raises:
+            ValueError: If a sliding window has dropped tokens that the shorter text needs, or if
+                the cache's ids are not known and the prompt does not simply extend it.
         """
-        store, past, (rows, length) = self.store, self.get_seq_length(), prompt.shape
-        if (
-            not past or rows > self.batch_size or length > self.max_tokens
-        ):  # the pass refuses what cannot fit
+        store = self.store
+        past = self.get_seq_length()
+        rows, length = prompt.shape
+        if not past or rows > self.batch_size or length > self.max_tokens:
+            return  # the pass itself refuses what cannot fit
+
+        overlap = min(past, length)
+        shared_rows = min(rows, store.rows)
+        held = store.ids[:shared_rows, :overlap]
+        common = _matching_columns(held, prompt[:shared_rows, :overlap].to(store.device))
+        if common == past and past < length and rows == store.rows:
             return
-        shared = min(rows, store.rows), min(past, length)
-        held, wanted = (x[: shared[0], : shared[1]] for x in (store.ids, prompt.to(store.device)))
-        unknown = held == UNRECORDED
-        differences = (((held != wanted) | (held == UNKNOWN)) & ~unknown).any(0).nonzero()
-        common = int(differences[0]) if len(differences) else shared[1]
-        if common == past < length and rows == store.rows:
-            return
-        if not len(differences) and unknown.any():
+        if common == overlap and (held == UNRECORDED).any():
             raise ValueError(
-                f"the cache holds {past} tokens and the input {length}, in {store.rows} and {rows} rows; pass the "
-                "whole text, and crop the cache to a shorter prefix of it or reset it"
+                f"the cache holds {past} tokens and the input {length}, in {store.rows} and {rows} "
+                "rows; pass the whole text, and crop the cache to a shorter prefix of it or reset "
+                "it"
             )
-        rope_differs = any(
-            isinstance(each.rope, RotaryEmbedding)
-            and each.rope.depends_on_length(max(past, length))
-            for each in self.attentions
-        )
-        keep = 0 if rope_differs or rows > store.rows else min(common, length - 1)
+
+        keep = min(common, length - 1)
+        if rows > store.rows or self._rope_depends_on(max(past, length)):
+            keep = 0
         if reason := store.why_no_crop(keep):
             raise ValueError(
-                f"this prompt can use only the first {keep} of the {past} tokens in the cache, which cannot go back "
-                f"there: {reason}; call cache.reset(), or load a copy of that length"
+                f"this prompt can use only the first {keep} of the {past} tokens in the cache, "
+                f"which cannot go back there: {reason}; call cache.reset(), or load a copy of that "
+                "length"
             )
         store.crop(keep, rows)
 
+    def _rope_depends_on(self, length: int) -> bool:
+        """Say whether RoPE turns the keys of a text this long otherwise than a shorter one's."""
+        ropes = [attention.rope for attention in self.attentions]
+        return any(
+            isinstance(rope, RotaryEmbedding) and rope.depends_on_length(length) for rope in ropes
+        )
+
+
+def _matching_columns(held: Tensor, given: Tensor) -> int:
+    """Count the first columns in which every row of `held` and `given` has the same token."""
+    differs = (held != given) | (held == UNKNOWN)
+    differs &= held != UNRECORDED
+    columns = differs.any(0).nonzero()
+    if len(columns):
+        return int(columns[0])
+    return held.shape[1]
+
 
 def attentions_of(model: nn.Module) -> list[CausalBlock]:
-    if not (found := [module for module in model.modules() if isinstance(module, CausalBlock)]):
+    """Return the attention layers that use a cache, in the order of `model.modules()`."""
+    attentions = [module for module in model.modules() if isinstance(module, CausalBlock)]
+    if not attentions:
         raise ValueError(
             f"{type(model).__name__} has no GroupedQueryAttention; pass it to tpa.parallelize first"
         )
-    return found
+    return attentions
 
 
-def chunk_size_on(device: torch.device) -> int:
+def default_chunk_size(device: torch.device) -> int:
+    """Return how many tokens of a prompt go into one forward pass."""
     return 4096 if device.type == "cuda" else 512
 
 
@@ -147,7 +223,7 @@ def make_store(
     dtype: torch.dtype | None,
     pooled: bool = False,
 ) -> Store:
-    """In a pool, the layers with a window keep all tokens too."""
+    """Allocate K and V for `model`. In a `pooled` store, even a sliding layer keeps all tokens."""
     if max_tokens < 1 or batch_size < 1:
         raise ValueError(
             f"max_tokens and batch_size must be positive, got {max_tokens} and {batch_size}"
@@ -157,22 +233,32 @@ def make_store(
             f"max_tokens × batch_size must be below 2**31, got {max_tokens} × {batch_size}"
         )
     attentions = attentions_of(model)
-    weight = next(attentions[0].get_submodule(attentions[0].output_name).parameters())
-    if (dtype := dtype or weight.dtype) not in _DTYPES:
+    output_projection = attentions[0].get_submodule(attentions[0].output_name)
+    weight = next(output_projection.parameters())
+    dtype = dtype or weight.dtype
+    if dtype not in _DTYPES:
         raise ValueError(
             f"a cache cannot be stored as {dtype}; use one of {', '.join(map(str, _DTYPES))}"
         )
-    shapes = [
-        each.cache_shape()._replace(window=None if pooled else each.window) for each in attentions
-    ]
-    try_kernels = partial(why_no_kernels, attentions, mesh_of(model).cp_tp, pooled)
+
+    shapes = []
+    for attention in attentions:
+        window = None if pooled else attention.window
+        shapes.append(attention.cache_shape()._replace(window=window))
     try:
         return Store(
-            shapes, max_tokens, batch_size, dtype, weight.device, weight.dtype, try_kernels
+            shapes,
+            max_tokens=max_tokens,
+            sequences=batch_size,
+            dtype=dtype,
+            device=weight.device,
+            model_dtype=weight.dtype,
+            try_kernels=partial(why_no_kernels, attentions, mesh_of(model).cp_tp, pooled),
         )
     except RuntimeError as error:
         if "allocate" not in str(error):
             raise
         raise torch.OutOfMemoryError(
-            f"a cache of max_tokens={max_tokens} and batch_size={batch_size} does not fit; see `tp-attention plan`"
+            f"a cache of max_tokens={max_tokens} and batch_size={batch_size} does not fit; see "
+            "`tp-attention plan`"
         ) from error
