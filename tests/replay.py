@@ -1,4 +1,4 @@
-"""What a CUDA graph does, on the CPU: the recorded operations run again on the same memory, and no Python between."""
+"""A CUDA graph's stand-in on the CPU: recorded operations run again on the same memory."""
 
 import threading
 from collections import Counter
@@ -58,9 +58,8 @@ class Recording:
     def replay(self):
         with torch.inference_mode():
             for function, args, kwargs, out in self.tape.calls:
-                for old, new in zip(
-                    tree_leaves(out), tree_leaves(function(*args, **kwargs)), strict=False
-                ):
+                again = function(*args, **kwargs)
+                for old, new in zip(tree_leaves(out), tree_leaves(again), strict=False):
                     if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
         return self.out.clone()
@@ -78,8 +77,8 @@ class Recording:
 def install(also=(), tried=False, capability=(8, 9)):
     """Take a GPU's routes from now on, in a process that has TRITON_INTERPRET set.
 
-    The interpreter is slow. So unless the routes are to be `tried`, they pass without a trial, and the kernels for many
-    tokens run only if they are named in `also`.
+    The interpreter is slow. So unless the routes are to be `tried`, they pass without a trial, and
+    the kernels for many tokens run only if they are named in `also`.
     """
 
     def without_trial(route, *_):
@@ -95,7 +94,7 @@ def install(also=(), tried=False, capability=(8, 9)):
 
 @contextmanager
 def counted():
-    """How many graphs were captured, and how many steps replayed. Trials, which have threads of their own, aside."""
+    """Count captures and replays. Trials, which have threads of their own, do not count."""
     counts = Counter(captures=0, replays=0)
     caller = threading.current_thread()
 

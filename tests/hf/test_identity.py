@@ -20,7 +20,8 @@ needs_peft = pytest.mark.skipif(not find_spec("peft"), reason="needs PEFT")
 
 def build(change=None, alpha=None, **settings):
     model = tiny_model(**settings)
-    layers, weight = model.model.layers, model.model.layers[0].self_attn.k_proj.weight
+    layers = model.model.layers
+    weight = layers[0].self_attn.k_proj.weight
     if change == "layers":
         layers[0], layers[1] = layers[1], layers[0]
     elif change:
@@ -80,30 +81,26 @@ def test_a_model_is_known_at_any_size_on_any_device_and_in_bfloat16(target, rank
 
 
 def with_tensors(folder, **extra):
-    save_file(
-        load_file(folder / "model.safetensors") | extra,
-        folder / "model.safetensors",
-        {"format": "pt"},
-    )
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | extra, path, {"format": "pt"})
 
 
 def loaded_head(mesh, folder):
     model = tpa.from_pretrained(folder, mesh)
-    return model.lm_head.weight is model.model.embed_tokens.weight, tpa.full_state_dict(model)[
-        "lm_head.weight"
-    ]
+    is_tied = model.lm_head.weight is model.model.embed_tokens.weight
+    return is_tied, tpa.full_state_dict(model)["lm_head.weight"]
 
 
 @pytest.mark.parametrize("step", [0, 1])
 def test_a_head_stays_tied_only_if_all_of_it_equals_the_embedding(step, tmp_path):
-    (model := tiny_model(vocab_size=2000, tie_word_embeddings=True)).save_pretrained(tmp_path)
+    model = tiny_model(vocab_size=2000, tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
     head = model.lm_head.weight.detach().clone()
     head[-1, -1] += step
     with_tensors(tmp_path, **{"lm_head.weight": head})
-    assert all(
-        tied != step and torch.equal(found, head)
-        for tied, found in run_ranks(2, loaded_head, tmp_path)
-    )
+    for is_tied, found in run_ranks(2, loaded_head, tmp_path):
+        assert is_tied == (step == 0)
+        assert torch.equal(found, head)
 
 
 def test_tensors_that_the_model_does_not_use_are_named(tmp_path):

@@ -1,4 +1,4 @@
-"""Decode steps that replay: from a CUDA graph, or else from a recording of the kernels in Triton's interpreter."""
+"""Decode steps that replay: from a CUDA graph, or from a recording in Triton's interpreter."""
 
 import os
 import time
@@ -32,10 +32,10 @@ def reasons_given():
 
 
 def replayed(mesh, target, family, path):
-    model, reference = model_pair(
-        mesh, family, (4, 1), head_dim=64 if target.device == "cuda" else 8
-    )
-    cache, padded = tpa.ShardedCache(target.put(model), 30, 3), left_padded(11)
+    head_dim = 64 if target.device == "cuda" else 8
+    model, reference = model_pair(mesh, family, (4, 1), head_dim=head_dim)
+    cache = tpa.ShardedCache(target.put(model), 30, 3)
+    padded = left_padded(11)
     cache.chunk_size = 4
     with replay.counted() as counts, reasons_given() as reasons:
         text = assert_generates(target, model, reference, padded, 4, cache)
@@ -45,19 +45,16 @@ def replayed(mesh, target, family, path):
             assert_generates(target, model, reference, left_padded(7, (2, 0)), 3, cache)
         cache.load(path)
         mask = torch.cat([padded["attention_mask"], torch.ones(2, 4, dtype=torch.long)], 1)
-        assert_generates(
-            target, model, reference, {"input_ids": text, "attention_mask": mask}, 2, cache
-        )
-        shown = dict(counts)
+        longer = {"input_ids": text, "attention_mask": mask}
+        assert_generates(target, model, reference, longer, 2, cache)
+        counts_when_padded = dict(counts)
         cache.reset()
-        assert_generates(
-            target, model, reference, {"input_ids": tokens(1, 3)}, 4, cache
-        )  # fewer rows, no padding
+        one_unpadded_row = {"input_ids": tokens(1, 3)}
+        assert_generates(target, model, reference, one_unpadded_row, 4, cache)
     assert not reasons
-    assert not target.replays or (shown, counts) == (
-        {"captures": 1, "replays": 7},
-        {"captures": 2, "replays": 10},
-    )
+    if target.replays:
+        assert counts_when_padded == {"captures": 1, "replays": 7}
+        assert counts == {"captures": 2, "replays": 10}
 
 
 @cases(
@@ -75,7 +72,8 @@ def test_steps_replay_and_a_later_call_on_the_same_cache_captures_nothing(
 
 def fused(mesh, target, family):
     model, reference = model_pair(mesh, family, (4, 2), head_dim=16)
-    cache, batch = tpa.ShardedCache(target.put(model), 9), {"input_ids": tokens(1, 4)}
+    cache = tpa.ShardedCache(target.put(model), 9)
+    batch = {"input_ids": tokens(1, 4)}
 
     def fused_layers():
         with mock.patch.object(fused_layer, "_join", wraps=fused_layer._join) as joins:
@@ -103,19 +101,17 @@ def test_one_sequence_goes_through_fused_layers_but_for_one_that_is_watched(targ
 
 def beams_and_fp8(mesh, target):
     model, reference = model_pair(mesh, "qwen2", (4, 1), head_dim=64)
-    ids, options = (
-        tokens(1, 7),
-        {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True},
-    )
-    caches = tpa.ShardedCache(target.put(model), 12, 2), tpa.ShardedCache(model, 12, 1, FP8)
+    ids = tokens(1, 7)
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    for_beams = tpa.ShardedCache(target.put(model), 12, 2)
+    in_fp8 = tpa.ShardedCache(model, 12, 1, FP8)
     with replay.counted() as counts:
         beams = model.generate(
-            target.put(ids), max_new_tokens=4, num_beams=2, past_key_values=caches[0]
+            target.put(ids), max_new_tokens=4, num_beams=2, past_key_values=for_beams
         )
-        out = model.generate(target.put(ids), past_key_values=caches[1], **options)
-    assert target.is_narrow or torch.equal(
-        beams.cpu(), reference.generate(ids, max_new_tokens=4, num_beams=2)
-    )
+        out = model.generate(target.put(ids), past_key_values=in_fp8, **options)
+    if not target.is_narrow:
+        assert torch.equal(beams.cpu(), reference.generate(ids, max_new_tokens=4, num_beams=2))
     exact = reference(out.sequences[:, :-1].cpu()).logits[0, -4:]
     assert 0 < (torch.cat(out.logits).cpu() - exact).norm() < 0.1 * exact.norm()
     assert not target.replays or counts["replays"] == 6
@@ -130,7 +126,8 @@ def changes(mesh, target):
     import peft
 
     model, reference = model_pair(mesh, heads=(4, 1), head_dim=16, num_hidden_layers=1)
-    cache, batch = tpa.ShardedCache(target.put(model), 9), {"input_ids": tokens(1, 4)}
+    cache = tpa.ShardedCache(target.put(model), 9)
+    batch = {"input_ids": tokens(1, 4)}
 
     def captures():
         with replay.counted() as counts:
@@ -145,10 +142,8 @@ def changes(mesh, target):
         each.lm_head.weight.data = each.lm_head.weight.data.flip(0)
     assert captures() == 1
     config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
-    model, reference = (
-        tpa.get_peft_model(model, config),
-        peft.get_peft_model(reference, config).eval(),
-    )
+    model = tpa.get_peft_model(model, config)
+    reference = peft.get_peft_model(reference, config).eval()
     tpa.load_full_state_dict(model, reference.state_dict())
     assert (captures(), captures()) == (1, 0)
     with model.disable_adapter(), reference.disable_adapter():
@@ -171,7 +166,8 @@ class Reading(torch.nn.SiLU):
 
 def obstacles(mesh, target):
     model, reference = model_pair(mesh, heads=(4, 1), head_dim=16, num_hidden_layers=1)
-    cache, batch = tpa.ShardedCache(target.put(model), 9), {"input_ids": tokens(1, 4)}
+    cache = tpa.ShardedCache(target.put(model), 9)
+    batch = {"input_ids": tokens(1, 4)}
 
     def said(cache=cache, **options):
         with reasons_given() as reasons:
@@ -188,7 +184,8 @@ def obstacles(mesh, target):
         assert "global forward hook" in said()
     mesh.check = True
     assert "check=True" in said()
-    mesh.check, model.model.layers[0].mlp.act_fn = False, Reading()
+    mesh.check = False
+    model.model.layers[0].mlp.act_fn = Reading()
     assert "its capture failed" in said()
     assert mesh.device.type == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream()
     model.model.layers[0].mlp.act_fn = torch.nn.SiLU()
@@ -206,10 +203,12 @@ def test_each_reason_for_decoding_without_a_graph_is_said_once_and_a_failed_capt
 
 def stalled(mesh, target):
     model = target.put(model_pair(mesh, heads=(4, 2), head_dim=16, num_hidden_layers=1)[0])
-    cache, ids = tpa.ShardedCache(model, 9), target.put(tokens(1, 4))
+    cache = tpa.ShardedCache(model, 9)
+    ids = target.put(tokens(1, 4))
     model.generate(ids, max_new_tokens=2, past_key_values=cache)
     cache.reset()
-    mesh.timeout, start = 1, time.monotonic()
+    mesh.timeout = 1
+    start = time.monotonic()
     if target.device == "cpu":  # where a replay is over when it returns
         graph.Graph.is_done = lambda _: False
     elif mesh.rank == 1:

@@ -1,3 +1,5 @@
+"""`ShardedCache`: what it stores, keeps, takes back and refuses."""
+
 import copy
 from unittest import mock
 
@@ -18,11 +20,9 @@ def feed(model, cache, batch, sizes):
     logits = []
     for size in sizes:
         start = cache.get_seq_length()
-        step = (
-            batch["input_ids"][:, start : start + size],
-            batch["attention_mask"][:, : start + size],
-        )
-        logits.append(model(*step, past_key_values=cache).logits)
+        ids = batch["input_ids"][:, start : start + size]
+        mask = batch["attention_mask"][:, : start + size]
+        logits.append(model(ids, mask, past_key_values=cache).logits)
     return torch.cat(logits, 1)
 
 
@@ -31,7 +31,8 @@ def spread(mesh, family, heads):
     model, reference = model_pair(mesh, family, heads)
     batch = left_padded(41, (0, 7, 41))
     batch["attention_mask"][0, 20] = 0
-    real, cache = batch["attention_mask"].bool(), tpa.ShardedCache(model, 81, 3)
+    real = batch["attention_mask"].bool()
+    cache = tpa.ShardedCache(model, 81, 3)
     logits = feed(model, cache, batch, [1, 1, 3, 9, 1, 1, 1, 2, 21, 1])
     assert logits.isfinite().all()
     close(logits[real], reference(**batch).logits[real])
@@ -48,26 +49,25 @@ def test_any_mix_of_chunks_and_steps_matches_one_pass_and_no_token_is_stored_twi
     if family == "llama":
         assert sum(sizes) <= 1.05 * 2 * 81 * per_token
     else:
-        assert (
-            sizes == ((5 + 21) * per_token,) * 4
-        )  # a window's 5 tokens, and a quarter of the others
+        # A window's 5 tokens, and a quarter of the others.
+        assert sizes == ((5 + 21) * per_token,) * 4
 
 
-@mock.patch.object(
-    Head, "forward", autospec=True, side_effect=Head.forward
-)  # a hook would turn reuse off
+# A patch watches the head, since a hook would turn reuse off.
+@mock.patch.object(Head, "forward", autospec=True, side_effect=Head.forward)
 def questions(mesh, head):
     model, reference = model_pair(mesh, heads=(4, 1))
-    cache, document = tpa.ShardedCache(model, 24), tokens(1, 13)
-    cache.chunk_size, pieces = 4, []
+    cache = tpa.ShardedCache(model, 24)
+    cache.chunk_size = 4
+    document = tokens(1, 13)
+    pieces = []
     cache.on_prefill = pieces.append
     for seed, crop in ((2, 13), (3, -7), (4, 13)):
         ids = torch.cat([document, tokens(1, 3, seed)], 1)
         expected = reference.generate(ids, max_new_tokens=5)
-        assert torch.equal(
-            model.generate(ids, max_new_tokens=5, past_key_values=copy.deepcopy(cache)), expected
-        )
-        assert torch.equal(model.generate(ids, max_new_tokens=5, past_key_values=cache), expected)
+        for each in (copy.deepcopy(cache), cache):
+            found = model.generate(ids, max_new_tokens=5, past_key_values=each)
+            assert torch.equal(found, expected)
         cache.crop(crop)
     assert pieces == [4, 4, 4, 4, 3, 3]
     assert [call.args[1].shape[1] for call in head.call_args_list] == [1] * 30
@@ -87,7 +87,8 @@ def test_one_document_answers_many_questions_and_a_full_cache_writes_nothing():
 @torch.no_grad()
 def test_a_window_refuses_a_crop_past_it():
     model, reference = model_pair(tpa.Mesh(), "qwen2")
-    cache, batch = tpa.ShardedCache(model, 20), left_padded(12, (0,))
+    cache = tpa.ShardedCache(model, 20)
+    batch = left_padded(12, (0,))
     feed(model, cache, batch, [12])
     with pytest.raises(ValueError, match="sliding window of 5"):
         cache.crop(10)
@@ -108,7 +109,8 @@ def interrupt(*_):
 @torch.no_grad()
 def test_an_interrupted_pass_changes_nothing(family, where, new, past):
     model, reference = model_pair(tpa.Mesh(), family)
-    cache, ids = tpa.ShardedCache(model, 40), tokens(1, 32)
+    cache = tpa.ShardedCache(model, 40)
+    ids = tokens(1, 32)
     if past:
         model(ids[:, :past], past_key_values=cache)
     with (
@@ -128,7 +130,8 @@ def test_an_interrupted_prompt_takes_back_its_finished_chunks_unless_a_window_ha
     family, past, left
 ):
     model, reference = model_pair(tpa.Mesh(), family)
-    cache, ids = tpa.ShardedCache(model, 40), tokens(1, 32)
+    cache = tpa.ShardedCache(model, 40)
+    ids = tokens(1, 32)
     cache.chunk_size = 4
     if past:
         model(ids[:, :past], past_key_values=cache)
@@ -141,7 +144,9 @@ def test_an_interrupted_prompt_takes_back_its_finished_chunks_unless_a_window_ha
 @torch.no_grad()
 def test_windows_that_an_interruption_left_half_written_are_finished_by_the_next_call():
     model, reference = model_pair(tpa.Mesh(), "mistral")
-    cache, ids, write = tpa.ShardedCache(model, 40), tokens(1, 32), Layer.write
+    cache = tpa.ShardedCache(model, 40)
+    ids = tokens(1, 32)
+    write = Layer.write
     model(ids[:, :9], past_key_values=cache)
 
     def first_layer_only(layer, *args):
@@ -153,7 +158,8 @@ def test_windows_that_an_interruption_left_half_written_are_finished_by_the_next
 
 
 def test_a_model_refuses_layers_that_single_calls_left_at_different_lengths():
-    cache = tpa.ShardedCache(model := model_pair(tpa.Mesh())[0], 9)
+    model = tpa.parallelize(tiny_model(), tpa.Mesh())
+    cache = tpa.ShardedCache(model, 9)
     with cache.extend(1, 3, layer_idx=0):
         pass
     with pytest.raises(ValueError, match="layers hold 0 to 3 tokens"):
@@ -162,7 +168,9 @@ def test_a_model_refuses_layers_that_single_calls_left_at_different_lengths():
 
 def other_prompts(mesh, path):
     model, reference = model_pair(mesh, heads=(4, 1))
-    cache, first, read = tpa.ShardedCache(model, 40, 8), tokens(1, 8), []
+    cache = tpa.ShardedCache(model, 40, 8)
+    first = tokens(1, 8)
+    read = []
     cache.on_prefill = read.append
     longer = torch.cat([first[:, :5], tokens(1, 12, 2)], 1)
     masked = {"input_ids": longer, "attention_mask": (torch.arange(17) != 3).long()[None]}
@@ -174,7 +182,8 @@ def other_prompts(mesh, path):
     assert_generates(CPU, model, reference, eight, 3, cache)
     assert len(read) == 6  # the same again is a single step
     cache.save(path)
-    (loaded := tpa.ShardedCache(model, 40, 9)).load(path)
+    loaded = tpa.ShardedCache(model, 40, 9)
+    loaded.load(path)
     assert_generates(CPU, model, reference, {"input_ids": tokens(8, 15, 5)}, 3, loaded)
     with pytest.raises(ValueError, match=r"got 5 rows.*holds 8"):
         model(tokens(5, 1), past_key_values=cache)
@@ -188,27 +197,26 @@ def test_a_cache_keeps_only_what_the_next_prompt_starts_with_for_any_number_of_r
 
 def test_a_prompt_that_differs_behind_a_window_is_refused():
     model, reference = model_pair(tpa.Mesh(), "mistral")
-    cache, first = tpa.ShardedCache(model, 40), tokens(1, 9)
+    cache = tpa.ShardedCache(model, 40)
+    first = tokens(1, 9)
+    unrelated = tokens(1, 14, 2)
     model.generate(first, max_new_tokens=3, past_key_values=cache)
-    with pytest.raises(
-        ValueError, match=r"only the first 2 of the 11 tokens.*sliding window of 5.*reset"
-    ):
-        model.generate(
-            torch.cat([first[:, :2], tokens(1, 14, 2)], 1), max_new_tokens=3, past_key_values=cache
-        )
-    assert_generates(
-        CPU, model, reference, {"input_ids": tokens(1, 14, 2)}, 3, cache
-    )  # nothing in common
+    starts_alike = torch.cat([first[:, :2], unrelated], 1)
+    message = r"only the first 2 of the 11 tokens.*sliding window of 5.*reset"
+    with pytest.raises(ValueError, match=message):
+        model.generate(starts_alike, max_new_tokens=3, past_key_values=cache)
+    assert_generates(CPU, model, reference, {"input_ids": unrelated}, 3, cache)
 
 
 @torch.no_grad()
-def test_a_prefix_is_computed_again_after_the_weights_have_changed_or_where_rope_depends_on_the_length():
+def test_a_prefix_is_computed_again_after_new_weights_or_where_rope_depends_on_the_length():
     model, reference = model_pair(
         tpa.Mesh(),
         max_position_embeddings=16,
         rope_parameters={"rope_type": "dynamic", "factor": 8.0},
     )
-    cache, ids = tpa.ShardedCache(model, 40), tokens(1, 30)
+    cache = tpa.ShardedCache(model, 40)
+    ids = tokens(1, 30)
     model.generate(ids, max_new_tokens=1, past_key_values=cache)
     assert_generates(CPU, model, reference, {"input_ids": ids[:, :9]}, 3, cache)
     for each in (model, reference):
@@ -218,9 +226,11 @@ def test_a_prefix_is_computed_again_after_the_weights_have_changed_or_where_rope
 
 def test_chunks_and_steps_run_under_autocast_where_a_norm_widens_q_and_k():
     model, reference = model_pair(tpa.Mesh(), "qwen3")
-    cache, batch = tpa.ShardedCache(model, 12, 2), left_padded(12, (0, 0))
+    cache = tpa.ShardedCache(model, 12, 2)
+    batch = left_padded(12, (0, 0))
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        logits, theirs = feed(model, cache, batch, [6, 5, 1]), reference(**batch).logits
+        logits = feed(model, cache, batch, [6, 5, 1])
+        theirs = reference(**batch).logits
     exact = reference(**batch).logits
     assert (logits - exact).norm() < 3 * (theirs - exact).norm()
 
@@ -245,14 +255,16 @@ def test_fp8_keeps_three_bits_of_mantissa_at_any_magnitude():
 
 @torch.no_grad()
 def stored(mesh, target, path, dtype, saving):
-    model = target.put(model_pair(mesh, "qwen2", head_dim=64)[0])
-    cache, batch = tpa.ShardedCache(model, 20 + saving, 2, dtype), target.put(left_padded(16))
+    model = target.put(tpa.parallelize(tiny_model("qwen2", head_dim=64), mesh))
+    cache = tpa.ShardedCache(model, 21 if saving else 20, 2, dtype)
+    batch = target.put(left_padded(16))
     if saving:
         feed(model, cache, batch, [9, 4])
         cache.save(path, {"title": "é"})
     else:
         assert cache.load(path) == {"title": "é"}
-        cache.reorder_cache(torch.tensor([1, 0])), cache.reorder_cache(torch.tensor([1, 0]))
+        for _ in range(2):
+            cache.reorder_cache(torch.tensor([1, 0]))
     return feed(model, cache, batch, [2, 1]).cpu(), cache.nbytes
 
 
@@ -267,17 +279,17 @@ def test_a_saved_cache_goes_on_at_another_size(target, dtype, sizes, tmp_path):
         return cast(tiny_model("qwen2", head_dim=64), dtype)(**left_padded(16)).logits[:, 13:]
 
     if dtype == FP8:
-        assert (
-            0 < (unbroken - one_pass(None)).norm() < 0.1 * one_pass(None).norm()
-            and nbytes == 2 * 2 * 2 * (5 + 20) * 65
-        )
+        exact = one_pass(None)
+        assert 0 < (unbroken - exact).norm() < 0.1 * exact.norm()
+        assert nbytes == 2 * 2 * 2 * (5 + 20) * 65
     else:
         target.check(unbroken, one_pass)
 
 
 @torch.no_grad()
 def test_a_cache_from_another_model_or_a_broken_file_is_refused(tmp_path):
-    model, path = model_pair(tpa.Mesh())[0], tmp_path / "cache"
+    model = tpa.parallelize(tiny_model(), tpa.Mesh())
+    path = tmp_path / "cache"
     cache = tpa.ShardedCache(model, 9)
     model(tokens(1, 6), past_key_values=cache)
     cache.save(path)
