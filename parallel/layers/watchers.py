@@ -20,6 +20,11 @@ def has_forward_hook(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_forward_pre_hook(module: nn.Module) -> bool:
+    """Whether anyone has a hook before the module's `forward`."""
+    return bool(module._forward_pre_hooks)
+
+
 def has_backward_hook(module: nn.Module) -> bool:
     """Whether anyone has a hook before or after the module's backward."""
     return bool(module._backward_hooks or module._backward_pre_hooks)

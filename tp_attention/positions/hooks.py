@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..parallel.communication.collectives import gather_slices, keep_slice
 from ..parallel.layers.replicas import call_with_summed_gradients
+from ..parallel.layers.watchers import has_forward_pre_hook
 from ..parallel.sharding.heads import HeadShare
 from .encodings import DistanceBias
 
@@ -106,7 +107,7 @@ def _with_summed_gradients(heads: HeadShare, pe: Encoding, function: Function) -
 
 def _call_as_forward(pe: Encoding, function: Function, *args: object, **kwargs: object) -> Any:
     """Call `function` in place of `pe.forward`, around which ZeRO-3 and FSDP2 gather parameters."""
-    if not (isinstance(pe, nn.Module) and pe._forward_pre_hooks):
+    if not (isinstance(pe, nn.Module) and has_forward_pre_hook(pe)):
         return function(*args, **kwargs)
     original_forward = pe.forward
     pe.forward = function
