@@ -1,11 +1,23 @@
-"""The Triton kernels. The files of this folder import Triton, so ask `chip.why_no_triton` before importing one."""
+"""The Triton kernels and their launches.
+
+The files of this folder import Triton, so ask `chip.why_no_triton` before importing one.
+
+The files of flash attention start with `flash`, and those of the decode kernel with `decode`. Begin
+with `flash.py` or `decode.py`, which launch them. In a kernel, an argument in capitals is known at
+compile time, and so is whether an argument is None: such branches cost nothing.
+"""
 
 from torch import Tensor
 
 
-def by_token(like: Tensor, size: int) -> Tensor:
-    """An empty (B, H, length, size), laid out as a projection reads and writes it."""
+def empty_by_token(like: Tensor, head_size: int) -> Tensor:
+    """Allocate (B, H, length, head_size) with the heads of each token side by side in memory.
+
+    That is the layout that a projection reads and writes. B, H and the length are those of `like`.
+    """
     batch, heads, length, _ = like.shape
+    token_stride = heads * head_size
     return like.new_empty_strided(
-        (batch, heads, length, size), (length * heads * size, size, heads * size, 1)
+        size=(batch, heads, length, head_size),
+        stride=(length * token_stride, head_size, token_stride, 1),
     )
