@@ -1,1 +1,6 @@
-"""Whatever is particular to a device, and the trial that admits a fast route. It takes tensors and numbers only."""
+"""Whatever is particular to a device, and the trial that admits a fast route.
+
+A fast route is a kernel, a private op or a CUDA graph. Each has a plain twin, which does the same
+work with PyTorch's public operations. This package takes tensors and numbers only, and knows
+nothing of modules or ranks.
+"""

@@ -8,14 +8,18 @@ import torch
 
 log = logging.getLogger("tp_attention")
 
+_STAND_IN_MULTIPROCESSORS = 8
+
 
 class Chip(NamedTuple):
+    """A kind of processor. Tests make up chips that the machine does not have."""
+
     kind: str  # the type of its device
     capability: tuple[int, int] = (0, 0)  # CUDA's compute capability
 
     @property
     def runs_triton(self) -> bool:
-        """On older GPUs Triton's compiler may abort the process, which no trial would survive."""
+        """Whether Triton may be tried. On older GPUs its compiler may abort the process."""
         return self.kind != "meta" and self.capability >= (8, 0)
 
     @property
@@ -25,7 +29,10 @@ class Chip(NamedTuple):
 
     @property
     def groups_products(self) -> bool:
-        """Whether PyTorch's `grouped_mm` has a kernel for bfloat16. Elsewhere it reads the groups on the host."""
+        """Whether PyTorch's `grouped_mm` has a kernel for bfloat16.
+
+        Elsewhere it reads the groups on the host.
+        """
         return self.capability[0] in (9, 10)
 
 
@@ -40,25 +47,27 @@ def chip_of(device: torch.device) -> Chip:
     if kind == "cuda":
         properties = torch.cuda.get_device_properties(device)
         return Chip(kind, (properties.major, properties.minor))
-    return META if kind == "meta" else Chip(kind)
+    if kind == "meta":
+        return META
+    return Chip(kind)
 
 
 def name_of(device: torch.device) -> str:
+    """Name the device's processor, such as "NVIDIA L4" or "cpu AVX512"."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{device.type} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def multiprocessors(device: torch.device) -> int:
-    return (
-        torch.cuda.get_device_properties(device).multi_processor_count
-        if device.type == "cuda"
-        else 8
-    )
+    """Count a GPU's streaming multiprocessors. Triton's interpreter stands in for a small GPU."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return _STAND_IN_MULTIPROCESSORS
 
 
 def why_no_triton(device: torch.device, *dtypes: torch.dtype) -> str | None:
-    """What is known to keep the Triton kernels from running on tensors of these dtypes, if anything is."""
+    """Say what is known to keep the Triton kernels from tensors of these dtypes, if anything."""
     chip = chip_of(device)
     if not chip.runs_triton:
         return "Triton needs a GPU of compute capability 8.0"
@@ -78,7 +87,8 @@ def _why_triton_fails() -> str | None:
     try:
         import triton
 
-        triton.runtime.driver.active.get_current_target()  # builds a C module, and many images have no compiler
+        # This builds a C module, and many images have no compiler.
+        triton.runtime.driver.active.get_current_target()
     except Exception as error:
         reason = f"Triton does not work here ({error})"
         log.warning("tp-attention runs the plain twins of its kernels: %s", reason)

@@ -2,13 +2,14 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .route import Case, Route, Scratch
+from .torch_internals import stop_allocating_to_pool
 
 
 class CaptureError(RuntimeError):
@@ -20,78 +21,89 @@ def is_available(device: torch.device) -> bool:
 
 
 class Graph:
-    """Runs `work` once for real, which compiles its kernels and starts its communicators, and then records it.
+    """A recording of some work's kernels, which can be replayed without running its Python.
 
-    It shares its memory with a `sibling`: no two replay at once, and a result is copied before the next does.
+    Args:
+        work: It is run once for real, which compiles its kernels and starts its communicators, and
+            is then recorded.
+        sibling: A graph to share memory with. No two siblings may replay at once, and a result is
+            copied before the next one replays.
+
+    Raises:
+        CaptureError: If the work cannot be recorded.
     """
 
     def __init__(self, work: Callable[[], Tensor], sibling: "Graph | None" = None) -> None:
-        self._graph, self._done = torch.cuda.CUDAGraph(), torch.cuda.Event()
-        self._memory: tuple = (
-            sibling._memory if sibling else (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
-        )
-        stream = self._memory[1]
-        stream.wait_stream(torch.cuda.current_stream())
+        self._graph = torch.cuda.CUDAGraph()
+        self._done = torch.cuda.Event()
+        if sibling is None:
+            self._pool = torch.cuda.graph_pool_handle()
+            self._stream = torch.cuda.Stream()
+        else:
+            self._pool = sibling._pool
+            self._stream = sibling._stream
+
+        self._stream.wait_stream(torch.cuda.current_stream())
         # Casts that autocast cached would be freed under the graph.
-        autocast = torch.autocast(
+        uncached_autocast = torch.autocast(
             "cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False
         )
-        with (
-            torch.cuda.stream(stream),
-            autocast,
-        ):  # unlike `torch.cuda.graph`, this restores the stream on any error
+        # Unlike `torch.cuda.graph`, this restores the current stream on any error.
+        with torch.cuda.stream(self._stream), uncached_autocast:
             self._expected = work()
             torch.cuda.synchronize()
-            self._out = self._record(work)
+            with _without_garbage_collection():
+                self._out = self._record(work)
 
     def replay(self) -> Tensor:
-        """A copy of the result. Nothing waits for it."""
+        """Queue the recorded kernels, and return a copy of their result. Nothing waits for it."""
         self._graph.replay()
         self._done.record()
         return self._out.clone()
 
     def take_expected(self) -> Tensor:
-        """What the work gave without the graph. It can be taken once, so that a graph does not hold it for ever."""
+        """Return what the work gave without the graph.
+
+        It can be taken only once, so that the graph does not hold it for ever.
+        """
         expected = self._expected
         del self._expected
         return expected
 
     def is_done(self) -> bool:
+        """Whether the latest replay has ended."""
         return self._done.query()
 
     def reset(self) -> None:
+        """Free the recording, after which the graph cannot be replayed."""
         self._graph.reset()
 
     def _record(self, work: Callable[[], Tensor]) -> Tensor:
-        pool, collects = self._memory[0], gc.isenabled()
-        gc.disable()  # freeing another graph meanwhile would spoil this one
         try:
-            # The random generator makes tensors here that all graphs write to, in whichever mode they run.
+            # The random generator makes tensors here that all graphs write to, in whichever mode
+            # they run. Only this thread's calls are checked, since NCCL's watchdog calls CUDA too.
             with torch.inference_mode(False):
-                self._graph.capture_begin(
-                    pool, capture_error_mode="thread_local"
-                )  # NCCL's watchdog calls CUDA too
+                self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 return work()
             finally:
                 self._graph.capture_end()
         except Exception as error:  # the work has just run, so the capture is the cause
-            _leave_capture(pool)
-            raise CaptureError(
-                str(error.__context__ or error).strip().partition("\n")[0]
-            ) from error
-        finally:
-            if collects:
-                gc.enable()
+            _leave_capture(self._pool)
+            first_error = error.__context__ or error
+            first_line, _, _ = str(first_error).strip().partition("\n")
+            raise CaptureError(first_line) from error
 
 
 @dataclass(frozen=True)
 class GraphRoute(Route):
+    """Replaying any work from a graph, whose twin is to run the work itself."""
+
     name = "the CUDA graph"
     spares_the_host = True
 
     def cases(self, scratch: Scratch) -> Iterator[Case]:
-        """Many small kernels, as in a decode step, whose input changes after the capture."""
+        """Yield many small kernels, as in a decode step, whose input changes after the capture."""
         x = scratch.normal(4, 64)
         weights = scratch.normal(32, 64, 64).mul_(0.1)
 
@@ -103,13 +115,28 @@ class GraphRoute(Route):
 
         recording = Graph(work)
         x.copy_(scratch.normal(4, 64))
-        yield Case(lambda: [recording.replay()], lambda: [work()])
+        yield Case(fast=lambda: [recording.replay()], twin=lambda: [work()])
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Keep Python from freeing another graph during a capture, which would spoil the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _leave_capture(pool: tuple[int, int]) -> None:
-    """If `capture_end` raises, the allocator and the random generator may still take themselves for capturing."""
-    index = torch.cuda.current_device()
-    with suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(index, pool)
-    generator = torch.cuda.default_generators[index]
+    """Clean up after a failed capture.
+
+    If `capture_end` raises, the allocator and the random generator may still take themselves for
+    capturing.
+    """
+    device_index = torch.cuda.current_device()
+    stop_allocating_to_pool(device_index, pool)
+    generator = torch.cuda.default_generators[device_index]
     generator.graphsafe_set_state(generator.clone_state())
