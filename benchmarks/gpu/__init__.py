@@ -1,17 +1,19 @@
 """One GPU against its floor and its peers, at Llama-3-8B's shape in bfloat16.
 
-`--rehearse` runs every row at a toy size on the CPU, to check the benchmark; those times mean nothing.
+`--rehearse` runs every row at a toy size on the CPU, to check the benchmark; those times mean
+nothing.
 """
 
 import argparse
 import gc
 import json
 import traceback
+from dataclasses import asdict
 
 import torch
 
 from benchmarks.gpu import attention, model, training
-from benchmarks.gpu.bench import Bench
+from benchmarks.gpu.bench import Bench, Row
 from tp_attention.launch.table import table
 
 PARTS = {
@@ -34,8 +36,21 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error("there is no GPU; --rehearse checks this benchmark on the CPU")
-    bench, rows, failed = Bench(args.rehearse), [], False
-    for part in args.only:
+
+    bench = Bench(args.rehearse)
+    rows, failed = run_parts(bench, args.only)
+    if args.json:
+        print(json.dumps([asdict(row) for row in rows]))
+    else:
+        print_report(bench, rows)
+    return 1 if failed else 0
+
+
+def run_parts(bench: Bench, parts: list[str]) -> tuple[list[Row], bool]:
+    """Return every row that was measured, and whether any part failed or was interrupted."""
+    rows = []
+    failed = False
+    for part in parts:
         try:
             for row in PARTS[part](bench):
                 rows.append(row)
@@ -46,24 +61,20 @@ def main(argv: list[str]) -> int:
             failed = True
             break
         gc.collect()
-    if args.json:
-        print(
-            json.dumps(
-                [
-                    dict(zip(("work", "seconds", "floor_seconds", "peers"), row, strict=True))
-                    for row in rows
-                ]
-            )
-        )
-        return int(failed)
+    return rows, failed
+
+
+def print_report(bench: Bench, rows: list[Row]) -> None:
     lines = [["work", "ms", "x floor", "peers' time over ours"]]
-    for work, ours, floor, peers in rows:
-        ratios = ", ".join(f"{name} {seconds / ours:.2f}x" for name, seconds in peers.items())
-        lines.append([work, f"{ours * 1e3:.4f}", f"{ours / floor:.2f}" if floor else "", ratios])
-    device = "A rehearsal on the CPU" if args.rehearse else torch.cuda.get_device_name()
-    print(
-        f"{device}: copy {bench.bandwidth / 1e12:.2f} TB/s, matmul {bench.rate / 1e12:.0f} TFLOP/s",
-        table(lines),
-        sep="\n",
-    )
-    return int(failed)
+    for row in rows:
+        times_floor = ""
+        if row.floor_seconds:
+            times_floor = f"{row.seconds / row.floor_seconds:.2f}"
+        ratios = [f"{name} {seconds / row.seconds:.2f}x" for name, seconds in row.peers.items()]
+        lines.append([row.work, f"{row.seconds * 1e3:.4f}", times_floor, ", ".join(ratios)])
+
+    device = torch.cuda.get_device_name() if bench.on_gpu else "A rehearsal on the CPU"
+    terabytes = bench.bytes_per_second / 1e12
+    teraflops = bench.flops_per_second / 1e12
+    print(f"{device}: copy {terabytes:.2f} TB/s, matmul {teraflops:.0f} TFLOP/s")
+    print(table(lines))
