@@ -18,7 +18,10 @@ from tp_attention.kernels import chip, sdpa
 from tp_attention.kernels.backends import choose_backend
 from tp_attention.kernels.chip import Chip
 
-BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+BF16 = torch.bfloat16
+FP16 = torch.float16
+FP32 = torch.float32
+FP64 = torch.float64
 CAPABILITIES = {
     "T4": (7, 5),
     "A100": (8, 0),
@@ -33,19 +36,22 @@ CHIPS = {name: Chip("cuda", capability) for name, capability in CAPABILITIES.ite
 
 
 def refusal(name, capability, dtype, size, masked, uneven_causal, dropout):
-    """Why PyTorch would refuse that kernel a call with gradients, by aten/src/ATen/native/transformers/cuda."""
+    """Why PyTorch would refuse that kernel a call with gradients.
+
+    The names are those of its checks, in aten/src/ATen/native/transformers/cuda.
+    """
     if name == "efficient":
         dtypes = (FP16, FP32, BF16) if capability >= (8, 0) else (FP16, FP32)
         return None if dtype in dtypes else "can_use_mem_efficient_attention: dtype"
     is_consumer = capability in ((8, 6), (8, 9), (12, 0))
+    backward_is_too_large = 192 < size <= 224 or (size > 224 and dropout)
     refusals = {
         "check_flash_attention_hardware_support": capability < (8, 0),
         "check_dtypes_low_precision": dtype not in (FP16, BF16),
         "check_for_attn_mask": masked,
         "check_head_dim_size_flash": size > 256,
         "check_flash_causal_non_square_seqlens": uneven_causal,
-        "check_requires_grad_and_head_dim_gt192": is_consumer
-        and (192 < size <= 224 or (size > 224 and dropout)),
+        "check_requires_grad_and_head_dim_gt192": is_consumer and backward_is_too_large,
     }
     return next((check for check, refuses in refusals.items() if refuses), None)
 
@@ -61,15 +67,15 @@ def test_every_call_gets_a_kernel_that_pytorch_has_for_it_and_flash_wherever_tha
         call = size, masked, uneven, dropout
         assert backend.name in ("flash", "efficient") and backend.dtype in (dtype, FP32)
         assert refusal(backend.name, CAPABILITIES[name], backend.dtype, *call) is None
-        assert (backend.name == "flash") == (
-            refusal("flash", CAPABILITIES[name], dtype, *call) is None
-        )
+        flash_would_do = refusal("flash", CAPABILITIES[name], dtype, *call) is None
+        assert (backend.name == "flash") == flash_would_do
         assert (backend.dtype != dtype) == ((name, dtype) == ("T4", BF16))
 
 
 PADDING = torch.ones(2, 1, 1, 2048, dtype=torch.bool)
 OWN_MASK = torch.ones(1, 1, 1, 1, dtype=torch.bool).expand(1, 1, 2048, 2048)
-# What differs from a causal prompt of 2,048 tokens in bfloat16; its mask; and its routes on a T4 and on the others.
+# For each work: what differs from a causal prompt of 2,048 tokens in bfloat16; its mask; its routes
+# on a T4; and its routes on the other chips.
 TABLE = {
     "a prompt": ({}, Mask(0), "whole", "whole"),
     "a decode step": ({"queries": 1}, Mask(), "whole", "whole"),
@@ -129,6 +135,12 @@ def test_each_work_has_its_routes_on_each_chip(work):
     assert found == dict.fromkeys(CHIPS, on_others) | {"T4": on_t4}
 
 
+def cast_if_additive(mask, dtype):
+    if mask is not None and mask.is_floating_point():
+        return mask.to(dtype)
+    return mask
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"), [("T4", BF16), ("T4", FP16), ("A100", FP32), ("H100", BF16)], ids=str
 )
@@ -137,38 +149,34 @@ def test_a_gpus_layout_gives_the_same_result_and_never_has_a_mask_with_a_stride_
 ):
     monkeypatch.setattr(chip, "CPU", CHIPS[name])
     for index, (q, k, _, mask, _, _) in enumerate(draws(80)):
-        q, k = q.to(dtype), k.to(dtype)
-        given = (
-            mask.given
-            if mask.given is None or mask.given.dtype == torch.bool
-            else mask.given.to(dtype)
-        )
+        q = q.to(dtype)
+        k = k.to(dtype)
+        given = cast_if_additive(mask.given, dtype)
         is_causal = given is None and index % 2 == 0
         is_shared = index % 5 == 0  # by the caller
-        k = k[:, :1].expand_as(k) if is_shared else k
-        call = sdpa.arrange(q, k, k, given, is_causal)
+        if is_shared:
+            k = k[:, :1].expand_as(k)
+        call = sdpa.arrange(q, k, k, given, causal=is_causal)
 
         assert call.q.dtype == call.k.dtype == call.v.dtype == call.backend.dtype
         assert call.backend.name == "flash" or call.q.shape[1] == call.k.shape[1]
         assert call.mask is None or (call.k.stride(1) and call.v.stride(1))
-        assert (
-            is_shared or call.k.untyped_storage().nbytes() == k.numel() * call.k.itemsize
-        )  # nothing is repeated
-        wide = [
-            x.double() if x is not None and x.is_floating_point() else x
-            for x in (q, k, given, call.mask)
-        ]
+        if not is_shared:  # nothing is repeated
+            assert call.k.untyped_storage().nbytes() == k.numel() * call.k.itemsize
         out = F.scaled_dot_product_attention(
             call.q.double(),
             call.k.double(),
             call.v.double(),
-            wide[3],
+            cast_if_additive(call.mask, FP64),
             is_causal=is_causal,
             scale=0.3,
             enable_gqa=True,
         )
-        seen = torch.ones(q.shape[2], k.shape[2]).tril().bool() if is_causal else wide[2]
-        close(out.reshape(q.shape), formulas.attention(wide[0], wide[1], wide[1], seen, 0.3))
+        seen = cast_if_additive(given, FP64)
+        if is_causal:
+            seen = torch.ones(q.shape[2], k.shape[2]).tril().bool()
+        expected = formulas.attention(q.double(), k.double(), k.double(), seen, 0.3)
+        close(out.reshape(q.shape), expected)
 
 
 @pytest.mark.parametrize("name", ["T4", "A100"])
@@ -186,19 +194,23 @@ def test_the_private_ops_get_their_layouts_forward_and_backward(name, monkeypatc
     for q, k, v, mask, scoring, whole in draws(60, 12):
         tensors = {"q": q.float(), "k": k.float(), "v": v.float()}
         scoring = scoring._replace(softcap=None)
-        ours = formulas.with_gradients(
-            lambda x: core._by_tiles(*x.values(), mask, scoring, False)[0], tensors
-        )  # noqa: B023
-        exact = formulas.with_gradients(
-            lambda x: formulas.attention(*x.values(), whole, scoring.scale), tensors
-        )  # noqa: B023
+
+        def by_tiles(x, mask=mask, scoring=scoring):
+            return core._by_tiles(*x.values(), mask, scoring, False)[0]
+
+        def formula(x, whole=whole, scale=scoring.scale):
+            return formulas.attention(*x.values(), whole, scale)
+
+        ours = formulas.with_gradients(by_tiles, tensors)
+        exact = formulas.with_gradients(formula, tensors)
         close(ours, {name: x.float() for name, x in exact.items()})
 
 
 @cases("queries", [65], gpu=[65, 129, 193])
 @torch.no_grad()
 def test_the_last_query_of_a_padded_batch_is_right_one_beyond_a_tile(target, queries):
-    q, k = torch.randn(2, 8, queries, 64), torch.randn(2, 2, queries, 64)
+    q = torch.randn(2, 8, queries, 64)
+    k = torch.randn(2, 2, queries, 64)
     padding = (torch.arange(queries) >= torch.tensor([[0], [20]]))[:, None, None]
     with target.kernels():
         out = core.attend(
@@ -213,7 +225,8 @@ def test_the_last_query_of_a_padded_batch_is_right_one_beyond_a_tile(target, que
 
 
 def test_cudnn_is_left_out_unless_the_user_has_chosen_it_alone():
-    backends, cuda = torch.nn.attention.SDPBackend, torch.backends.cuda
+    backends = torch.nn.attention.SDPBackend
+    cuda = torch.backends.cuda
 
     def enabled():
         with sdpa._without_cudnn():
@@ -239,6 +252,5 @@ def test_no_call_reaches_cudnn(target):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         core.attend(q, q, q, Mask(0), ScoreSettings(0.1)).sum().backward()
     names = {event.name for event in profile.events()}
-    assert any("_flash_attention" in name for name in names) and not any(
-        "cudnn" in name for name in names
-    )
+    assert any("_flash_attention" in name for name in names)
+    assert not any("cudnn" in name for name in names)

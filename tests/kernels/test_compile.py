@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 import pytest
@@ -15,45 +16,68 @@ from tp_attention.kernels.verdicts import Verdict
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")]
 
-FP8, BF16, FP16, FP32 = torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32
-SHARED_BYTES = {
-    80: 166_912,
-    86: 101_376,
-    89: 101_376,
-    90: 232_448,
-    100: 232_448,
-    120: 101_376,
-}  # for one block
+FP8 = torch.float8_e4m3fn
+BF16 = torch.bfloat16
+FP16 = torch.float16
+FP32 = torch.float32
+# The shared memory of one block, by compute capability.
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 SPARE_BYTES = 2048  # so that another release of Triton still fits
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100
 SPILLED_BYTES = 16  # for each thread: four registers
 
 
+@dataclass
+class Usage:
+    """What one compiled kernel needs of its chip."""
+
+    kernel: str
+    case: tuple
+    shared_bytes: int
+    tensor_memory_columns: int
+    spilled_bytes: int
+
+
 def decode(size, dtype, stored, pooled=False):
-    """With as many spans to merge as there can be. Between them, a pool and a cache have every feature."""
+    """Launch with as many splits as there can be. A pool and a cache share out all the features."""
     from tp_attention.kernels.jit.decode import append_and_attend
 
     rows = 16 if pooled else 1
     q = torch.empty(rows, 4, 1, size, dtype=dtype)
     k = torch.empty(rows, 1, 1, size, dtype=dtype)
     states = torch.empty(2, 1, 1, 1 << 16, size, dtype=stored)
-    reads = (
-        ReadTables(rows, 17, 32, True, 1, 4, size * dtype.itemsize, 9, q.device) if pooled else None
-    )
+    exponents = None
+    if stored == FP8:
+        exponents = torch.empty(states.shape[:-1], dtype=torch.int8)
+    if pooled:
+        reads = ReadTables(
+            rows=rows,
+            reads=17,
+            pairs=32,
+            is_shared=True,
+            kv_heads=1,
+            group=4,
+            head_bytes=size * dtype.itemsize,
+            window=9,
+            device=q.device,
+        )
+        lengths = torch.ones(rows, dtype=torch.int64)
+        features = {"stride": 2, "padding": None, "softcap": 50.0, "reads": reads}
+    else:
+        lengths = torch.ones(rows, dtype=torch.int32)
+        padding = torch.ones(rows, 1, dtype=torch.bool)
+        features = {"stride": 1, "padding": padding, "softcap": None}
     append_and_attend(
         q,
         k,
         k,
         tables=(k, k),
         states=states,
-        exponents=torch.empty(states.shape[:-1], dtype=torch.int8) if stored == FP8 else None,
-        lengths=torch.ones(rows, dtype=torch.int64 if pooled else torch.int32),
+        exponents=exponents,
+        lengths=lengths,
         turn=0,
-        stride=2 if pooled else 1,
-        padding=None if pooled else torch.ones(rows, 1, dtype=torch.bool),
         scale=0.1,
-        softcap=50.0 if pooled else None,
-        reads=reads,
+        **features,
     )
 
 
@@ -63,8 +87,13 @@ def flash(size, dtype):
     q = torch.empty(2, 4, 32, size, dtype=dtype, requires_grad=True)
     k = torch.empty(2, 1, 32, size, dtype=dtype)
     spans = torch.ones(2, 32, dtype=torch.int32)
-    bias, softcap = (spans, 50.0) if size > 64 else (None, None)
-    attend_spans(q, k, k, spans, spans, bias, 0.1, softcap, None)[0].sum().backward()
+    features = {"bias": None, "softcap": None}
+    if size > 64:
+        features = {"bias": spans, "softcap": 50.0}
+    out, _ = attend_spans(
+        q, k, k, starts=spans, stops=spans, scale=0.1, with_graph=None, **features
+    )
+    out.sum().backward()
 
 
 def small_kernels():
@@ -86,9 +115,8 @@ def spilled_bytes(binary):
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-        )
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
@@ -104,11 +132,14 @@ def compile_for(mesh, capability):
         get_current_device = get_current_stream = staticmethod(lambda *_: 0)
         get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
 
-    binaries, run = [], triton.JITFunction.run
+    binaries = []
+    run = triton.JITFunction.run
+
+    def compile_only(*args, **options):
+        binaries.append(run(*args, **options | {"warmup": True}))
+
     triton.runtime.driver.set_active(Driver())
-    triton.JITFunction.run = lambda *args, **options: binaries.append(
-        run(*args, **options | {"warmup": True})
-    )
+    triton.JITFunction.run = compile_only
     chip.CPU = chip.Chip("cpu", divmod(capability, 10))
     decode_module.multiprocessors = lambda _: 148
     trial._judge = lambda *_: Verdict()
@@ -118,10 +149,14 @@ def compile_for(mesh, capability):
     def note(launch, *args):
         launch(*args)
         for binary in binaries:
-            columns = binary.metadata.tmem_size or 0
-            found.append(
-                (binary.name, args, binary.metadata.shared, columns, spilled_bytes(binary))
+            usage = Usage(
+                kernel=binary.name.removesuffix("_kernel"),
+                case=args,
+                shared_bytes=binary.metadata.shared,
+                tensor_memory_columns=binary.metadata.tmem_size or 0,
+                spilled_bytes=spilled_bytes(binary),
             )
+            found.append(usage)
         binaries.clear()
 
     for size in (64, 128, 256):  # SmolLM2, Llama and Gemma
@@ -140,11 +175,12 @@ def compile_for(mesh, capability):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_and_fits_the_chip(capability):
     (found,) = run_ranks(1, compile_for, capability, limit=900)
-    kernels = {"split", "merge", "forward", "queries", "keys", "matvec", "rotary"}
-    kernels |= {"add"} if capability >= 90 else set()
-    assert {name.removesuffix("_kernel") for name, *_ in found} == kernels
+    kernels = {"split", "merge", "forward", "grad_q", "grad_kv", "matvec", "rotary"}
+    if capability >= 90:
+        kernels.add("add")
+    assert {usage.kernel for usage in found} == kernels
     print(*found, sep="\n")  # shown if it fails
-    for name, args, shared, columns, spilled in found:
-        assert shared + SPARE_BYTES <= SHARED_BYTES[capability], (name, args)
-        assert columns <= TENSOR_MEMORY_COLUMNS, (name, args)
-        assert spilled <= SPILLED_BYTES, (name, args)
+    for usage in found:
+        assert usage.shared_bytes + SPARE_BYTES <= SHARED_BYTES[capability], usage
+        assert usage.tensor_memory_columns <= TENSOR_MEMORY_COLUMNS, usage
+        assert usage.spilled_bytes <= SPILLED_BYTES, usage

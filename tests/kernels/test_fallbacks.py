@@ -1,9 +1,11 @@
-"""The real routes stand their trials, and a model gives the right tokens whichever of them is broken."""
+"""The real routes stand their trials, and a model is right whichever of them is broken."""
 
 import json
 import logging
 import warnings
+from collections.abc import Callable
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module, reload
 from logging.handlers import BufferingHandler
@@ -16,7 +18,7 @@ import tp_attention as tpa
 from tests import replay
 from tests.launch.commands import command
 from tests.models import SMOL, assert_generates, close, gradients, model_pair, tokens
-from tests.targets import INTERPRETED, Slow, cases, has_interpreter
+from tests.targets import INTERPRETED, Slow, cases, has_interpreter, slow_unless
 from tp_attention.attention.core import attend as core
 from tp_attention.inference.graphs import runner
 from tp_attention.inference.graphs.decode_trial import DecodeRoute
@@ -40,7 +42,8 @@ def run_apart(target, ranks, work, *args, folder, switch=lambda rank: "1"):
 @contextmanager
 def lines_said():
     """The log's lines, and then the warnings."""
-    lines, handler = [], BufferingHandler(100)
+    lines = []
+    handler = BufferingHandler(100)
     logging.getLogger("tp_attention").addHandler(handler)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -60,15 +63,28 @@ def replace(name, make):
 
 
 def negated(original):
-    return lambda *args: -original(*args)
+    return lambda *args, **kwargs: -original(*args, **kwargs)
+
+
+def with_negated_results(original):
+    return lambda *args, **kwargs: [-x for x in original(*args, **kwargs)]
 
 
 def with_negated_keys(original):
-    return lambda q, k, *rest: original(q, -k, *rest)
+    return lambda q, k, *args, **kwargs: original(q, -k, *args, **kwargs)
+
+
+def with_negated_keys_in_16_bits(original):
+    def launch(q, k, *args, **kwargs):
+        if q.itemsize == 2:
+            k = -k
+        return original(q, k, *args, **kwargs)
+
+    return launch
 
 
 def too_large(original):
-    def launch(*args):
+    def launch(*args, **kwargs):
         from triton.runtime.errors import OutOfResources
 
         raise OutOfResources(137_216, 101_376, "shared memory")
@@ -81,10 +97,10 @@ def slowed(original):
     reload(measure)  # with the real clock
     measure._ROUNDS = 1
 
-    def launch(q, *rest):
+    def launch(q, *args, **kwargs):
         if q.is_cuda:
             torch.cuda._sleep(50_000_000)
-        return original(q, *rest)
+        return original(q, *args, **kwargs)
 
     return launch
 
@@ -92,9 +108,8 @@ def slowed(original):
 def never_captured(original):
     class Reading(original):
         def __init__(self, work, sibling=None):
-            super().__init__(
-                lambda: work() * work().sum().item(), sibling
-            )  # that spoils a real capture
+            # Reading a value to the host spoils a real capture.
+            super().__init__(lambda: work() * work().sum().item(), sibling)
 
     return Reading
 
@@ -103,12 +118,13 @@ def in_steps_only(change):
     """The graph passes its trial, and goes wrong with the model's step."""
 
     def make(original):
-        def capture(work, mesh, *rest):
-            graph.Graph, whole = change(graph.Graph), graph.Graph
+        def capture(*args, **kwargs):
+            working = graph.Graph
+            graph.Graph = change(working)
             try:
-                return original(work, mesh, *rest)
+                return original(*args, **kwargs)
             finally:
-                graph.Graph = whole
+                graph.Graph = working
 
         return capture
 
@@ -131,101 +147,87 @@ def stale(original):
     return Stale
 
 
+@dataclass
+class Fault:
+    place: str  # the name that is replaced
+    change: Callable  # from the original to what replaces it
+    words: str  # what must be said
+    replays: bool = False  # whether steps replay even so
+
+
 DECODE = "kernels.jit.decode:append_and_attend"
-# Where the fault goes, what it does, what must be said, and whether steps replay even so.
+MATVEC = "kernels.jit.matvec:Projection.by_kernel"
+ROTARY = "kernels.jit.rotary:rotate"
+CAPTURE = "inference.graphs.runner:capture"
 FAULTS = {
-    "wrong": (DECODE, with_negated_keys, "it differs from its twin", False),
-    "too large": (DECODE, too_large, "shared memory, Required: 137216", False),
-    "slow": (DECODE, slowed, "times as long as its twin", False),
-    "wrong matvec": (
-        "kernels.jit.matvec:Projection.by_kernel",
-        negated,
-        "twin of the matvec kernel",
-        True,
-    ),
-    "wrong rotary": ("kernels.jit.rotary:rotate", negated, "twin of the rotary kernel", True),
-    "no graphs": ("kernels.graph:Graph", never_captured, "twin of the CUDA graph", False),
-    "failed capture": (
-        "inference.graphs.runner:capture",
-        in_steps_only(failing_at_the_end),
-        "its capture failed",
-        False,
-    ),
-    "wrong replay": (
-        "inference.graphs.runner:capture",
-        in_steps_only(stale),
-        "its replay differs",
-        False,
-    ),
+    "wrong": Fault(DECODE, with_negated_keys, "it differs from its twin"),
+    "too large": Fault(DECODE, too_large, "shared memory, Required: 137216"),
+    "slow": Fault(DECODE, slowed, "times as long as its twin"),
+    "wrong matvec": Fault(MATVEC, negated, "twin of the matvec kernel", replays=True),
+    "wrong rotary": Fault(ROTARY, negated, "twin of the rotary kernel", replays=True),
+    "no graphs": Fault("kernels.graph:Graph", never_captured, "twin of the CUDA graph"),
+    "failed capture": Fault(CAPTURE, in_steps_only(failing_at_the_end), "its capture failed"),
+    "wrong replay": Fault(CAPTURE, in_steps_only(stale), "its replay differs"),
 }
 
 
-def with_a_fault(mesh, target, fault):
-    """The last rank alone has it. Two ranks share their KV head, so they exchange queries in every step."""
+def with_a_fault(mesh, target, name):
+    """The last rank alone has it. Two ranks share a KV head, so each step exchanges queries."""
     if target.interpreted:
         replay.install(tried=True)
-    place, change, words, replays = FAULTS[fault]
+    fault = FAULTS[name]
     if mesh.rank == mesh.size - 1:
-        replace(place, change)
+        replace(fault.place, fault.change)
     model, reference = model_pair(
         mesh, heads=(4, 1), head_dim=16, num_hidden_layers=1, mlp_bias=False
     )
-    cache, ids = tpa.ShardedCache(target.put(model), 9), tokens(1, 4)
+    cache = tpa.ShardedCache(target.put(model), 9)
+    ids = tokens(1, 4)
     with lines_said() as lines, replay.counted() as counts:
         text = assert_generates(target, model, reference, {"input_ids": ids}, 4, cache)
-    assert (cache.runner.obstacle is None) == replays and (counts["replays"] == 3) == replays
+    assert (cache.runner.obstacle is None) == fault.replays
+    assert (counts["replays"] == 3) == fault.replays
     assert mesh.device.type == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream()
     if mesh.size > 1:  # there the kernel and its twin lay the rows out otherwise
         completions = tpa.Engine(model, 64).generate([ids[0].tolist(), text[0, :5].tolist()], 3)
-        assert [each.token_ids for each in completions] == [
-            text[0, 4:7].tolist(),
-            text[0, 5:].tolist(),
-        ]
-    return [line for line in lines if words in line]
+        expected = [text[0, 4:7].tolist(), text[0, 5:].tolist()]
+        assert [each.token_ids for each in completions] == expected
+    return [line for line in lines if fault.words in line]
 
 
 ON_ONE_RANK = [(1, fault) for fault in FAULTS]
 ON_ONE_OF_TWO = [(2, "too large"), (2, "failed capture")]
+QUICK = [(1, "wrong"), (1, "too large"), (1, "slow"), (1, "failed capture"), (2, "too large")]
 
 
 @cases(
     "ranks fault",
-    interpreted=[
-        *(
-            case if case[1] in ("wrong", "too large", "slow", "failed capture") else Slow(case)
-            for case in ON_ONE_RANK
-        ),
-        (2, "too large"),
-        Slow((2, "failed capture")),
-    ],
+    interpreted=slow_unless(QUICK, ON_ONE_RANK + ON_ONE_OF_TWO),
     gpu_float32=ON_ONE_RANK + ON_ONE_OF_TWO,
 )
 def test_a_broken_route_is_named_and_the_tokens_are_right(target, ranks, fault, tmp_path):
     said = run_apart(target, ranks, with_a_fault, fault, folder=tmp_path)
     assert said[0]  # even if another rank has the fault
-    if FAULTS[fault][0] == DECODE:
+    if FAULTS[fault].place == DECODE:
         assert sum("twin of the decode kernel" in line for line in said[-1]) == 1
 
 
 def under_an_inner_autocast(mesh, target):
-    """Accelerate wraps `forward` so. The runner has then asked about float32 alone, for which the kernel is right."""
+    """Accelerate wraps `forward` so.
+
+    The runner has then asked about float32 alone, for which the kernel is right.
+    """
     if target.interpreted:
         replay.install(tried=True)
-    replace(
-        DECODE,
-        lambda original: lambda q, k, *rest: original(q, -k if q.itemsize == 2 else k, *rest),
-    )
+    replace(DECODE, with_negated_keys_in_16_bits)
     model, _ = model_pair(mesh, heads=(4, 1), head_dim=16, num_hidden_layers=1)
     target.put(model).forward = torch.autocast(target.device, torch.float16)(model.forward)
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     ids = target.put(tokens(2, 4))
     with lines_said() as lines:
         ours = model.generate(ids, past_key_values=tpa.ShardedCache(model, 9, 2), **options)
-    close(
-        torch.stack(ours.logits).float(),
-        torch.stack(model.generate(ids, **options).logits).float(),
-        2e-2,
-    )
+    theirs = model.generate(ids, **options)
+    close(torch.stack(ours.logits).float(), torch.stack(theirs.logits).float(), 2e-2)
     return lines
 
 
@@ -242,10 +244,7 @@ def training(mesh, target, broken):
     if broken == "flash":
         replace("kernels.jit.flash:attend_spans", with_negated_keys)
     else:
-        replace(
-            "attention.core.attend:sdpa_backward",
-            lambda original: lambda *args: [-x for x in original(*args)],
-        )
+        replace("attention.core.attend:sdpa_backward", with_negated_results)
     core.BLOCK = 4
     dtype = torch.float16 if broken == "flash" else torch.float32
     model, reference = model_pair(mesh, heads=(2, 1), num_hidden_layers=1)
@@ -265,9 +264,8 @@ def training(mesh, target, broken):
 @cases("broken", ["ops"], interpreted=[Slow(["flash"])], gpu_float32=["ops", "flash"])
 def test_training_is_right_with_a_broken_attention_route(target, broken, tmp_path):
     ((line,),) = run_apart(target, 1, training, broken, folder=tmp_path)
-    assert (
-        "the flash kernel" if broken == "flash" else "PyTorch's attention ops"
-    ) in line and "differs" in line
+    route = "the flash kernel" if broken == "flash" else "PyTorch's attention ops"
+    assert route in line and "differs" in line
 
 
 def switched_off(mesh, target):
@@ -285,10 +283,8 @@ def test_the_switch_turns_every_route_off_and_may_be_set_on_one_rank(target, tmp
     off, on = run_apart(target, 2, switched_off, folder=tmp_path, switch=str)
     assert set(off) == {"the decode kernel", "the rotary kernel", "PyTorch's attention ops"}
     assert set(off.values()) == {"TP_ATTENTION_KERNELS=0"}
-    assert (
-        on["the decode kernel"] == "on another rank, TP_ATTENTION_KERNELS=0"
-        and not on["PyTorch's attention ops"]
-    )
+    assert on["the decode kernel"] == "on another rank, TP_ATTENTION_KERNELS=0"
+    assert not on["PyTorch's attention ops"]
 
 
 def standing(mesh, target, changes):
@@ -320,15 +316,19 @@ def test_the_decode_kernel_stands_its_trial_with_every_feature(target, kind):
 
 
 def as_on_a_gpu(path):
-    """For `before`: the routes stand their real trials, and the first rank notes what became of them."""
+    """Let the routes stand their real trials, and note in `path` what became of them."""
     from tp_attention.kernels.jit import matvec
 
     replay.install(tried=True)
     tile = matvec._tile
-    matvec._tile = lambda *args: (
-        tile(*args) | {"BLOCK_N": 256}
-    )  # the interpreter's time goes by the programs
-    step, steps = runner.DecodeRunner.step, []
+
+    def tall_tile(*args):  # the interpreter's time goes by the programs
+        _, columns = tile(*args)
+        return 256, columns
+
+    matvec._tile = tall_tile
+    step = runner.DecodeRunner.step
+    steps = []
 
     def noting(self, *args, **kwargs):
         logits = step(self, *args, **kwargs)
@@ -345,18 +345,10 @@ def as_on_a_gpu(path):
 def test_generate_gives_transformers_tokens_for_smollm2_through_the_kernels_and_the_runner(
     tokenizer, tmp_path
 ):
-    prompt, count = "The sky is", 3
-    argv = (
-        "generate",
-        "--model",
-        SMOL,
-        "--raw",
-        "--prompt",
-        prompt,
-        "--max-new-tokens",
-        count,
-        "--json",
-    )
+    prompt = "The sky is"
+    count = 3
+    argv = ["generate", "--model", SMOL, "--raw", "--json"]
+    argv += ["--prompt", prompt, "--max-new-tokens", count]
     result = command(*argv, before=partial(as_on_a_gpu, tmp_path / "seen"), target=INTERPRETED).json
 
     reference = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)

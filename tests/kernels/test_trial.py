@@ -61,12 +61,11 @@ def machine(tmp_path, monkeypatch):
 
 
 def on_ranks(size, work, folder_of, **environment):
-    """Each rank has the folder of verdicts that `folder_of` gives, and its entry of each variable."""
+    """Give each rank the verdicts in `folder_of(rank)`, and its own entry of each variable."""
 
     def own(rank):
-        return {verdicts.FOLDER: str(folder_of(rank))} | {
-            name: values[rank] for name, values in environment.items()
-        }
+        variables = {name: values[rank] for name, values in environment.items()}
+        return {verdicts.FOLDER: str(folder_of(rank))} | variables
 
     return run_ranks(size, work, timeout=20, env=own)
 
@@ -166,7 +165,8 @@ def test_a_lack_of_memory_or_a_failing_twin_drops_the_route_for_this_run_alone(
 
 
 def test_a_trial_leaves_the_random_state_alone_and_sees_none_of_the_callers_modes():
-    state, x = torch.get_rng_state(), torch.ones(3, requires_grad=True)
+    state = torch.get_rng_state()
+    x = torch.ones(3, requires_grad=True)
 
     def by_product(x):
         return x @ (2 * torch.eye(x.shape[1]))
@@ -212,9 +212,11 @@ def test_a_route_that_sleeps_is_found_slow_by_the_real_clock(tmp_path):
 
 
 def racing(mesh):
-    measure.speedup = lambda *_: mesh.world.gather_objects(0.5 + mesh.rank)[
-        mesh.rank
-    ]  # all have looked, and none kept
+    def speedup(*_):
+        mesh.world.gather_objects(None)  # all have looked for a verdict, and none has kept one
+        return 0.5 + mesh.rank
+
+    measure.speedup = speedup
     return trial.admits(route())
 
 
@@ -223,7 +225,10 @@ def test_processes_that_time_a_route_at_once_all_take_the_first_verdict(tmp_path
 
 
 def summing(mesh):
-    """A route that is a collective. Only rank 0 has a verdict for it on disk, and only rank 1 gets a wrong sum."""
+    """Try a route that is a collective.
+
+    Only rank 0 has a verdict for it on disk, and only rank 1 gets a wrong sum.
+    """
     if mesh.rank == 0:
         verdicts.keep(route(), verdicts.Verdict(speedup=2.0), replaces=False)
     reload(measure)

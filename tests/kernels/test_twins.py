@@ -1,4 +1,7 @@
-"""Each device's fast routes against their plain twins. Without a GPU, Triton's run in its interpreter."""
+"""Each device's fast routes against their plain twins.
+
+Without a GPU, the Triton kernels run in Triton's interpreter.
+"""
 
 import copy
 from functools import partial
@@ -33,24 +36,17 @@ def against_twin(mesh, target, family, heads, dtype, stored, head_dim, tolerance
     length = 300 if family == "llama" else 8  # several blocks and splits, or a window that wraps
     batch = target.put(left_padded(length + 2, (0, length - 2)))
     twin = tpa.ShardedCache(model, length + 5, 2, stored)
-    model(
-        batch["input_ids"][:, :length],
-        attention_mask=batch["attention_mask"][:, :length],
-        past_key_values=twin,
-    )
+    ids = batch["input_ids"]
+    padding = batch["attention_mask"]
+    model(ids[:, :length], attention_mask=padding[:, :length], past_key_values=twin)
     fused = copy.deepcopy(twin)
     twin.store.why_no_kernels = lambda: "it is the twin"
     assert fused.store.why_no_kernels() is None or not target.replays
     for end in (length + 1, length + 2):
-        step = {
-            "input_ids": batch["input_ids"][:, end - 1 : end],
-            "attention_mask": batch["attention_mask"][:, :end],
-        }
-        close(
-            model(**step, past_key_values=fused).logits,
-            model(**step, past_key_values=twin).logits,
-            tolerance,
-        )
+        step = {"input_ids": ids[:, end - 1 : end], "attention_mask": padding[:, :end]}
+        by_kernel = model(**step, past_key_values=fused).logits
+        by_twin = model(**step, past_key_values=twin).logits
+        close(by_kernel, by_twin, tolerance)
 
 
 ONE_RANK = [
@@ -79,16 +75,18 @@ def test_decoding_with_kernels_matches_the_twin(
 @torch.no_grad()
 def ragged(mesh, target, window):
     attention = tpa.GroupedQueryAttention(tiny_config(heads=(4, 1)), mesh=mesh)
-    weights, attention.window = tpa.full_state_dict(attention), window
-    store, x = tpa.ShardedCache(target.put(attention), 16, 4).store, torch.randn(3, 14, 32)
-    lengths, outs = [0, 0, 0], [[], [], []]
+    weights = tpa.full_state_dict(attention)
+    attention.window = window
+    store = tpa.ShardedCache(target.put(attention), 16, 4).store
+    x = torch.randn(3, 14, 32)
+    lengths = [0, 0, 0]
+    outs = [[], [], []]
     for rows, new in [(1, 6), (2, 3), (3, 1), (3, 2), (3, 1), (1, 1)]:
         positions = torch.tensor(lengths[:rows])[:, None] + torch.arange(new)
         with store.extend(rows, new) as placement:
             batch = Batch(target.put(positions), placement=placement)
-            out = attention.run(
-                target.put(x[torch.arange(rows)[:, None], positions]), batch, None, 0
-            )
+            new_x = x[torch.arange(rows)[:, None], positions]
+            out = attention.run(target.put(new_x), batch, None, 0)
         for row in range(rows):
             lengths[row] += new
             outs[row].append(out[row])
@@ -96,9 +94,8 @@ def ragged(mesh, target, window):
 
     def formula(dtype):
         tensors = formulas.leaves(weights | {"x": x}, dtype)
-        whole = formulas.grouped_query(
-            tensors, tensors["x"], torch.arange(14)[None], formulas.causal(14, window), 8
-        )
+        mask = formulas.causal(14, window)
+        whole = formulas.grouped_query(tensors, tensors["x"], torch.arange(14)[None], mask, 8)
         return torch.cat([row[:length] for row, length in zip(whole, lengths, strict=True)])
 
     target.check(torch.cat([piece for row in outs for piece in row]), formula)
@@ -112,10 +109,10 @@ def test_each_sequence_of_a_store_has_its_own_length(target, ranks, window):
 def rotating(mesh, target, size, width):
     if target.interpreted:
         replay.install(also=[RotaryRoute])
-    positions, tensors = torch.randint(50, (2, 5)), {"x": torch.randn(2, 5, 11 * size + 8).double()}
-    rotation = Rotation.at(
-        positions, base_frequencies(width, 1e4, torch.float64, "cpu"), torch.float64
-    )
+    positions = torch.randint(50, (2, 5))
+    tensors = {"x": torch.randn(2, 5, 11 * size + 8).double()}
+    frequencies = base_frequencies(width, 1e4, torch.float64, "cpu")
+    rotation = Rotation.at(positions, frequencies, torch.float64)
 
     def heads(leaves):
         return leaves["x"][..., 8:].unflatten(2, (11, size)).transpose(1, 2)
@@ -125,12 +122,13 @@ def rotating(mesh, target, size, width):
         assert not target.replays or "_Rotate" in out.grad_fn.name()
         return out
 
-    formula = partial(
-        formulas.with_gradients,
-        lambda x: formulas.rotate(heads(x), positions, width=width),
-        tensors,
+    def formula(leaves):
+        return formulas.rotate(heads(leaves), positions, width=width)
+
+    target.check(
+        formulas.with_gradients(ours, target.put(tensors)),
+        partial(formulas.with_gradients, formula, tensors),
     )
-    target.check(formulas.with_gradients(ours, target.put(tensors)), formula)
 
 
 @cases("size width", gpu=[(128, 128), (80, 20)], interpreted=[(12, 6)])
@@ -139,23 +137,38 @@ def test_the_rotary_kernel_matches_the_formula_with_gradients(target, size, widt
 
 
 def span_masks(length):
-    """Keys before the queries, the mask, and the softcap."""
-    keys, part = torch.arange(length), length // 10
+    """By name: how many keys come before the queries, the mask, and the softcap."""
+    keys = torch.arange(length)
+    part = length // 10
     padding = torch.stack([(keys > 3 * part) & (keys % 7 > 0), keys < 6 * part])[:, None, None]
     documents = [[part, 1, length - part - 1], [7 * part, length - 7 * part]]
+    additive = torch.randn(1, 1, 1, length).masked_fill(~padding[:1], -torch.inf)
     return {
         "window": (part, Mask(part, 5 * part), None),
         "everything": (2 * part + 1, Mask(), None),
         "early": (0, Mask(-3 * part), None),
         "padded": (0, Mask(0, given=padding), None),
-        "additive": (
-            0,
-            Mask(given=torch.randn(1, 1, 1, length).masked_fill(~padding[:1], -torch.inf)),
-            None,
-        ),
+        "additive": (0, Mask(given=additive), None),
         "packed": (0, Mask(0, documents=documents), None),
         "all": (0, Mask(0, 4 * part, padding, documents=documents[:1]), 1.5),
     }
+
+
+def written_out(mask, queries, keys):
+    """The mask as one tensor, for the formula."""
+    if mask.given is not None and mask.given.is_floating_point():
+        return mask.given
+    seen = torch.ones(queries, keys, dtype=torch.bool)
+    if mask.offset is not None:
+        distance = torch.arange(queries)[:, None] + mask.offset - torch.arange(keys)
+        seen = (distance >= 0) & (distance < (mask.window or 9999))
+    if mask.documents:
+        rows = [torch.repeat_interleave(torch.tensor(lengths)) for lengths in mask.documents]
+        numbers = torch.stack(rows)
+        seen = seen & (numbers[:, None, :, None] == numbers[:, None, None, :])
+    if mask.given is not None:
+        seen = seen & mask.given
+    return seen
 
 
 def by_spans(mesh, target, names, size, narrow, capability):
@@ -174,32 +187,16 @@ def by_spans(mesh, target, names, size, narrow, capability):
             "v": (2, past + length, narrow),
         }
         tensors = {name: torch.randn(2, *shape).double() for name, shape in shapes.items()}
-        distance = torch.arange(length)[:, None] + (mask.offset or 0) - torch.arange(past + length)
-        seen = ((distance >= 0) & (distance < (mask.window or 9999))) | (mask.offset is None)
-        if mask.documents:
-            numbers = torch.stack(
-                [torch.repeat_interleave(torch.tensor(row)) for row in mask.documents]
-            )
-            seen = seen & (numbers[:, None, :, None] == numbers[:, None, None, :])
-        whole = (
-            seen
-            if mask.given is None
-            else mask.given
-            if mask.given.is_floating_point()
-            else seen & mask.given
-        )
+        whole = written_out(mask, length, past + length)
 
         def ours(x, mask=mask, softcap=softcap):
-            given, scoring = target.put(mask.given), ScoreSettings(size**-0.5, softcap)
-            out, lse = core.attend(
-                *x.values(), mask._replace(given=given), scoring, return_lse=True
-            )
-            assert "_Attend" in lse.grad_fn.name() or not (
-                target.interpreted or chip_of(out.device).runs_triton
-            )
-            return (
-                out * (lse - 4).sigmoid()[..., None]
-            )  # as if merged with one more key, whose value is zero
+            mask = mask._replace(given=target.put(mask.given))
+            scoring = ScoreSettings(size**-0.5, softcap)
+            out, lse = core.attend(*x.values(), mask, scoring, return_lse=True)
+            if target.interpreted or chip_of(out.device).runs_triton:
+                assert "_Attend" in lse.grad_fn.name()
+            # As if merged with one more key, whose value is zero.
+            return out * (lse - 4).sigmoid()[..., None]
 
         def formula(x, whole=whole, softcap=softcap):
             return formulas.attention(*x.values(), whole, size**-0.5, softcap, extra_score=4)
@@ -210,8 +207,9 @@ def by_spans(mesh, target, names, size, narrow, capability):
         )
 
 
+# By its capability, the interpreter stands for chips that read by pointer, or by descriptor.
 @cases(
-    "names size narrow capability",  # the interpreter stands for chips that read by pointer, or by descriptor
+    "names size narrow capability",
     interpreted=[
         ("window+everything+early", 16, 16, (8, 0)),
         Slow(("padded+additive+packed+all", 24, 8, (9, 0))),
@@ -227,9 +225,8 @@ def by_spans(mesh, target, names, size, narrow, capability):
 def test_attention_by_spans_matches_the_formula_with_gradients_of_both_results(
     target, names, size, narrow, capability
 ):
-    target._replace(dtype=target.dtype or torch.float32).run(
-        1, by_spans, names, size, narrow, capability
-    )
+    target = target._replace(dtype=target.dtype or torch.float32)
+    target.run(1, by_spans, names, size, narrow, capability)
 
 
 def adding(mesh, target):
@@ -255,7 +252,8 @@ def test_the_ways_around_mkl_give_the_same_product(rows, uses_numpy, monkeypatch
     monkeypatch.setattr(cpu, "AVOIDS_MKL", True)
     monkeypatch.setattr(cpu, "USES_ONEDNN", True)
     monkeypatch.setattr(cpu, "USES_NUMPY", uses_numpy)
-    layer, x = torch.nn.Linear(200, 201), torch.randn(*rows, 400)[..., ::2]
+    layer = torch.nn.Linear(200, 201)
+    x = torch.randn(*rows, 400)[..., ::2]
     for bias in (None, layer.bias):
         close(cpu.linear(x, layer.weight, bias), F.linear(x, layer.weight, bias))
     with torch.autocast("cpu", torch.bfloat16):
@@ -268,5 +266,7 @@ def test_the_ways_around_mkl_give_the_same_product(rows, uses_numpy, monkeypatch
 def test_decoding_by_blocks_matches_the_formula(heads, keys, monkeypatch):
     monkeypatch.setattr(cpu, "USES_BLOCKS", True)
     monkeypatch.delattr(F, "scaled_dot_product_attention")
-    q, (k, v) = torch.randn(3, heads, 1, 8), torch.randn(2, 3, 2, 2000, 8)[:, :, :, :keys]
-    close(sdpa(q, k, v, None, False, 0.3, 0.0), formulas.attention(q, k, v, None, 0.3))
+    q = torch.randn(3, heads, 1, 8)
+    k, v = torch.randn(2, 3, 2, 2000, 8)[:, :, :, :keys]
+    out = sdpa(q, k, v, mask=None, causal=False, scale=0.3, dropout=0.0)
+    close(out, formulas.attention(q, k, v, None, 0.3))
