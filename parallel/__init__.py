@@ -1,7 +1,8 @@
-"""Tensor-parallel building blocks on plain PyTorch: no transformers, no attention maths.
+"""Tensor-parallel building blocks on plain PyTorch, without transformers or attention maths.
 
-Shapes, here and in the whole project: B batch, Q new tokens, K keys, E hidden size, H query heads, KV key/value
-heads, D head size. Inside a sharded block, H and KV count this rank's heads.
+Shapes use these letters, here and in the whole project: B batch, Q new tokens, K keys, E hidden
+size, H query heads, KV key/value heads, D head size. Inside a sharded block, H and KV count this
+rank's heads.
 """
 
 from .communication.group import CollectiveError

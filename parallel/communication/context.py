@@ -1,7 +1,7 @@
-"""Context parallelism: which tokens of a row each rank of a CP group has, and the ways between a part and the whole.
+"""Context parallelism: which tokens of a row each rank holds, and how to split and join them.
 
-DDP, FSDP2 and ZeRO average gradients over the CP ranks. So a gradient is whole on each of them where the tensor is
-whole, and `cp` times this rank's term where it is a part.
+DDP, FSDP2 and ZeRO average gradients over the CP ranks. So where a tensor is whole, each rank has
+its whole gradient. Where it is a part, the gradient is `cp` times this rank's term.
 """
 
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .collectives import begin_paired, paired
+from .collectives import begin_paired, ceil_div, paired
 from .group import Group, Pending
 
 
 @dataclass(frozen=True)
 class ContextSplit:
-    """A row of `length` tokens, padded to 2 × cp equal chunks. Rank r has the r-th from the start and from the end,
-    so that under a causal mask all ranks have equal work. Every rank must call the methods that take gradients.
+    """A row of `length` tokens, padded to 2 × cp equal chunks.
+
+    Rank r holds the r-th chunk from the start and the r-th from the end, so that all ranks have
+    equal work under a causal mask. Every rank must call the methods, except for `take`.
     """
 
     length: int
@@ -25,78 +27,99 @@ class ContextSplit:
 
     @property
     def chunk(self) -> int:
-        return -(-self.length // (2 * self.group.size))
+        """The number of tokens in a chunk."""
+        return ceil_div(self.length, 2 * self.group.size)
 
     @property
     def padded(self) -> int:
+        """The length of the row with its padding."""
         return 2 * self.group.size * self.chunk
 
     @property
     def starts(self) -> tuple[int, int]:
-        """Of this rank's two chunks."""
-        return self.group.rank * self.chunk, self.padded - (self.group.rank + 1) * self.chunk
+        """The positions at which this rank's two chunks begin."""
+        early = self.group.rank * self.chunk
+        late = self.padded - (self.group.rank + 1) * self.chunk
+        return early, late
 
     def take(self, x: Tensor, fill: int | None = None) -> Tensor:
-        """This rank's part of (B, length, ...). Padding is `fill`, or else repeats the last token."""
-        tokens = torch.cat(
-            [torch.arange(start, start + self.chunk, device=x.device) for start in self.starts]
-        )
-        part = x.index_select(1, tokens.clamp(max=self.length - 1))
-        return part if fill is None else part.masked_fill(tokens >= self.length, fill)
+        """Return this rank's part of (B, length, ...), padded with `fill` or the last token."""
+        chunks = [torch.arange(start, start + self.chunk, device=x.device) for start in self.starts]
+        positions = torch.cat(chunks)
+        part = x.index_select(1, positions.clamp(max=self.length - 1))
+        if fill is None:
+            return part
+        return part.masked_fill(positions >= self.length, fill)
 
     def split(self, x: Tensor) -> Tensor:
-        """`take`, whose backward gathers."""
+        """Return what `take` does, and gather the gradient."""
         return paired(
-            x, self.group, self.take, lambda g: self.join(g)[:, : self.length] / self.group.size
+            x,
+            self.group,
+            forward=self.take,
+            backward=lambda grad: self._join(grad)[:, : self.length] / self.group.size,
         )
 
     def gather(self, part: Tensor) -> Tensor:
-        """The inverse of `split`. All ranks go on alike, so each keeps its part of the gradient."""
-        whole = paired(part, self.group, self.join, lambda g: self._own(g) * self.group.size)
-        return whole if self.padded == self.length else whole[:, : self.length].contiguous()
+        """Invert `split`. All ranks go on alike, so each keeps its part of the gradient."""
+        whole = paired(
+            part,
+            self.group,
+            forward=self._join,
+            backward=lambda grad: self._own_chunks(grad) * self.group.size,
+        )
+        if self.padded == self.length:
+            return whole
+        return whole[:, : self.length].contiguous()
 
     def gather_for_parts(self, part: Tensor, dim: int) -> Pending:
-        """The padded whole, which each rank uses for its own tokens: a reduce-scatter in backward."""
-        return begin_paired(
-            part, self.group, partial(self.begin_join, dim=dim), partial(self._add_up, dim=dim)
-        )
+        """Begin to gather the padded row along `dim`.
 
-    def join(self, part: Tensor) -> Tensor:
-        """The padded whole. No gradient."""
-        return _in_order(self.group.all_gather(part), 1)
+        Each rank will use the row for its own tokens, so backward is a reduce-scatter.
+        """
+        return begin_paired(
+            part,
+            self.group,
+            forward=partial(self.begin_join, dim=dim),
+            backward=partial(self._begin_reduce_scatter, dim=dim),
+        )
 
     def begin_join(self, part: Tensor, dim: int) -> Pending:
+        """Begin to gather the padded row along `dim`, without a gradient."""
         arrival = self.group.begin("all_gather", part)
-        return lambda: _in_order(arrival(), dim)
+        return lambda: _in_token_order(arrival(), dim)
 
-    def _own(self, whole: Tensor) -> Tensor:
+    def _join(self, part: Tensor) -> Tensor:
+        return _in_token_order(self.group.all_gather(part), 1)
+
+    def _own_chunks(self, whole: Tensor) -> Tensor:
         return torch.cat([whole.narrow(1, start, self.chunk) for start in self.starts], 1)
 
-    def _add_up(self, whole: Tensor, dim: int) -> Pending:
+    def _begin_reduce_scatter(self, whole: Tensor, dim: int) -> Pending:
         chunks = whole.split(self.chunk, dim)
-        by_rank = [
-            chunk for rank in range(self.group.size) for chunk in (chunks[rank], chunks[-1 - rank])
-        ]
-        parts = whole.new_empty(
-            self.group.size, *whole.shape[:dim], 2 * self.chunk, *whole.shape[dim + 1 :]
-        )
-        for target, chunk in zip(
-            (half for part in parts for half in part.chunk(2, dim)), by_rank, strict=True
-        ):
-            target.copy_(chunk)
+        part_shape = list(whole.shape)
+        part_shape[dim] = 2 * self.chunk
+        parts = whole.new_empty(self.group.size, *part_shape)
+        for rank, part in enumerate(parts):
+            early, late = part.chunk(2, dim)
+            early.copy_(chunks[rank])
+            late.copy_(chunks[-1 - rank])
         return self.group.begin("reduce_scatter", parts)
 
 
-def _in_order(parts: Tensor, dim: int) -> Tensor:
+def _in_token_order(parts: Tensor, dim: int) -> Tensor:
+    """Join the ranks' parts, which are stacked on a first dimension, along their `dim`."""
     early, late = parts.chunk(2, dim + 1)
     return torch.cat([*early, *reversed(late.unbind())], dim)
 
 
 def sum_terms(x: Tensor, group: Group) -> Tensor:
     """Add up what each rank has found for its own tokens, such as their loss."""
-    return paired(x, group, group.all_reduce, lambda gradient: gradient * group.size)
+    return paired(x, group, forward=group.all_reduce, backward=lambda grad: grad * group.size)
 
 
 def use_in_parts(x: Tensor, group: Group) -> Tensor:
-    """`x` is whole on all ranks, and each uses it for its own tokens only."""
-    return paired(x, group, lambda x: x, lambda gradient: group.all_reduce(gradient) / group.size)
+    """Return `x`, which is whole on all ranks, for each rank to use on its own tokens only."""
+    return paired(
+        x, group, forward=lambda x: x, backward=lambda grad: group.all_reduce(grad) / group.size
+    )

@@ -1,4 +1,4 @@
-"""Ranks that communicate, and their plain collectives. `collectives.py` has the differentiable ones."""
+"""A group of ranks and its plain collectives. The differentiable ones are in `collectives.py`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,26 +13,39 @@ from .transports.process_group import ProcessGroupTransport
 from .transports.shared_memory import SharedMemory
 
 Value = TypeVar("Value")
-Pending = Callable[[], Tensor]  # waits for a collective that has begun, and gives its result
+Pending = Callable[[], Tensor]  # It waits for a collective that has begun, and returns the result.
 UNPICKLABLE = (
     "a sharded module cannot be pickled; save full_state_dict(module) or use save_checkpoint"
 )
 
 
 class CollectiveError(RuntimeError):
-    """A collective failed because of another rank: it died, stalled or made a different call."""
+    """A collective failed because of another rank, which died, stalled or made a different call.
+
+    The message names the collective and the ranks that take part in it.
+    """
 
 
 @dataclass(eq=False)
 class Group:
-    """A tensor travels by the transport for its device. Without any, nothing is sent and only shapes are right."""
+    """Ranks that communicate. Every one of them must call each collective, in the same order.
 
-    ranks: tuple[int, ...] = (0,)  # global numbers
-    rank: int = 0  # this process's index in `ranks`
-    host: ProcessGroupTransport | None = (
-        None  # gloo whatever the device, so that checks never wait for a GPU's queue
-    )
-    shared: SharedMemory | None = None  # in place of gloo, where all ranks are on one host
+    A tensor travels by the transport for its device. A group without transports sends nothing, and
+    only the shapes of its results are right.
+
+    Attributes:
+        ranks: The global numbers of the ranks.
+        rank: This process's index in `ranks`.
+        host: The transport for CPU tensors and objects. It is gloo whatever the mesh's device is,
+            so that checks never wait for a GPU's queue.
+        shared: The transport that replaces `host` for tensors, where all ranks are on one host.
+        device: The transport for GPU tensors.
+    """
+
+    ranks: tuple[int, ...] = (0,)
+    rank: int = 0
+    host: ProcessGroupTransport | None = None
+    shared: SharedMemory | None = None
     device: ProcessGroupTransport | None = None
 
     @property
@@ -41,6 +54,7 @@ class Group:
 
     @property
     def is_local(self) -> bool:
+        """Whether nothing is sent, because the group has one rank or no transport."""
         return self.host is None or len(self.ranks) == 1
 
     def __deepcopy__(self, memo: dict) -> "Group":
@@ -52,23 +66,23 @@ class Group:
         return Group, ()
 
     def process_group(self, device: torch.device) -> dist.ProcessGroup | None:
-        """For libraries that communicate by themselves, with tensors on `device`."""
+        """Return torch's group for tensors on `device`, for a library that sends them itself."""
         transport = self.host if device.type == "cpu" else self.device
         return None if transport is None else transport.group
 
     def all_reduce(self, x: Tensor, in_place: bool = False) -> Tensor:
-        """The sum over ranks, bit-equal on all of them."""
+        """Return the sum of `x` over the ranks, which is bit-equal on all of them."""
         if self.is_local:
             return x
-        # gloo corrupts a view that is not contiguous.
-        out = (
-            x if in_place and x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
-        )
+        if in_place and x.is_contiguous():  # gloo corrupts a view that is not contiguous.
+            out = x
+        else:
+            out = x.clone(memory_format=torch.contiguous_format)
         self._call("all_reduce", self._transport(x).all_reduce, out)
         return out
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, stacked on a new first dimension."""
+        """Return every rank's `x`, stacked on a new first dimension."""
         if self.is_local:
             return x.expand(self.size, *x.shape).contiguous()
         out = x.new_empty(self.size, *x.shape)
@@ -76,7 +90,7 @@ class Group:
         return out
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """The sum over ranks of `x[self.rank]`."""
+        """Return the sum of `x[self.rank]` over the ranks."""
         if self.is_local:
             return x[self.rank].clone()
         out = x.new_empty(x.shape[1:])
@@ -84,7 +98,7 @@ class Group:
         return out
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        """Row r of the result is rank r's `x[self.rank]`."""
+        """Return a tensor whose row r is rank r's `x[self.rank]`."""
         if self.is_local:
             return x[self.rank].expand_as(x).contiguous()
         out = x.new_empty(x.shape)
@@ -92,46 +106,56 @@ class Group:
         return out
 
     def begin(
-        self, name: Literal["all_reduce", "all_gather", "reduce_scatter"], x: Tensor, *args: bool
+        self,
+        name: Literal["all_reduce", "all_gather", "reduce_scatter"],
+        x: Tensor,
+        **options: bool,
     ) -> Pending:
-        """Start that collective, and leave `x` alone until it is waited for. Through shared memory it is over at once:
-        there the ranks' own cores move the bytes.
+        """Start the collective of that name. Leave `x` alone until you have called the result.
+
+        Through shared memory it is over at once, since there the ranks' own cores move the bytes.
         """
         unfinished: list[dist.Work] = []
-        host, device = (
-            each and replace(each, unfinished=unfinished) for each in (self.host, self.device)
-        )
-        out = getattr(replace(self, host=host, device=device), name)(x, *args)
+        without_waiting = replace(self)
+        if self.host is not None:
+            without_waiting.host = replace(self.host, unfinished=unfinished)
+        if self.device is not None:
+            without_waiting.device = replace(self.device, unfinished=unfinished)
+        out = getattr(without_waiting, name)(x, **options)
 
-        def result() -> Tensor:
+        def wait() -> Tensor:
             while unfinished:
                 self._call(name, unfinished.pop().wait)
             return out
 
-        return result
+        return wait
 
     def broadcast(self, x: Tensor, source: int = 0) -> None:
-        """Overwrite `x` with that of the group's rank `source`."""
-        if not self.is_local:
-            self._call(
-                "broadcast", dist.broadcast, x, self.ranks[source], self.process_group(x.device)
-            )
+        """Overwrite `x` with that of the rank whose index in the group is `source`."""
+        if self.is_local:
+            return
+        process_group = self.process_group(x.device)
+        self._call("broadcast", dist.broadcast, x, self.ranks[source], process_group)
 
     def gather_objects(self, value: Value) -> list[Value]:
-        """Every rank's picklable `value`. For set-up and checks."""
+        """Return every rank's picklable `value`. It is slow, and meant for set-up and checks."""
         values = [value] * self.size
         if self.host is not None and self.size > 1:
             self._call("all_gather_object", dist.all_gather_object, values, value, self.host.group)
         return values
 
     def is_same_everywhere(self, number: int) -> bool:
-        """Whether all ranks pass the same 64-bit number. Through shared memory that takes a few microseconds."""
+        """Return whether all ranks pass the same 64-bit number.
+
+        Through shared memory that takes a few microseconds.
+        """
         if self.shared is not None:
             return self._call("a comparison", self.shared.is_same_everywhere, number)
-        return bool((self.all_gather(torch.tensor([number], device="cpu")) == number).all())
+        numbers = self.all_gather(torch.tensor([number], device="cpu"))
+        return bool((numbers == number).all())
 
     def dead_ranks(self) -> list[int]:
-        """Those that are known to have exited."""
+        """Return the ranks that are known to have exited. It is no collective."""
         return [] if self.shared is None else self.shared.dead_ranks()
 
     def _transport(self, x: Tensor) -> Transport:
@@ -145,6 +169,5 @@ class Group:
         try:
             return collective(*args)
         except RuntimeError as error:
-            raise CollectiveError(
-                f"{name} among ranks {list(self.ranks)} failed: {error}"
-            ) from error
+            message = f"{name} among ranks {list(self.ranks)} failed: {error}"
+            raise CollectiveError(message) from error

@@ -14,10 +14,15 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 @dataclass(eq=False)
 class ProcessGroupTransport:
+    """Sends tensors through one of torch's process groups.
+
+    Attributes:
+        group: The process group.
+        unfinished: If it is a list, collectives do not wait, and add their handles to it.
+    """
+
     group: dist.ProcessGroup
-    unfinished: list[dist.Work] | None = field(
-        default=None, kw_only=True
-    )  # with this, calls do not wait, and join it
+    unfinished: list[dist.Work] | None = field(default=None, kw_only=True)
 
     def all_reduce(self, out: Tensor) -> None:
         self._run(dist.all_reduce, out)
