@@ -1,7 +1,7 @@
-"""A user's hook on a block's projection sees, and may change, the tensors that it would on one device.
+"""Let a user's hook on a block's projection see, and change, the tensors of one device.
 
-On its own it would see a share of the features, or one term of a sum. So a hooked projection gets collectives of its
-own, and every rank needs the same hooks.
+On its own the hook would see a share of the features, or one term of a sum. So a hooked projection
+gets collectives of its own, and every rank needs the same hooks.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,43 +22,53 @@ from .linear import added_once
 
 
 def call_column(layer: nn.Module, x: Tensor) -> Tensor:
-    """This rank's columns of `layer(x)`, inside a block. `layer` may be an adapter around the sharded one."""
-    base = _sharded_part(layer)
-    group, shard = base.mesh.tp, base.shards["weight"]
+    """Return this rank's columns of `layer(x)` inside a block, while hooks see all columns.
 
-    def whole(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-        own = share_gradient(forward(sum_gradient(x, group)), base.holders)
-        return gather_slices(own, group, -1, shard.slices)
+    `layer` is a column-parallel layer, or an adapter around one.
+    """
+    base = _sharded_layer(layer)
+    group = base.mesh.tp
+    shard = base.shards["weight"]
 
-    with _around_forward(layer, whole):
-        out = layer(share_gradient(x, group))
-    return sum_gradient(out, group)[..., shard.own.start : shard.own.stop].contiguous()
+    def forward_of_whole(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+        columns = forward(sum_gradient(x, group))
+        # Each holder of these columns gets their whole gradient, and the layer adds those up.
+        columns = share_gradient(columns, base.holders)
+        return gather_slices(columns, group, -1, shard.slices)
+
+    with _around_forward(layer, forward_of_whole):
+        # The input's gradient is whole here, and the block adds up the ranks' once more.
+        whole = layer(share_gradient(x, group))
+    return sum_gradient(whole, group)[..., shard.own.start : shard.own.stop].contiguous()
 
 
 def call_row(layer: nn.Module, x: Tensor) -> Tensor:
-    """A term of `layer(x)` that adds up over the ranks, inside a block."""
-    base = _sharded_part(layer)
-    group, slices = base.mesh.tp, base.shards["weight"].slices
+    """Return this rank's term of `layer(x)` inside a block, while hooks see whole tensors.
 
-    def whole(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    `layer` is a row-parallel layer, or an adapter around one.
+    """
+    base = _sharded_layer(layer)
+    group = base.mesh.tp
+    slices = base.shards["weight"].slices
+
+    def forward_of_whole(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
         return sum_partials(forward(keep_slice(x, group, -1, slices)), group)
 
-    with _around_forward(layer, whole):
-        out = layer(gather_slices(x, group, -1, slices))
-    term = added_once(
-        out.clone(), base.mesh
-    )  # the hook may keep `out`, and the sum is taken in place
+    with _around_forward(layer, forward_of_whole):
+        whole = layer(gather_slices(x, group, -1, slices))
+    # It needs a copy, because the hook may keep `whole`, and the block sums in place.
+    term = added_once(whole.clone(), base.mesh)
     assert term is not None
     return term
 
 
-def _sharded_part(layer: nn.Module) -> Sharded:
-    return next(part for part in layer.modules() if isinstance(part, Sharded))
+def _sharded_layer(layer: nn.Module) -> Sharded:
+    return next(module for module in layer.modules() if isinstance(module, Sharded))
 
 
 @contextmanager
 def _around_forward(layer: nn.Module, wrapper: Callable[..., Tensor]) -> Iterator[None]:
-    """Hooks run outside `forward`, so this is the only place between them and the shards."""
+    """Wrap the layer's `forward` meanwhile: the only place between its hooks and its shards."""
     vars(layer)["forward"] = partial(wrapper, layer.forward)
     try:
         yield

@@ -1,8 +1,13 @@
-"""`enter` and the column-parallel products after it as one step of autograd, so that they multiply while data travels.
+"""Run `enter` and the column-parallel products after it so that they multiply while data travels.
 
-Forward, under sequence parallelism, a single row's own tokens are multiplied while the others' arrive. Backward finds
-the input's gradient while the input is gathered again, and the weights' gradients while the ranks add up the input's.
-The collectives are those of `enter`, in the same order, so ranks need not agree on which of the two they use.
+For that they are one step of autograd:
+
+- Forward, under sequence parallelism, multiplies a single row's own tokens while the others arrive.
+- Backward finds the input's gradient while the input is gathered again.
+- Backward then finds the weights' gradients while the ranks add up the input's.
+
+The collectives are those of `enter`, in the same order, so the ranks need not agree on which of
+the two they use.
 """
 
 from collections.abc import Sequence
@@ -26,10 +31,11 @@ from .sequence import (
     whole_length,
 )
 
-Operands = tuple[Tensor, Tensor | None]  # a weight and its bias
+Operands = tuple[Tensor, Tensor | None]  # A weight and its bias.
 
 
 def can_overlap(x: Tensor, group: Group) -> bool:
+    """Return whether `x` will need a collective in backward that is ours to schedule."""
     return (
         group.size > 1
         and x.requires_grad
@@ -41,91 +47,140 @@ def can_overlap(x: Tensor, group: Group) -> bool:
 def enter_and_multiply(
     x: Tensor, group: Group, sequence_parallel: bool, length: int | None, layers: Sequence[Operands]
 ) -> tuple[Tensor, Gathered | None, list[Tensor]]:
-    """What `enter` returns, for further readers, and each layer's result. With any layer, `can_overlap` must hold."""
+    """Do what `enter` does, and apply `layers` to the result. Every rank must call it.
+
+    Unless `layers` is empty, `can_overlap` must hold.
+
+    Returns:
+        The two results of `enter`, for further readers of the input, and each layer's output.
+    """
     if not layers:
-        return *enter(x, group, sequence_parallel, length), []
-    again = Regather(group, whole_length(x, group, length)) if sequence_parallel else None
+        whole, gathered = enter(x, group, sequence_parallel, length)
+        return whole, gathered, []
+
     cast = x.to(computed_in(x))
-    operands = [each for layer in layers for each in layer]
-    whole, *results = _Entry.apply(cast if again else x, cast, group, again, *operands)
-    return whole, Gathered(cast, whole, again) if again else None, results
+    parameters = [parameter for layer in layers for parameter in layer]
+    if not sequence_parallel:
+        whole, *outputs = _EnterAndMultiply.apply(x, cast, group, None, *parameters)
+        return whole, None, outputs
+
+    regather = Regather(group, whole_length(x, group, length))
+    whole, *outputs = _EnterAndMultiply.apply(cast, cast, group, regather, *parameters)
+    return whole, Gathered(cast, whole, regather), outputs
 
 
-class _Entry(torch.autograd.Function):
+class _EnterAndMultiply(torch.autograd.Function):
+    """Returns the whole input, and then each layer's output.
+
+    The input's gradient goes to `x`. `cast` is `x` in the dtype of the products, and is an argument
+    so that it keeps its graph for a second derivative. `regather` is None without sequence
+    parallelism. `parameters` are each layer's weight and bias in turn.
+    """
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, cast: Tensor, group: Group, again: Regather | None, *operands: Any
+        ctx: Any, x: Tensor, cast: Tensor, group: Group, regather: Regather | None, *parameters: Any
     ) -> tuple[Tensor, ...]:
-        """The gradient goes to `x`. Its `cast` is an input so that it keeps its graph, for a second derivative."""
-        narrow: list[Any] = [
-            each if each is None else each.to(computed_in(each)) for each in operands
-        ]
-        layers = list(zip(narrow[::2], narrow[1::2], strict=True))
-        if again is None:
-            whole, results = x, [F.linear(cast, *layer) for layer in layers]
+        weights = parameters[0::2]
+        biases = parameters[1::2]
+        layers = []
+        for weight, bias in zip(weights, biases, strict=True):
+            cast_bias = None if bias is None else bias.to(computed_in(bias))
+            layers.append((weight.to(computed_in(weight)), cast_bias))
+
+        if regather is None:
+            whole = x
+            outputs = [F.linear(cast, weight, bias) for weight, bias in layers]
         else:
-            whole, results = _gather_and_multiply(cast, group, again.length, layers)
-        is_kept = any(ctx.needs_input_grad[4::2])
-        ctx.save_for_backward(cast if is_kept else None, *operands[::2])
-        ctx.group, ctx.again, ctx.dtype = group, again, x.dtype
-        if again and is_kept:
-            again.readers += 1
+            whole, outputs = _gather_and_multiply(cast, group, regather.length, layers)
+
+        parameters_need_grad = ctx.needs_input_grad[4:]
+        ctx.weights_need_grad = parameters_need_grad[0::2]
+        ctx.biases_need_grad = parameters_need_grad[1::2]
+        keeps_input = any(ctx.weights_need_grad)
+        ctx.save_for_backward(cast if keeps_input else None, *weights)
+        if regather is not None and keeps_input:
+            regather.readers += 1
+        ctx.group = group
+        ctx.regather = regather
+        ctx.dtype = x.dtype
         ctx.set_materialize_grads(False)
-        return whole, *(
-            each.detach() for each in results
-        )  # no views, so that callers may change them in place
+        # Detached outputs are no views, so callers may change them in place.
+        return whole, *[output.detach() for output in outputs]
 
     @staticmethod
     def backward(
-        ctx: Any, total: Tensor | None, *gradients: Tensor | None
+        ctx: Any, grad_whole: Tensor | None, *grad_outputs: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        (kept, *weights), group, again = ctx.saved_tensors, ctx.group, ctx.again
-        arrival = again.read(kept) if again and kept is not None else lambda: kept
-        for gradient, weight in zip(gradients, weights, strict=True):
-            if gradient is not None:
-                term = (gradient @ weight.to(gradient.dtype)).to(ctx.dtype)
-                total = term if total is None else term.add_(total)
-        x = arrival()
-        if total is None:
+        x, *weights = ctx.saved_tensors
+        group = ctx.group
+        sequence_parallel = ctx.regather is not None
+
+        # While the input is gathered again, find this rank's term of its gradient.
+        arrival = None
+        if sequence_parallel and x is not None:
+            arrival = ctx.regather.read(x)
+        grad_x = grad_whole
+        for grad_output, weight in zip(grad_outputs, weights, strict=True):
+            if grad_output is not None:
+                term = (grad_output @ weight.to(grad_output.dtype)).to(ctx.dtype)
+                grad_x = term if grad_x is None else term.add_(grad_x)
+        if arrival is not None:
+            x = arrival()
+        if grad_x is None:
             return (None,) * len(ctx.needs_input_grad)
+
+        # Begin to add up the ranks' terms.
+        wait_for_sum: Pending
         if is_recording_backward():
-            x = x if again or x is None else sum_gradient(x, group)
-            summed: Pending = partial(leave, total, group, again is not None)
-        elif again:
-            summed = group.begin("reduce_scatter", sequence_parts(total, group))
+            if not sequence_parallel and x is not None:
+                x = sum_gradient(x, group)
+            wait_for_sum = partial(leave, grad_x, group, sequence_parallel)
+        elif sequence_parallel:
+            wait_for_sum = group.begin("reduce_scatter", sequence_parts(grad_x, group))
         else:
-            summed = group.begin(
-                "all_reduce", total, any(each is not None for each in gradients)
-            )  # in place, if ours
-        found: list[Tensor | None] = []
-        for gradient, *needs in zip(
-            gradients, ctx.needs_input_grad[4::2], ctx.needs_input_grad[5::2], strict=True
-        ):
-            found += (None, None) if gradient is None else parameter_gradients(gradient, x, *needs)
-        return summed(), None, None, None, *found
+            # A tensor that autograd gave us must not be overwritten.
+            wait_for_sum = group.begin("all_reduce", grad_x, in_place=grad_x is not grad_whole)
+
+        # Meanwhile, find the parameters' gradients.
+        grad_parameters: list[Tensor | None] = []
+        layers = zip(grad_outputs, ctx.weights_need_grad, ctx.biases_need_grad, strict=True)
+        for grad_output, for_weight, for_bias in layers:
+            if grad_output is None:
+                grad_parameters += [None, None]
+            else:
+                grad_parameters += parameter_gradients(grad_output, x, for_weight, for_bias)
+        return wait_for_sum(), None, None, None, *grad_parameters
 
 
 def _gather_and_multiply(
     part: Tensor, group: Group, length: int, layers: Sequence[Operands]
 ) -> tuple[Tensor, list[Tensor]]:
+    """From this rank's `part` (B, tokens, E), return the whole input and each layer's output."""
     arrival = begin_whole_sequence(part, group, length)
-    if (
-        len(part) != 1
-    ):  # a rank's tokens are not adjacent in the results, and sorting them would cost what it saves
+    batch_size, part_length = part.shape[:2]
+    if batch_size != 1:
+        # A rank's tokens are not adjacent in the outputs, and sorting them would cost what the
+        # overlap saves.
         whole = arrival()
-        return whole, [F.linear(whole, *layer) for layer in layers]
-    results = [part.new_empty(1, length, len(weight)) for weight, _ in layers]
+        return whole, [F.linear(whole, weight, bias) for weight, bias in layers]
 
-    def multiply(rows: Tensor, start: int) -> None:
-        for result, (weight, bias) in zip(results, layers, strict=True) if len(rows) else ():
-            out = result[0, start : start + len(rows)]
-            torch.mm(rows, weight.T, out=out) if bias is None else torch.addmm(
-                bias, rows, weight.T, out=out
-            )
+    outputs = [part.new_empty(1, length, len(weight)) for weight, _ in layers]
 
-    start, stop = (min(length, rank * part.shape[1]) for rank in (group.rank, group.rank + 1))
-    multiply(part[0, : stop - start], start)
+    def multiply(tokens: Tensor, start: int) -> None:
+        if not len(tokens):
+            return
+        for output, (weight, bias) in zip(outputs, layers, strict=True):
+            out = output[0, start : start + len(tokens)]
+            if bias is None:
+                torch.mm(tokens, weight.T, out=out)
+            else:
+                torch.addmm(bias, tokens, weight.T, out=out)
+
+    own_start = min(length, group.rank * part_length)
+    own_stop = min(length, own_start + part_length)
+    multiply(part[0, : own_stop - own_start], own_start)
     whole = arrival()
-    multiply(whole[0, :start], 0)
-    multiply(whole[0, stop:], stop)
-    return whole, results
+    multiply(whole[0, :own_start], 0)
+    multiply(whole[0, own_stop:], own_stop)
+    return whole, outputs

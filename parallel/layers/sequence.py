@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..communication.collectives import (
     begin_whole_sequence,
+    ceil_div,
     gather_for_shares,
     gather_tokens,
     scatter_partials,
@@ -23,31 +24,59 @@ from .randomness import rank_local, unmarked
 
 
 def split_sequence(x: Tensor, mesh: Mesh) -> Tensor:
-    """(B, length, E), the same on all ranks -> this rank's ceil(length / TP) tokens, zero-padded at the end.
+    """Keep this rank's part of the tokens, for sequence parallelism. Every rank must call it.
 
-    Every rank must call it.
+    Args:
+        x: (B, length, E), the same on all TP ranks.
+        mesh: The mesh over whose TP ranks the tokens are split.
+
+    Returns:
+        (B, ceil(length / tp_size), E). The last ranks' parts are padded with zeros.
+
+    Raises:
+        ValueError: If the ranks have different inputs.
     """
     compare_inputs(mesh, mesh.tp, "the inputs of split_sequence", {"x": x})
     return rank_local(split_tokens(x, mesh.tp), mesh.tp)
 
 
 def gather_sequence(part: Tensor, mesh: Mesh, length: int) -> Tensor:
-    """The inverse of `split_sequence`. Every rank must call it."""
+    """Join the ranks' parts of the tokens, which inverts `split_sequence`. Every rank must call it.
+
+    Args:
+        part: This rank's part, (B, ceil(length / tp_size), E).
+        mesh: The mesh over whose TP ranks the tokens are split.
+        length: The number of tokens in a row, without the padding of the parts.
+
+    Returns:
+        (B, length, E), the same on all TP ranks.
+    """
     return gather_tokens(unmarked(part), mesh.tp, length)
 
 
 class Regather:
-    """Gathers an input again in backward, once for all the projections that have read it."""
+    """Gathers an input again in backward, once for all the projections that have read it.
+
+    Each of those adds itself to `readers` in forward, and calls `read` in backward.
+    """
 
     def __init__(self, group: Group, length: int) -> None:
-        self.group, self.length, self.readers = group, length, 0
+        self.group = group
+        self.length = length
+        self.readers = 0
         self._reads = 0
         self._arrival: Pending | None = None
 
     def read(self, part: Tensor) -> Pending:
-        arrival = self._arrival or self._begin(part)
-        self._reads = (self._reads + 1) % self.readers  # a graph may be run backward several times
-        self._arrival = arrival if self._reads else None
+        """Begin to gather the ranks' parts, unless an earlier reader has."""
+        if self._arrival is None:
+            self._arrival = self._begin(part)
+        arrival = self._arrival
+        self._reads += 1
+        if self._reads == self.readers:
+            # Let go of the input, and start over, since a graph may be run backward again.
+            self._reads = 0
+            self._arrival = None
         return arrival
 
     def _begin(self, part: Tensor) -> Pending:
@@ -58,82 +87,108 @@ class Regather:
 
 
 class Gathered(NamedTuple):
-    """Where an input came from, so that only this rank's part is kept for backward."""
+    """An input's `whole` and this rank's `part` of it, which is all that backward has to keep."""
 
     part: Tensor
     whole: Tensor
-    again: Regather
+    regather: Regather
 
 
 def enter(
     x: Tensor, group: Group, sequence_parallel: bool, length: int | None = None
 ) -> tuple[Tensor, Gathered | None]:
-    """Prepare `x` for column-parallel projections. `length` drops a sequence-parallel input's padding."""
+    """Prepare `x` for column-parallel projections. Every rank must call it.
+
+    Args:
+        x: The input or, under sequence parallelism, this rank's part of its tokens.
+        group: The TP group.
+        sequence_parallel: Whether `x` is a part.
+        length: The number of tokens in a row. Without it, the parts' padding stays.
+
+    Returns:
+        The whole input, whose gradient is summed over the ranks. And, if it was gathered and
+        backward may gather it again, where it came from.
+    """
     if not sequence_parallel or group.size == 1:
         return sum_gradient(x, group), None
     length = whole_length(x, group, length)
-    x = x.to(computed_in(x))  # the projections would; now half as much is sent
-    whole = gather_for_shares(x, group, length)
-    is_recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    return whole, Gathered(x, whole, Regather(group, length)) if is_recorded else None
+    part = x.to(computed_in(x))  # The projections would cast it anyway. Now half as much is sent.
+    whole = gather_for_shares(part, group, length)
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return whole, None
+    return whole, Gathered(part, whole, Regather(group, length))
 
 
 def whole_length(part: Tensor, group: Group, length: int | None) -> int:
-    length = part.shape[1] * group.size if length is None else length
-    if part.shape[1] != (own := -(-length // group.size)):
+    """Return `length`, or else that of all parts together. Refuse a part that does not fit it."""
+    if length is None:
+        length = part.shape[1] * group.size
+    expected = ceil_div(length, group.size)
+    if part.shape[1] != expected:
         raise ValueError(
-            f"with sequence parallelism a rank holds {own} of {length} tokens, got {part.shape[1]}; "
-            "pass the input through tpa.parallel.split_sequence"
+            f"with sequence parallelism a rank holds {expected} of {length} tokens, "
+            f"got {part.shape[1]}; pass the input through tpa.parallel.split_sequence"
         )
     return length
 
 
 def leave(partial: Tensor, group: Group, sequence_parallel: bool) -> Tensor:
-    """Add up the results of a row-parallel projection."""
-    return scatter_partials(partial, group) if sequence_parallel else sum_partials(partial, group)
+    """Add up the ranks' results of a row-parallel projection. Every rank must call it."""
+    if sequence_parallel:
+        return scatter_partials(partial, group)
+    return sum_partials(partial, group)
+
+
+def computed_in(x: Tensor) -> torch.dtype:
+    """Return the dtype that autocast would give `x` for a product."""
+    return autocast_dtype(x.dtype, x.device)
+
+
+def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Return the dtype that autocast would give a tensor of `dtype` on `device` for a product."""
+    kind = device.type
+    if dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return dtype
 
 
 def lean_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, gathered: Gathered | None = None
 ) -> Tensor:
-    """`F.linear` that keeps less for backward: only this rank's part of a gathered input, and no cast of the weight.
+    """Compute `F.linear`, but keep less for backward.
 
-    Autocast's own cast would stay until backward, though FSDP2 has long freed the weight that it came from.
+    Of a gathered input it keeps only this rank's part. It also keeps no cast of the weight:
+    autocast's own would stay until backward, though FSDP2 has long freed the weight itself.
     """
     if torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
-    if (
-        gathered is not None and gathered.whole is x and weight.requires_grad
-    ):  # a hook may have replaced it
-        return _LeanLinear.apply(x, weight, bias, gathered.part, gathered.again)
+    # A hook may have replaced the gathered input.
+    if gathered is not None and gathered.whole is x and weight.requires_grad:
+        return _LeanLinear.apply(x, weight, bias, gathered.part, gathered.regather)
     if computed_in(weight) != weight.dtype:
         x = x.to(computed_in(x))
-        return _LeanLinear.apply(x, weight, bias, x if weight.requires_grad else None, None)
+        kept = x if weight.requires_grad else None
+        return _LeanLinear.apply(x, weight, bias, kept, None)
     return F.linear(x, weight, bias)
 
 
-def computed_in(x: Tensor) -> torch.dtype:
-    """The dtype that autocast would give `x` for a product."""
-    return autocast_dtype(x.dtype, x.device)
-
-
-def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    kind = device.type
-    narrowed = dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if narrowed else dtype
-
-
 def parameter_gradients(
-    gradient: Tensor, x: Tensor, for_weight: bool, for_bias: bool
+    grad_output: Tensor, x: Tensor, for_weight: bool, for_bias: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Of a linear layer, from its output's gradient and its input."""
-    rows = gradient.reshape(-1, gradient.shape[-1])
-    return rows.T @ x.reshape(-1, x.shape[-1]).to(rows.dtype) if for_weight else None, rows.sum(
-        0
-    ) if for_bias else None
+    """Return the gradients of a linear layer's weight and bias, or None for one not asked for."""
+    rows = grad_output.reshape(-1, grad_output.shape[-1])  # (tokens, out)
+    grad_weight = None
+    grad_bias = None
+    if for_weight:
+        grad_weight = rows.T @ x.reshape(-1, x.shape[-1]).to(rows.dtype)
+    if for_bias:
+        grad_bias = rows.sum(0)
+    return grad_weight, grad_bias
 
 
 class _LeanLinear(torch.autograd.Function):
+    """`F.linear`, which saves `kept` in place of `x`. With `regather`, that is a part of `x`."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -141,18 +196,30 @@ class _LeanLinear(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         kept: Tensor | None,
-        again: Regather | None,
+        regather: Regather | None,
     ) -> Tensor:
         ctx.save_for_backward(kept, weight)
-        ctx.again = again
-        if again is not None:
-            again.readers += 1
-        # Cast here, or autocast would cache the cast. The result is no view, so that callers may change it in place.
-        return F.linear(x, weight.to(computed_in(weight)), bias).detach()
+        ctx.regather = regather
+        if regather is not None:
+            regather.readers += 1
+        cast_weight = weight.to(computed_in(weight))  # Autocast would cache a cast of its own.
+        # A detached result is no view, so callers may change it in place.
+        return F.linear(x, cast_weight, bias).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (kept, weight), (for_x, for_weight, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
-        arrival = ctx.again.read(kept) if ctx.again else lambda: kept
-        of_x = gradient @ weight.to(gradient.dtype) if for_x else None
-        return of_x, *parameter_gradients(gradient, arrival(), for_weight, for_bias), None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
+
+        # The input's gradient is computed while the input is gathered again.
+        arrival = None
+        if ctx.regather is not None:
+            arrival = ctx.regather.read(x)
+        grad_x = None
+        if for_x:
+            grad_x = grad_output @ weight.to(grad_output.dtype)
+        if arrival is not None:
+            x = arrival()
+
+        grad_weight, grad_bias = parameter_gradients(grad_output, x, for_weight, for_bias)
+        return grad_x, grad_weight, grad_bias, None, None

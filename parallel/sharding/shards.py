@@ -14,33 +14,44 @@ from ..communication.collectives import concatenate
 from ..communication.group import Group
 from ..communication.mesh import Mesh
 from ..training.guards.repeats import Origin
-from ..training.guards.unsavable import UnsavableShard, may_write_shards, plain, refuse_shards
+from ..training.guards.unsavable import UnsavableShard, as_plain, may_write_shards, refuse_shards
 from ..training.guards.wrappers import check_deepspeed
 from .heads import split_evenly, widened
 
-Kind = TypeVar("Kind")
+Layer = TypeVar("Layer")
 
-# Optimizers and clipping are given bare tensors. Only this leads from those back to the layers that describe them.
+# Optimizers and clipping are given bare tensors. Only this set leads from those back to the layers
+# that describe them.
 LIVE_LAYERS: "weakref.WeakSet[Sharded]" = weakref.WeakSet()
 
 
 class Sliceable(Protocol):
-    """A whole tensor, or one in a file."""
+    """A whole tensor, in memory or in a file."""
 
     def __getitem__(self, index: tuple[slice, ...], /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Shard:
-    """How one parameter is cut. Ranks with equal slices hold copies, and the lowest of them owns the slice."""
+    """How one parameter is split among the TP ranks.
 
-    shape: tuple[int, ...]  # of the whole
+    Ranks with equal slices hold copies. The lowest of them owns the slice: it alone counts the
+    slice in a norm and saves it.
+
+    Attributes:
+        shape: The shape of the whole parameter.
+        dim: The dimension that is split.
+        slices: Each TP rank's range of a section.
+        rank: This process's TP rank.
+        sections: The number of equal sections along `dim`, such as an expert's gate and up. Each
+            is split by `slices`.
+    """
+
+    shape: tuple[int, ...]
     dim: int
-    slices: tuple[range, ...]  # by TP rank
+    slices: tuple[range, ...]
     rank: int
-    sections: int = (
-        1  # equal ones along `dim`, such as an expert's gate and up; `slices` cut each of them
-    )
+    sections: int = 1
 
     @property
     def own(self) -> range:
@@ -48,7 +59,7 @@ class Shard:
 
     @property
     def is_whole(self) -> bool:
-        """Whether every rank holds all of it."""
+        """Whether every rank holds all of the parameter."""
         return self.slices[0] == self.slices[-1]
 
     @property
@@ -57,49 +68,69 @@ class Shard:
 
     @property
     def ranges(self) -> list[slice]:
-        """Where this rank's share lies along `dim` of the whole."""
-        starts = range(0, self.shape[self.dim], self.shape[self.dim] // self.sections)
+        """Where this rank's share lies along `dim` of the whole, with a range for each section."""
+        size = self.shape[self.dim]
+        starts = range(0, size, size // self.sections)
         return [slice(start + self.own.start, start + self.own.stop) for start in starts]
 
     def take(self, whole: Sliceable, start: int = 0) -> Tensor:
-        """Read this rank's share and no more, from a `whole` in which this parameter begins at row `start`."""
-        index, parts = [slice(0, size) for size in self.shape], []
+        """Read this rank's share, and no more, where the parameter begins at row `start`."""
+        sections = []
         for own in self.ranges:
+            index = [slice(0, size) for size in self.shape]
             index[self.dim] = own
-            parts.append(whole[slice(start + index[0].start, start + index[0].stop), *index[1:]])
-        return torch.cat(parts, self.dim) if parts[1:] else parts[0]
+            index[0] = slice(start + index[0].start, start + index[0].stop)
+            sections.append(whole[tuple(index)])
+        if len(sections) == 1:
+            return sections[0]
+        return torch.cat(sections, self.dim)
 
     def join(self, shares: Sequence[Tensor]) -> Tensor:
-        """The whole, from the shares of the ranks that own one."""
-        sections = [share.unflatten(self.dim, (self.sections, -1)) for share in shares]
-        return torch.cat(sections, self.dim + 1).flatten(self.dim, self.dim + 1)
+        """Put the whole together from the shares of the ranks that own one."""
+        by_section = [share.unflatten(self.dim, (self.sections, -1)) for share in shares]
+        return torch.cat(by_section, self.dim + 1).flatten(self.dim, self.dim + 1)
 
     def gather(self, share: Tensor, group: Group) -> Tensor:
-        sections = share.unflatten(self.dim, (self.sections, -1))
-        return concatenate(sections, group, self.dim + 1, self.slices).flatten(
-            self.dim, self.dim + 1
-        )
+        """Gather the whole from the ranks' shares. Every rank must call it."""
+        by_section = share.unflatten(self.dim, (self.sections, -1))
+        whole = concatenate(by_section, group, self.dim + 1, self.slices)
+        return whole.flatten(self.dim, self.dim + 1)
 
 
 class Sharded(nn.Module):
-    """A module that is built whole and can then keep one rank's share.
+    """A module that is built whole, and can then keep one rank's share of its parameters.
 
-    The description lives here and not on the parameters, since FSDP2, `.to()` and deepcopy replace those.
+    The description lives here and not on the parameters, since FSDP2, `.to()` and deepcopy replace
+    those. The defaults stand in the class, because `convert` runs no constructor.
+
+    Attributes:
+        mesh: The mesh that the module is sharded over.
+        shards: How each parameter is split, by name. Any others are whole on every rank. The dict
+            is replaced, and never changed.
+        holders: The ranks that hold the same slice as this one.
+        sequence_parallel: Whether each rank has only a part of the tokens outside the module.
+        zero_if_missing: The parameters that stored weights may lack, as a layer without a bias
+            does.
+        origin: What the shards were when they were last taken from whole weights. Only a module
+            that has been sharded has it.
+        is_under_deepspeed: Whether a DeepSpeed engine has taken the module.
     """
 
     mesh: Mesh = Mesh()
-    shards: dict[str, Shard] = {}  # noqa: RUF012 - by parameter name; replaced, never changed. Others are replicated.
-    holders: Group = Group()  # the ranks with this rank's slice
+    shards: dict[str, Shard] = {}  # noqa: RUF012
+    holders: Group = Group()
     sequence_parallel: bool = False
-    zero_if_missing: tuple[
-        str, ...
-    ] = ()  # parameters that stored weights may lack, as a layer without a bias does
-    origin: Origin  # from `shard_parameters` on
+    zero_if_missing: tuple[str, ...] = ()
+    origin: Origin
     is_under_deepspeed: bool = False
 
     def shard(self, mesh: Mesh) -> None:
-        """Keep this rank's share, in place. Every rank must call it."""
+        """Keep this rank's share of the parameters, in place. Every rank must call it."""
         raise NotImplementedError
+
+    def full_shape(self, name: str) -> tuple[int, ...]:
+        """Return the whole shape of the parameter `name`, which is about to be sharded."""
+        return tuple(getattr(self, name).shape)
 
     def shard_parameters(
         self,
@@ -109,43 +140,79 @@ class Sharded(nn.Module):
         sections: Mapping[str, int] = {},
         widths: Mapping[str, int] = {},
     ) -> None:
-        """Cut each named parameter along its dimension, into `slices` or else evenly.
+        """Keep this rank's share of the named parameters. Every rank must call it.
 
-        One may have several `sections` that are cut alike, or a `width` of several elements for each that they count.
+        Args:
+            mesh: The mesh over whose TP ranks they are split.
+            dims: For each parameter, the dimension to split. One that is None is skipped.
+            slices: Each TP rank's range of items. The default splits the first parameter evenly.
+            sections: For some parameters, the number of equal sections that are split alike.
+            widths: For some parameters, the number of elements that each item has.
         """
         shards = {}
         for name, dim in dims.items():
-            if (parameter := getattr(self, name)) is None:
+            parameter = getattr(self, name)
+            if parameter is None:
                 continue
             shape = self.full_shape(name)
             if slices is None:
-                if shape[dim] < mesh.tp_size:
-                    raise ValueError(
-                        f"{self} has {shape[dim]} features to split, fewer than the {mesh.tp_size} ranks"
-                    )
-                slices = split_evenly(shape[dim], mesh.tp_size)
-            own = widened(slices, widths.get(name, 1))
-            shards[name] = shard = Shard(shape, dim, own, mesh.tp_rank, sections.get(name, 1))
-            if (
-                parameter.shape == shape and len(shard.own) * shard.sections < shape[dim]
-            ):  # a tied one may be cut
-                parameter.data, parameter.grad = (
-                    shard.take(parameter.data).contiguous().clone(),
-                    None,
-                )
+                slices = self._even_slices(shape[dim], mesh.tp_size)
+            shard = Shard(
+                shape=shape,
+                dim=dim,
+                slices=widened(slices, widths.get(name, 1)),
+                rank=mesh.tp_rank,
+                sections=sections.get(name, 1),
+            )
+            shards[name] = shard
+
+            is_still_whole = parameter.shape == shape  # A tied one may have been sharded already.
+            if is_still_whole and len(shard.own) * shard.sections < shape[dim]:
+                parameter.data = shard.take(parameter.data).contiguous().clone()
+                parameter.grad = None
+
         assert slices is not None
-        self.mesh, self.shards, self.holders = mesh, shards, mesh.holders_of(slices)
+        holders = mesh.holders_of(slices)
+        self.mesh = mesh
+        self.shards = shards
+        self.holders = holders
         self.origin = Origin()
         self.note_origin()
-        self._enrol()
+        self._add_to_live_layers()
+
+    def _even_slices(self, features: int, tp_size: int) -> tuple[range, ...]:
+        if features < tp_size:
+            raise ValueError(
+                f"{self} has {features} features to split, fewer than the {tp_size} ranks"
+            )
+        return split_evenly(features, tp_size)
+
+    def copy_share(self, whole: nn.Module) -> None:
+        """Copy in this rank's share of the parameters of the same layer, unsharded."""
+        for name, parameter in whole.named_parameters():
+            share: Tensor = parameter
+            if name in self.shards:
+                share = self.shards[name].take(parameter)
+            getattr(self, name).data.copy_(share)
 
     def note_origin(self) -> None:
-        """Say that the shards are, as they stand now, the parts of whole weights."""
-        for name in () if self.mesh.tp.is_local else self.shards:
+        """Record that the shards, as they are now, are the parts of whole weights."""
+        if self.mesh.tp.is_local:
+            return
+        for name in self.shards:
             self.origin.note(name, getattr(self, name))
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        """`fn` sees whole weights, so that an initialiser draws what it does on one device. Every rank must call it."""
+        """Apply `fn` to every submodule, as `nn.Module.apply` does. Every rank must call it.
+
+        `fn` sees whole weights, so an initialiser draws what it does on one device.
+
+        Args:
+            fn: A function that takes a module, and may change its parameters.
+
+        Returns:
+            This module.
+        """
         for child in self.children():
             child.apply(fn)
         with ExitStack() as stack:
@@ -157,75 +224,76 @@ class Sharded(nn.Module):
 
     @contextmanager
     def _made_whole(self) -> Iterator[None]:
-        shards, parameters = self.shards, {name: getattr(self, name) for name in self.shards}
-        if any(
-            isinstance(each, DTensor) or each.is_meta or not each.numel()
-            for each in parameters.values()
-        ):
-            yield  # FSDP2 or ZeRO-3 has the values, or nobody has
+        """Gather the sharded parameters, and afterwards keep this rank's share of their values."""
+        shards = self.shards
+        parameters = {name: getattr(self, name) for name in shards}
+        if not all(_has_values(parameter) for parameter in parameters.values()):
+            yield
             return
-        shares = {name: parameter.data for name, parameter in parameters.items()}
+
+        old_shares = {name: parameter.data for name, parameter in parameters.items()}
         for name, parameter in parameters.items():
-            parameter.data = shards[name].gather(shares[name], self.mesh.tp)
+            parameter.data = shards[name].gather(old_shares[name], self.mesh.tp)
         self.shards = {}
         try:
             yield
         finally:
             self.shards = shards
-            for name, share in shares.items():
-                parameter = getattr(self, name)
-                own = shards[name].take(parameter.data)
-                fits = (own.dtype, own.device) == (share.dtype, share.device)
-                parameter.data = (
-                    share.copy_(own) if fits else own.clone()
-                )  # the old storage may be part of a buffer
+            for name, old in old_shares.items():
+                parameter = getattr(self, name)  # It may have been replaced.
+                new = shards[name].take(parameter.data)
+                if new.dtype == old.dtype and new.device == old.device:
+                    # Keep the old storage, which may be a part of a block's buffer.
+                    parameter.data = old.copy_(new)
+                else:
+                    parameter.data = new.clone()
             self.note_origin()
 
-    def _enrol(self) -> None:
+    def set_deepspeed_parallelism(self, *_: object) -> None:
+        """Check DeepSpeed's groups. DeepSpeed calls this just before it broadcasts the weights."""
+        check_deepspeed(self.mesh)
+        self.is_under_deepspeed = True
+
+    def _add_to_live_layers(self) -> None:
         if not self.mesh.cp_tp.is_local:
             LIVE_LAYERS.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._enrol()  # a copy
+        self._add_to_live_layers()  # This is how a copy of the module is made.
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if keep_vars or may_write_shards():
             return
-        for key in (prefix + name for name, shard in self.shards.items() if not shard.is_whole):
-            if isinstance(destination[key], DTensor):  # it would lose a mark on the way to a file
+        for name, shard in self.shards.items():
+            if shard.is_whole:
+                continue
+            share = destination[prefix + name]
+            if isinstance(share, DTensor):  # It would lose the mark on its way to a file.
                 refuse_shards()
-            destination[key] = destination[key].as_subclass(UnsavableShard)
+            destination[prefix + name] = share.as_subclass(UnsavableShard)
 
     def _load_from_state_dict(
         self, state_dict: dict, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        for key in (prefix + name for name in self.shards):
-            if isinstance(state_dict.get(key), UnsavableShard):
-                state_dict[key] = plain(
-                    state_dict[key]
-                )  # with `assign=True` it becomes the parameter
-        for name in self.zero_if_missing if prefix + "weight" in state_dict else ():
-            state_dict.setdefault(prefix + name, torch.zeros_like(getattr(self, name)))
+        for name in self.shards:
+            share = state_dict.get(prefix + name)
+            if isinstance(share, UnsavableShard):
+                # With `assign=True` this tensor becomes the parameter.
+                state_dict[prefix + name] = as_plain(share)
+        if prefix + "weight" in state_dict:
+            for name in self.zero_if_missing:
+                state_dict.setdefault(prefix + name, torch.zeros_like(getattr(self, name)))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def set_deepspeed_parallelism(self, *_: object) -> None:
-        """DeepSpeed calls this on any module that has it, just before it broadcasts the weights."""
-        check_deepspeed(self.mesh)
-        self.is_under_deepspeed = True
 
-    def full_shape(self, name: str) -> tuple[int, ...]:
-        return tuple(getattr(self, name).shape)
-
-    def copy_share(self, whole: nn.Module) -> None:
-        """Take this rank's share of the same layer's unsharded parameters."""
-        for name, value in whole.named_parameters():
-            share: Tensor = self.shards[name].take(value) if name in self.shards else value
-            getattr(self, name).data.copy_(share)
+def _has_values(parameter: Tensor) -> bool:
+    """Return False where FSDP2 or ZeRO-3 keeps the parameter's values, or nobody does."""
+    return not isinstance(parameter, DTensor) and not parameter.is_meta and parameter.numel() > 0
 
 
-def convert(module: object, cls: type[Kind]) -> Kind:
-    """Turn a stock layer into our subclass of it, in place: its parameters, ties and hooks stay."""
+def convert(module: object, cls: type[Layer]) -> Layer:
+    """Turn a stock layer into our subclass of it, in place. Its parameters, ties and hooks stay."""
     module.__class__ = cls
-    return cast(Kind, module)
+    return cast(Layer, module)

@@ -1,1 +1,1 @@
-"""Other code takes a shard for the whole. These files make it right, or stop it before it does harm."""
+"""Other code takes a shard for the whole. The guards correct it, or stop it before it does harm."""

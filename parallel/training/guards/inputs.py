@@ -10,19 +10,31 @@ from torch import Tensor
 from ...communication.agreement import agree
 from ...communication.group import Group
 from ...communication.mesh import Mesh
+from ...torch_private import assert_on_device
 
 _SAME_BATCH = "All ranks of a replica need the same batch, so pick data and seeds by mesh.dp_rank"
-_SAMPLED_FLOATS = 1 << 10  # of a tensor. Another batch changes them all
-_SAMPLED_IDS = 1 << 20  # here a single one may differ
-_ROUNDING = 1e-2  # of a sample's norm: two GPUs need not compute the same bits from the same batch
+
+# How many values of a tensor are compared. Another batch changes all floats, but perhaps only a
+# single id.
+_SAMPLED_FLOATS = 1 << 10
+_SAMPLED_IDS = 1 << 20
+
+# As a share of a sample's norm. Two GPUs need not compute the same bits from the same batch.
+_FLOAT_TOLERANCE = 1e-2
+_ID_TOLERANCE = 1e-10
 
 
 @dataclass
 class InputWatch:
     """Decides when a layer in a model of the user's own compares its inputs.
 
-    We cannot see where such a model's `forward` begins. But the first layer to be called a second time begins a new
-    pass, and the inputs of the later layers follow from that one's.
+    We cannot see where such a model's `forward` begins. But the first layer to be called a second
+    time begins a new pass, and the inputs of the later layers follow from that one's.
+
+    Attributes:
+        last_pass: The mesh's count of passes when the layer was last called.
+        begins_passes: Whether the layer has turned out to be the first of a pass.
+        has_trained: Whether it has been called in training.
     """
 
     last_pass: int | None = None
@@ -30,7 +42,7 @@ class InputWatch:
     has_trained: bool = False
 
     def is_due(self, mesh: Mesh) -> bool:
-        """Call it once for each call of the layer."""
+        """Count one call of the layer, and return whether that call must compare its inputs."""
         is_first_call = self.last_pass is None
         if self.last_pass == mesh.passes:
             self.begins_passes = True
@@ -43,14 +55,19 @@ class InputWatch:
 def compare_inputs(
     mesh: Mesh, group: Group, occasion: str, inputs: Mapping[str, object], advice: str = _SAME_BATCH
 ) -> None:
-    """Raise on every rank of `group` unless all have the same `inputs`. Every one of them must call it.
+    """Raise on every rank of `group` unless all have the same `inputs`. Every rank must call it.
 
-    A GPU's decode step must not wait for the host, and a graph cannot. There the device itself stops the run.
+    As a rule the ranks exchange one checksum, and look closer only if that differs. With
+    `mesh.check` they compare every value. A GPU's decode step must not wait for the host, and a
+    graph cannot, so there the device itself stops the run.
     """
     tensors = [x for x in inputs.values() if isinstance(x, Tensor)]
     if group.is_local or any(x.is_meta for x in tensors):
         return
-    if torch.compiler.is_compiling() or (tensors and not mesh.check and must_not_wait(tensors[0])):
+    stays_on_device = torch.compiler.is_compiling() or (
+        len(tensors) > 0 and not mesh.check and must_not_wait(tensors[0])
+    )
+    if stays_on_device:
         _compare_on_device(group, tensors, f"ranks disagree on {occasion}. {advice}")
     elif mesh.check:
         agree(group, occasion, inputs, advice)
@@ -59,67 +76,72 @@ def compare_inputs(
 
 
 def is_decode_step(x: object) -> bool:
-    """Whether `x`, ids or hidden states, has one token a row and no gradient is wanted."""
+    """Return whether `x`, ids or hidden states, has one token a row and no gradient is wanted."""
     return isinstance(x, Tensor) and x.ndim > 1 and x.shape[1] == 1 and not torch.is_grad_enabled()
 
 
 def must_not_wait(x: Tensor) -> bool:
-    """Whether the pass whose input is `x` may read nothing back to the host."""
+    """Return whether the pass whose input is `x` may read nothing back to the host."""
     return x.is_cuda and (is_decode_step(x) or torch.cuda.is_current_stream_capturing())
 
 
 def _sample(x: Tensor) -> Tensor:
-    most = _SAMPLED_FLOATS if x.is_floating_point() else _SAMPLED_IDS
+    """Return evenly spaced values of `x`, or all of a small one, as a vector."""
+    wanted = _SAMPLED_FLOATS if x.is_floating_point() else _SAMPLED_IDS
     values = x.detach().reshape(-1)
-    if x.numel() <= most:
+    if x.numel() <= wanted:
         return values
-    return values[
-        :: x.numel() // most // 2 * 2 + 1
-    ]  # an odd step meets all columns of a width that is a power of two
+    # An odd step meets all columns of a width that is a power of two.
+    odd_step = x.numel() // wanted // 2 * 2 + 1
+    return values[::odd_step]
 
 
 def _description(value: object) -> object:
+    """Return a tensor's dtype and shape, or any other value as it is."""
     return (value.dtype, *value.shape) if isinstance(value, Tensor) else value
 
 
 def _checksum(inputs: Mapping[str, object]) -> int:
-    checksum = zlib.crc32(repr([_description(value) for value in inputs.values()]).encode())
-    for x in {id(x): x for x in inputs.values() if isinstance(x, Tensor)}.values():
+    descriptions = [_description(value) for value in inputs.values()]
+    checksum = zlib.crc32(repr(descriptions).encode())
+    distinct_tensors = {id(x): x for x in inputs.values() if isinstance(x, Tensor)}
+    for x in distinct_tensors.values():
         sample = _sample(x)
-        sample = sample.float() if sample.dtype == torch.bfloat16 else sample  # which numpy lacks
+        if sample.dtype == torch.bfloat16:  # numpy lacks it.
+            sample = sample.float()
         checksum = zlib.crc32(sample.numpy(force=True).tobytes(), checksum)
     return checksum
 
 
-def _projection(x: Tensor) -> Tensor:
-    """(2,): a weighted sum of the values, and by how much rounding may change it."""
-    values = _sample(x).double().nan_to_num(0, 1, -1)
+def _sketch(x: Tensor) -> Tensor:
+    """Return two numbers: a weighted sum of the values, and by how much rounding may change it."""
+    values = _sample(x).double().nan_to_num(nan=0, posinf=1, neginf=-1)
     weights = torch.arange(1, len(values) + 1, device=x.device, dtype=torch.float64).sin()
-    tolerance = _ROUNDING if x.is_floating_point() else 1e-10
+    tolerance = _FLOAT_TOLERANCE if x.is_floating_point() else _ID_TOLERANCE
     return torch.stack([(values * weights).sum(), tolerance * values.norm()])
 
 
-def _are_close(projections: Tensor) -> Tensor:
-    """Whether the ranks' `projections`, (ranks, ..., 2), differ by no more than rounding."""
-    sums, allowed = projections.unbind(-1)
-    return ((sums - sums[0]).abs() <= allowed[0]).all()
+def _are_close(sketches: Tensor) -> Tensor:
+    """Return whether the ranks' `sketches`, (ranks, ..., 2), differ by no more than rounding."""
+    sums, tolerances = sketches.unbind(-1)
+    return ((sums - sums[0]).abs() <= tolerances[0]).all()
 
 
 def _compare_on_device(group: Group, tensors: list[Tensor], message: str) -> None:
     if tensors:
-        own = torch.stack([_projection(x) for x in tensors if x.device == tensors[0].device])
-        torch._assert_async(_are_close(group.all_gather(own)), message)
+        sketches = torch.stack([_sketch(x) for x in tensors if x.device == tensors[0].device])
+        assert_on_device(_are_close(group.all_gather(sketches)), message)
 
 
 def _refuse_unless_rounding(
     group: Group, occasion: str, inputs: Mapping[str, object], advice: str
 ) -> None:
+    """After the checksums differed, name the input that did, unless floats only round apart."""
     floats = {
         name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.is_floating_point()
     }
-    agree(
-        group, occasion, {**inputs, **{name: _description(x) for name, x in floats.items()}}, advice
-    )
+    must_be_equal = dict(inputs) | {name: _description(x) for name, x in floats.items()}
+    agree(group, occasion, must_be_equal, advice)
     for name, x in floats.items():
-        if not _are_close(group.all_gather(_projection(x).cpu())):
+        if not _are_close(group.all_gather(_sketch(x).cpu())):
             agree(group, occasion, {name: x}, advice)

@@ -1,20 +1,20 @@
-"""Put the guards into torch, once a process has joined other ranks. None changes a call that involves no shard.
+"""Put the guards into torch, once a process has joined other ranks.
 
-torch has hooks for modules and optimizers. It has none for its norm, its loss scaler and its `save`, so we wrap those.
+No guard changes a call that involves no shard. torch has hooks for modules and optimizers. It has
+none for its norm, its loss scaler and its `save`, so we wrap those.
 """
 
 from collections.abc import Callable, Iterable
 from functools import cache, wraps
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._functorch import config as functorch_config
-from torch.nn.utils import clip_grad
+from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...sharding.inventory import locate, mesh_among
+from ...torch_private import disable_aliasing_check, wrap_total_norm, wrap_unscaling
 from ..clipping import whole_norm
 from ..optimizers.copies import parameters_of
 from .accelerate import watch_accelerate
@@ -22,25 +22,25 @@ from .steps import check_step
 from .unsavable import holds_shards, refuse_shards
 from .wrappers import check_adoption
 
+Overflows = dict[torch.device, Tensor]  # For each device, 1 if a gradient on it is not finite.
+
 
 @cache
 def install_guards() -> None:
-    nn.modules.module.register_module_module_registration_hook(check_adoption)
+    """Install all guards, once in a process."""
+    register_module_module_registration_hook(check_adoption)
     register_optimizer_step_pre_hook(check_step)
     watch_accelerate()
-    # `clip_grad_norm_` looks this name up at each call, so it is right however it was imported.
-    clip_grad._get_total_norm = nn.utils.get_total_norm = _over_all_shards(
-        clip_grad._get_total_norm
-    )
-    scaler: Any = torch.amp.GradScaler
-    scaler._unscale_grads_ = _sharing_overflow(scaler._unscale_grads_)
-    torch.save = torch.serialization.save = _refusing_shards(torch.save)
-    # This lint of custom ops, on a compiled graph's first call, fails on any subclass of Tensor, such as `RankLocal`.
-    if hasattr(functorch_config, "check_custom_op_aliasing"):
-        functorch_config.check_custom_op_aliasing = False
+    wrap_total_norm(_over_all_shards)
+    wrap_unscaling(_sharing_overflow)
+    torch.save = _refusing_shards(torch.save)
+    torch.serialization.save = torch.save
+    disable_aliasing_check()  # It would fail on `RankLocal`.
 
 
 def _over_all_shards(get_total_norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Make torch's norm of shards the norm of the whole tensors."""
+
     @wraps(get_total_norm)
     def wrapper(
         tensors: Tensor | Iterable[Tensor],
@@ -57,26 +57,23 @@ def _over_all_shards(get_total_norm: Callable[..., Tensor]) -> Callable[..., Ten
     return wrapper
 
 
-def _sharing_overflow(
-    unscale: Callable[..., dict[torch.device, Tensor]],
-) -> Callable[..., dict[torch.device, Tensor]]:
-    """An overflow in one rank's shard makes all ranks skip the step and lower their scale."""
+def _sharing_overflow(unscale: Callable[..., Overflows]) -> Callable[..., Overflows]:
+    """Make all ranks skip the step and lower their scale when one rank's shard overflows."""
 
     @wraps(unscale)
-    def wrapper(
-        scaler: object, optimizer: Optimizer, *args: object, **kwargs: object
-    ) -> dict[torch.device, Tensor]:
+    def wrapper(scaler: object, optimizer: Optimizer, *args: object, **kwargs: object) -> Overflows:
         overflows = unscale(scaler, optimizer, *args, **kwargs)
         group = mesh_among(locate(parameters_of(optimizer))).tp
-        for overflow in () if group.is_local else overflows.values():
-            overflow.copy_(group.all_reduce(overflow).clamp(max=1))
+        if not group.is_local:
+            for overflow in overflows.values():
+                overflow.copy_(group.all_reduce(overflow).clamp(max=1))
         return overflows
 
     return wrapper
 
 
 def _refusing_shards(save: Callable[..., None]) -> Callable[..., None]:
-    """The shards would refuse by themselves, but only after torch has emptied the file."""
+    """Refuse shards at once. They would refuse too, but only after torch has emptied the file."""
 
     @wraps(save)
     def wrapper(obj: object, *args: object, **kwargs: object) -> None:

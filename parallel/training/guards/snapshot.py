@@ -1,4 +1,4 @@
-"""Tell cheaply that a model is built as it was, so that a decode step need not look through it again."""
+"""Tell cheaply that a model is built as it was, so that a decode step need not search it again."""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -7,18 +7,24 @@ from torch.utils.hooks import RemovableHandle
 
 
 class Snapshot:
-    """Of some of the dicts in which modules keep their attributes, children and parameters."""
+    """The state of some of the dicts in which modules keep attributes, children and parameters.
+
+    Args:
+        sizes_of: Dicts that must keep their total number of items.
+        values_of: Dicts that must keep the very same objects as their values.
+    """
 
     def __init__(self, *, sizes_of: Iterable[dict] = (), values_of: Iterable[dict] = ()) -> None:
-        self._sized = list(sizes_of)
-        self._valued = [table for table in values_of if table]
-        self._seen = self._look()
+        self._sizes_of = list(sizes_of)
+        self._values_of = [table for table in values_of if table]
+        self._taken = self._take()
 
     def is_current(self) -> bool:
-        """It is also False once any hook has been registered."""
-        return self._look() == self._seen
+        """Return whether the dicts are as they were, and no hook has been registered anywhere."""
+        return self._take() == self._taken
 
-    def _look(self) -> tuple[int, int, list[int]]:
-        """No loop here runs in Python."""
-        values = chain.from_iterable(map(dict.values, self._valued))
-        return RemovableHandle.next_id, sum(map(len, self._sized)), list(map(id, values))
+    def _take(self) -> tuple[int, int, list[int]]:
+        # This runs at every decode step, so `map` and `chain` keep its loops out of Python.
+        total_size = sum(map(len, self._sizes_of))
+        values = chain.from_iterable(map(dict.values, self._values_of))
+        return RemovableHandle.next_id, total_size, list(map(id, values))

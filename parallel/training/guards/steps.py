@@ -19,106 +19,145 @@ from .accelerate import watch_accelerate
 from .unsavable import UnsavableState, may_write_shards
 from .weights import check_weights
 
-_TOLERANCE = 1e-3  # of a gradient's norm. Replicas may add up their gradients in another order on each TP rank
+# As a share of a gradient's norm. Replicas may add up their gradients in another order on each TP
+# rank.
+_TOLERANCE = 1e-3
 
 
 @dataclass
-class _Admitted:
-    """An optimizer that may step the parameters that it had when it was last checked."""
+class _CheckedOptimizer:
+    """What was found when an optimizer last passed `check_optimizer`.
 
-    count: int
-    group: Group  # silent if none of them is a shard
+    Attributes:
+        parameter_count: The number of parameters that it had.
+        group: The TP group of its shards, or a single rank if it has none.
+        replicated: Its parameters that every rank of that group holds whole.
+    """
+
+    parameter_count: int
+    group: Group
     replicated: list[Tensor]
 
 
-_ADMITTED: WeakKeyDictionary[Optimizer, _Admitted] = WeakKeyDictionary()
+_CHECKED: WeakKeyDictionary[Optimizer, _CheckedOptimizer] = WeakKeyDictionary()
 
 
 @torch.compiler.disable
 def check_step(optimizer: Optimizer, *_: object) -> None:
-    """A hook for all optimizers. On one that has a shard, every rank of the TP group must call `step`."""
-    admitted = check_optimizer(optimizer)
-    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    if not (admitted.group.is_local or is_captured):
-        _compare_ranks(optimizer, admitted)
+    """Run as a hook before the step of every optimizer.
+
+    If the optimizer has a shard, every rank of the TP group must call its `step`.
+    """
+    checked = check_optimizer(optimizer)
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    if not checked.group.is_local and not is_capturing:
+        _compare_ranks(optimizer, checked)
 
 
-def check_optimizer(optimizer: Optimizer) -> _Admitted:
-    """Refuse an optimizer that would take shards for whole tensors. It is tried once, and again if it has grown."""
-    count = sum(len(group["params"]) for group in optimizer.param_groups)
-    if (known := _ADMITTED.get(optimizer)) and known.count == count:
-        return known
+def check_optimizer(optimizer: Optimizer) -> _CheckedOptimizer:
+    """Refuse an optimizer that would take shards for whole tensors. Every rank must call it.
+
+    The optimizer is tried once, and again if it has got more parameters.
+    """
+    parameter_count = sum(len(group["params"]) for group in optimizer.param_groups)
+    checked = _CHECKED.get(optimizer)
+    if checked is not None and checked.parameter_count == parameter_count:
+        return checked
+
     parameters = parameters_of(optimizer)
     places = locate(parameters)
-    group = mesh_among(places).tp
-    if any(places):
+    layers = [place.layer for place in places if place is not None]
+    if layers:
         watch_accelerate()
+
+    group = mesh_among(places).tp
+    replicated = []
     if not group.is_local:
-        check_weights(dict.fromkeys(place.layer for place in places if place))
+        check_weights(dict.fromkeys(layers))  # Each layer once, in one order on all ranks.
         with raise_on_all_ranks(group):
-            if reason := None if has_whole_tensors(optimizer) else why_not_elementwise(optimizer):
-                raise ValueError(
-                    f"{type(optimizer).__name__} would take each shard for a whole tensor: {reason}. Write "
-                    "`optimizer = tpa.whole_tensor_optimizer(model, optimizer)`"
-                )
-        optimizer.register_state_dict_post_hook(_mark_state)
-    replicated = [
-        parameter for parameter, place in zip(parameters, places, strict=True) if place is None
-    ]
-    admitted = _ADMITTED[optimizer] = _Admitted(count, group, [] if group.is_local else replicated)
-    return admitted
+            _check_may_step_shards(optimizer)
+        optimizer.register_state_dict_post_hook(_make_state_unsavable)
+        replicated = [x for x, place in zip(parameters, places, strict=True) if place is None]
+
+    checked = _CheckedOptimizer(parameter_count, group, replicated)
+    _CHECKED[optimizer] = checked
+    return checked
 
 
-def _mark_state(_: Optimizer, state_dict: dict[str, Any]) -> None:
+def _check_may_step_shards(optimizer: Optimizer) -> None:
+    if has_whole_tensors(optimizer):
+        return
+    reason = why_not_elementwise(optimizer)
+    if reason is not None:
+        raise ValueError(
+            f"{type(optimizer).__name__} would take each shard for a whole tensor: {reason}. "
+            "Write `optimizer = tpa.whole_tensor_optimizer(model, optimizer)`"
+        )
+
+
+def _make_state_unsavable(_: Optimizer, state_dict: dict[str, Any]) -> None:
     if not may_write_shards():
         state_dict["state"] = UnsavableState(state_dict["state"])
 
 
-def _compare_ranks(optimizer: Optimizer, admitted: _Admitted) -> None:
-    """Parameters that every rank holds whole must get one update on all of them, or the model falls apart."""
-    rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-    own = torch.tensor(
-        [*rates, *_gradient_norms(admitted.replicated)], dtype=torch.float64, device="cpu"
-    )
-    rates_by_rank, norms = admitted.group.all_gather(own).split(
-        [len(rates), len(admitted.replicated)], 1
-    )
-    if not torch.allclose(rates_by_rank, rates_by_rank[:1], rtol=1e-6, atol=0, equal_nan=True):
+def _compare_ranks(optimizer: Optimizer, checked: _CheckedOptimizer) -> None:
+    """Check in one collective that all ranks will update their replicated parameters alike.
+
+    Otherwise the copies would drift apart, and the ranks would no longer run one model.
+    """
+    own_rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+    own_norms = _gradient_norms(checked.replicated)
+    own = torch.tensor(own_rates + own_norms, dtype=torch.float64, device="cpu")
+    rates, norms = checked.group.all_gather(own).split([len(own_rates), len(own_norms)], 1)
+    _check_same_rates(rates)
+    _check_same_gradients(norms, checked.replicated)
+
+
+def _check_same_rates(rates: Tensor) -> None:
+    """Compare the learning rates, (ranks, groups)."""
+    if not torch.allclose(rates, rates[:1], rtol=1e-6, atol=0, equal_nan=True):
         raise ValueError(
-            f"the ranks of a TP group have different learning rates, {rates_by_rank.tolist()}; step the scheduler "
-            "on all of them, with the same arguments"
+            f"the ranks of a TP group have different learning rates, {rates.tolist()}; "
+            "step the scheduler on all of them, with the same arguments"
         )
-    if not (
-        admitted.replicated and norms.isfinite().all()
-    ):  # after an overflow, a scaler skips the step
+
+
+def _check_same_gradients(norms: Tensor, parameters: list[Tensor]) -> None:
+    """Compare the norms of the gradients, (ranks, parameters)."""
+    if not parameters or not norms.isfinite().all():  # After an overflow, a scaler skips the step.
         return
-    coarsest = max(
-        torch.finfo(dtype).eps for dtype in {parameter.dtype for parameter in admitted.replicated}
-    )
-    sizes = norms.amax(0).clamp(
-        min=0.01 * float(norms.max())
-    )  # a gradient that is zero in theory is all rounding
-    differs = norms.amax(0) - norms.amin(0) > max(_TOLERANCE, 4 * coarsest) * sizes
+    dtypes = {parameter.dtype for parameter in parameters}
+    coarsest_epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
+    tolerance = max(_TOLERANCE, 4 * coarsest_epsilon)
+
+    largest = norms.amax(0)
+    # A gradient that is zero in theory is all rounding, so it is measured against the others.
+    scale = largest.clamp(min=0.01 * float(norms.max()))
+    differs = largest - norms.amin(0) > tolerance * scale
     if differs.any():
         index = int(differs.nonzero()[0])
         raise ValueError(
-            "the ranks of a TP group have different gradients for a parameter that each holds whole, of shape "
-            f"{tuple(admitted.replicated[index].shape)}, with the norms {norms[:, index].tolist()}. Likely causes: "
-            "clipping by a norm that you computed from shards, in place of tpa.clip_grad_norm_; a loss computed from "
-            "a sharded weight such as lm_head.weight, in place of calling the layer; different seeds on "
-            "those ranks; or, with sequence parallelism, a module that needs tpa.parallel.sum_gradients"
+            "the ranks of a TP group have different gradients for a parameter that each holds "
+            f"whole, of shape {tuple(parameters[index].shape)}, "
+            f"with the norms {norms[:, index].tolist()}. Likely causes: "
+            "clipping by a norm that you computed from shards, in place of tpa.clip_grad_norm_; "
+            "a loss computed from a sharded weight such as lm_head.weight, "
+            "in place of calling the layer; "
+            "different seeds on those ranks; "
+            "or, with sequence parallelism, a module that needs tpa.parallel.sum_gradients"
         )
 
 
 def _gradient_norms(parameters: list[Tensor]) -> list[float]:
-    """0 where there is no gradient. It reads the device once."""
+    """Return the norm of each gradient, or 0 where there is none. It reads the device once."""
     gradients = {
-        index: local_part(x.grad) for index, x in enumerate(parameters) if x.grad is not None
+        index: local_part(parameter.grad)
+        for index, parameter in enumerate(parameters)
+        if parameter.grad is not None
     }
     norms = [0.0] * len(parameters)
     if gradients:
-        for index, norm in zip(
-            gradients, norms_of(list(gradients.values()), 2).tolist(), strict=True
-        ):
+        computed = norms_of(list(gradients.values()), norm_type=2).tolist()
+        for index, norm in zip(gradients, computed, strict=True):
             norms[index] = norm
     return norms

@@ -1,4 +1,4 @@
-"""Before training begins, refuse shards that other code has overwritten as if they were whole weights."""
+"""Before training begins, refuse shards that other code has overwritten as if they were whole."""
 
 from collections.abc import Iterable
 
@@ -12,39 +12,49 @@ from .wrappers import ADVICE, check_replicas
 
 
 def check_weights(modules: Iterable[nn.Module]) -> None:
-    """Every rank of a TP group must call it, with the same modules in the same order."""
-    places = [
+    """Raise a ValueError if the first and the last rank's shards have come to repeat each other.
+
+    Every rank of a TP group must call it, with the same modules in the same order.
+    """
+    sharded = [
         (layer, name)
         for layer in modules
         if isinstance(layer, Sharded) and not layer.mesh.cp_tp.is_local
         for name in layer.shards
     ]
-    if not places:
+    if not sharded:
         return
-    mesh, own = places[0][0].mesh, []
-    for layer, name in places:
-        if isinstance(parameter := getattr(layer, name), DTensor):
+    first_layer, _ = sharded[0]
+    mesh = first_layer.mesh
+
+    own = []
+    for layer, name in sharded:
+        parameter = getattr(layer, name)
+        if isinstance(parameter, DTensor):
             check_replicas("fully_shard", parameter.device_mesh.get_group(-1), mesh)
         opening = opening_of(parameter)
-        own.append((opening, layer.origin.has_changed(name, opening)))
-    ranks = mesh.tp.gather_objects([(opening.numpy(), has_changed) for opening, has_changed in own])
+        own.append((opening.numpy(), layer.origin.has_changed(name, opening)))
+    by_rank = mesh.tp.gather_objects(own)
 
-    for (layer, name), first, last in zip(places, ranks[0], ranks[-1], strict=True):
-        if layer.shards[name].is_whole or not are_alike(
-            torch.from_numpy(first[0]), torch.from_numpy(last[0])
-        ):
+    for index, (layer, name) in enumerate(sharded):
+        if layer.shards[name].is_whole:
             continue
-        if first[1] or last[1]:
+        first_opening, first_has_changed = by_rank[0][index]
+        last_opening, last_has_changed = by_rank[-1][index]
+        if not are_alike(torch.from_numpy(first_opening), torch.from_numpy(last_opening)):
+            continue
+        if first_has_changed or last_has_changed:
             raise ValueError(
-                f"the ranks' shards of the {name} of {type(layer).__name__}({layer.extra_repr()}) repeat each other. "
-                "If you initialised them after sharding, do that before tpa.parallelize, or layer by layer through "
-                f"model.apply. If a wrapper broadcast them: {ADVICE}"
+                f"the ranks' shards of the {name} of {type(layer).__name__}({layer.extra_repr()}) "
+                "repeat each other. If you initialised them after sharding, do that before "
+                "tpa.parallelize, or layer by layer through model.apply. "
+                f"If a wrapper broadcast them: {ADVICE}"
             )
-        layer.origin.may_repeat.add(name)
+        layer.origin.may_repeat.add(name)  # The whole weight repeats itself.
 
 
 def note_origins(model: nn.Module) -> None:
-    """Say that the shards of `model` were just read from whole weights."""
+    """Record that the shards of `model` were just read from whole weights."""
     for layer in model.modules():
         if isinstance(layer, Sharded):
             layer.note_origin()

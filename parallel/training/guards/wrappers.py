@@ -1,4 +1,4 @@
-"""Refuse wrappers that would take the ranks of a TP group for replicas, before they overwrite a shard."""
+"""Refuse a wrapper that takes the ranks of a TP group for replicas, before it overwrites shards."""
 
 import sys
 
@@ -8,40 +8,54 @@ from torch import nn
 from ...communication.mesh import Mesh
 
 ADVICE = (
-    "In place of DDP or FSDP use tpa.data_parallel; of Accelerator, tpa.Accelerator; of deepspeed.initialize, "
-    "tpa.initialize_deepspeed; and of transformers' Trainer, tpa.Trainer"
+    "In place of DDP or FSDP use tpa.data_parallel; of Accelerator, tpa.Accelerator; "
+    "of deepspeed.initialize, tpa.initialize_deepspeed; and of transformers' Trainer, tpa.Trainer"
 )
+_TORCH_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel"}
 
 
 def check_replicas(wrapper: str, replicas: dist.ProcessGroup | None, mesh: Mesh) -> None:
-    """`wrapper` takes the ranks of `replicas`, or else all ranks, to hold the same weights."""
+    """Raise a ValueError unless the wrapper has the right ranks for its replicas.
+
+    Args:
+        wrapper: The wrapper's name, for the error message.
+        replicas: The ranks that it takes to hold the same weights. None stands for all ranks.
+        mesh: The model's mesh.
+    """
     if mesh.cp_tp.is_local:
         return
     ranks = set(dist.get_process_group_ranks(replicas or dist.group.WORLD))
-    if not ranks >= set(mesh.cp.ranks):
+    if not ranks.issuperset(mesh.cp.ranks):
         raise ValueError(
-            f"{wrapper} would not average gradients over the CP ranks {list(mesh.cp.ranks)}. {ADVICE}"
+            f"{wrapper} would not average gradients over the CP ranks {list(mesh.cp.ranks)}. "
+            f"{ADVICE}"
         )
-    if len(ranks & set(mesh.tp.ranks)) > 1:
+    if len(ranks.intersection(mesh.tp.ranks)) > 1:
         raise ValueError(
-            f"{wrapper} would mix up the shards of ranks {list(mesh.tp.ranks)}, which differ. {ADVICE}"
+            f"{wrapper} would mix up the shards of ranks {list(mesh.tp.ranks)}, which differ. "
+            f"{ADVICE}"
         )
 
 
 def check_deepspeed(mesh: Mesh) -> None:
-    """For an engine that is being built. It is here because this user has not called our adapter."""
+    """Check the replicas of a DeepSpeed engine that is being built.
+
+    It is here and not in our adapter, because it is for the user who has not called that adapter.
+    """
     mpu = sys.modules["deepspeed.utils.groups"].mpu
-    check_replicas(
-        "deepspeed.initialize without our mpu", mpu and mpu.get_data_parallel_group(), mesh
-    )
+    replicas = None if mpu is None else mpu.get_data_parallel_group()
+    check_replicas("deepspeed.initialize without our mpu", replicas, mesh)
 
 
 def check_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """A hook for all modules. torch's wrappers adopt a model before they broadcast it, and show in no other way."""
-    kinds = {cls.__name__ for cls in type(parent).__mro__} & {
-        "DistributedDataParallel",
-        "FullyShardedDataParallel",
-    }
-    for module in child.modules() if kinds and child is not None else ():
-        if isinstance(mesh := vars(module).get("mesh"), Mesh):
+    """Run as a hook whenever any module gets a child.
+
+    torch's wrappers make a model their child before they broadcast it, and show in no other way.
+    """
+    is_wrapper = any(cls.__name__ in _TORCH_WRAPPERS for cls in type(parent).__mro__)
+    if not is_wrapper or child is None:
+        return
+    for module in child.modules():
+        mesh = vars(module).get("mesh")
+        if isinstance(mesh, Mesh):
             check_replicas(type(parent).__name__, vars(parent).get("process_group"), mesh)
