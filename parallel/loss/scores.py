@@ -1,6 +1,11 @@
-"""Log-probabilities of tokens under a head that is split by vocabulary, a few tokens at a time."""
+"""Log-probabilities of given tokens under a head that is split by vocabulary.
+
+`score` applies the head itself, to a chunk of tokens at a time, so that the logits of all tokens
+never exist at once. `score_logits` starts from logits that do exist.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,33 +14,56 @@ from torch import Tensor
 
 from ..communication.group import Group
 from ..communication.second_order import gradients_by_formula, is_recording_backward
-from ..layers.linear import local_ids
+from ..layers.randomness import unmarked
 from ..layers.sequence import computed_in
 from ..sharding.shards import Shard
-from .cross_entropy import loss_by_formula
+from .log_softmax import (
+    Targets,
+    find_targets,
+    gather_reports,
+    logits_gradient,
+    make_report,
+    plain_logprobs,
+    widen,
+)
 
-CHUNK = (
-    1 << 24
-)  # logits that a CPU rank holds at once; a GPU needs more, to hide adding to the weight's gradient
+CHUNK = 1 << 24  # The number of logits that a CPU rank holds at once.
+_GPU_FACTOR = 16  # A GPU needs larger chunks, to hide the cost of adding to the weight's gradient.
 
 
 class Scores(NamedTuple):
-    """One number for each token, in at least float32. Only the first has a gradient, and the rest are on request."""
+    """One number for each token in each field. Only the first is always there, and has a gradient.
+
+    Attributes:
+        logprobs: The log-probability of the target, in at least float32.
+        entropy: The entropy of the distribution over the vocabulary.
+        mean_logits: The mean of the logits.
+        log_sum_of_squares: The log of the sum of the squared probabilities.
+        is_best: Whether no other token has a higher logit than the target.
+    """
 
     logprobs: Tensor
     entropy: Tensor | None = None
     mean_logits: Tensor | None = None
-    log_sum_of_squares: Tensor | None = None  # of the probabilities
+    log_sum_of_squares: Tensor | None = None
     is_best: Tensor | None = None
 
 
 class ScoringRequest(NamedTuple):
+    """What `score` is to compute.
+
+    Attributes:
+        targets: The token ids to score, (...).
+        finish: A function from the head's product to the logits, element by element, such as a
+            softcap or a temperature.
+        with_statistics: Whether to fill all fields of `Scores`.
+        summed: Whether only the sum of the log-probabilities is wanted.
+    """
+
     targets: Tensor
-    finish: Callable[
-        [Tensor], Tensor
-    ]  # from the product to the logits, element by element: a softcap, a temperature
+    finish: Callable[[Tensor], Tensor]
     with_statistics: bool = False
-    summed: bool = False  # only the sum of the log-probabilities is wanted
+    summed: bool = False
 
 
 def score(
@@ -46,116 +74,217 @@ def score(
     group: Group,
     scoring: ScoringRequest,
 ) -> Scores:
-    """`x` (..., E) is the same on all ranks, and gets this rank's part of its gradient."""
-    rows, head = x.reshape(-1, x.shape[-1]).to(computed_in(weight)), _Head(shard, group, scoring)
+    """Apply the head to hidden states and score the targets. Every rank must call it.
+
+    Args:
+        x: (..., E), the same on all ranks. It gets only this rank's term of its gradient.
+        weight: This rank's rows of the head's weight, (columns, E).
+        bias: This rank's part of the head's bias, (columns,).
+        shard: How the weight is sharded.
+        group: The ranks that share the vocabulary.
+        scoring: The targets, and what to compute for them.
+
+    Returns:
+        Scores in the shape of the targets, or their sum. They are the same on all ranks.
+    """
+    rows = x.reshape(-1, x.shape[-1]).to(computed_in(weight))
+    head = _ChunkedHead(shard, group, scoring)
     # In float16 a gradient needs the loss scale, which only backward knows.
     if scoring.summed and torch.is_grad_enabled() and rows.dtype != torch.float16:
         return Scores(_Sum.apply(rows, weight, bias, head))
-    found = _Score.apply(rows, weight, bias, head)
-    return (
-        Scores(found[0].sum())
-        if scoring.summed
-        else Scores(*(each.view(scoring.targets.shape) for each in found))
-    )
+
+    fields = _Score.apply(rows, weight, bias, head)
+    if scoring.summed:
+        return Scores(fields[0].sum())
+    return Scores(*[field.view(scoring.targets.shape) for field in fields])
+
+
+def score_logits(
+    logits: Tensor, shard: Shard, group: Group, targets: Tensor, with_statistics: bool = False
+) -> Scores:
+    """Score the targets from logits that exist already. Every rank must call it.
+
+    Args:
+        logits: This rank's columns of the logits, (..., columns). Backward keeps no copy of them.
+        shard: How the head's weight is sharded, along its first dimension.
+        group: The ranks that share the vocabulary.
+        targets: The token ids to score, (...), on the device of the logits.
+        with_statistics: Whether to fill all fields of `Scores`.
+
+    Returns:
+        Scores in the shape of the targets. They are the same on all ranks.
+
+    Raises:
+        ValueError: If `logits` does not have the shape of this rank's share.
+    """
+    logits = unmarked(logits)
+    expected = (*targets.shape, len(shard.own))
+    if logits.shape != expected:
+        raise ValueError(f"expected this rank's logits as {expected}, got {tuple(logits.shape)}")
+
+    vocab_size = shard.shape[0]
+    columns, foreign = find_targets(targets, shard.own, vocab_size)
+    rows = logits.reshape(-1, len(shard.own))
+    fields = _ScoreLogits.apply(rows, columns, foreign, group, vocab_size, with_statistics)
+    return Scores(*[field.view(targets.shape) for field in fields])
 
 
 def chunk_rows(columns: int, device: str) -> int:
-    return max(1, CHUNK * (1 if device == "cpu" else 16) // columns)
+    """Return how many tokens make a chunk, on a type of device that holds `columns` logits each."""
+    logits = CHUNK if device == "cpu" else CHUNK * _GPU_FACTOR
+    return max(1, logits // columns)
+
+
+class _ScoreLogits(torch.autograd.Function):
+    """Each token's scores from its logits, with one collective."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        columns: Tensor,
+        foreign: Tensor,
+        group: Group,
+        vocab_size: int,
+        with_statistics: bool,
+    ) -> tuple[Tensor, ...]:
+        # Chunks keep the float32 intermediates small. A compiled graph fuses those away.
+        if torch.compiler.is_compiling():
+            report = make_report(logits, Targets(columns, foreign), with_statistics)
+        else:
+            size = chunk_rows(logits.shape[1], logits.device.type)
+            chunks = _chunks(Targets(columns, foreign), size)
+            report = torch.cat(
+                [make_report(logits[tokens], own, with_statistics) for tokens, own in chunks]
+            )
+        reports = gather_reports(report, group)
+
+        ctx.save_for_backward(logits, reports.logsumexp, columns, foreign)
+        ctx.group = group
+        if not with_statistics:
+            return (reports.logprobs(),)
+        statistics = reports.statistics(vocab_size)
+        ctx.mark_non_differentiable(*statistics)
+        return reports.logprobs(), *statistics
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        logits, logsumexp, columns, foreign = ctx.saved_tensors
+        targets = Targets(columns, foreign)
+        if is_recording_backward():
+            (grad_logits,) = gradients_by_formula(
+                lambda logits: [plain_logprobs(logits, targets, ctx.group)], [logits], [gradient]
+            )
+        else:
+            grad_logits = logits_gradient(logits, logsumexp, targets, gradient).to(logits.dtype)
+        return grad_logits, None, None, None, None, None
 
 
 class _Chunk(NamedTuple):
     tokens: slice
-    local: Tensor  # the targets among this rank's columns, (rows, 1)
-    foreign: Tensor  # which of those are other ranks'
-
-    def target_logits(self, logits: Tensor) -> Tensor:
-        return logits.gather(1, self.local).masked_fill(self.foreign, 0)[:, 0]
-
-    def minus_targets(self, probabilities: Tensor) -> Tensor:
-        return probabilities.scatter_add_(1, self.local, self.foreign.to(probabilities.dtype) - 1)
+    targets: Targets
 
 
-class _Head(NamedTuple):
+def _chunks(targets: Targets, size: int) -> list[_Chunk]:
+    """Split the tokens into chunks of `size`. Without any tokens there is still one chunk."""
+    starts = range(0, max(1, len(targets.columns)), size)
+    spans = [slice(start, start + size) for start in starts]
+    return [_Chunk(tokens, targets.select(tokens)) for tokens in spans]
+
+
+# From a chunk and its logits (tokens, columns) to the gradient of those logits.
+_LogitsGradient = Callable[[_Chunk, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class _ChunkedHead:
+    """What one call of `score` needs beside the tensors that have gradients."""
+
     shard: Shard
     group: Group
-    scoring: ScoringRequest
+    request: ScoringRequest
+
+    def targets(self) -> Targets:
+        return find_targets(self.request.targets, self.shard.own, self.shard.shape[0])
 
     def chunks(self, x: Tensor) -> list[_Chunk]:
-        """The same tokens on all ranks; at least one chunk."""
+        # The first rank's width decides, so that a chunk has the same tokens on all ranks.
         size = chunk_rows(len(self.shard.slices[0]), x.device.type)
-        local, foreign = local_ids(
-            self.scoring.targets.reshape(-1, 1), self.shard.own, self.shard.shape[0]
-        )
-        spans = (slice(start, start + size) for start in range(0, max(1, len(x)), size))
-        return [_Chunk(tokens, local[tokens], foreign[tokens]) for tokens in spans]
+        return _chunks(self.targets(), size)
 
-    def by_formula(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-        """Each token's log-probability, from all its logits at once."""
-        logits = self.scoring.finish(_product(x, weight.to(x.dtype), bias))
-        local, foreign = local_ids(
-            self.scoring.targets.reshape(-1, 1), self.shard.own, self.shard.shape[0]
-        )
-        losses, _ = loss_by_formula(logits, local, foreign, self.group)
-        return [-losses]
+    def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.request.finish(_product(x, weight, bias))
+
+    def formula(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+        """Return each token's log-probability, from all logits at once."""
+        logits = self.logits(x, weight.to(x.dtype), bias)
+        return [plain_logprobs(logits, self.targets(), self.group)]
 
     def gradients(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Sequence[bool],
-        slope_of: Callable[[_Chunk, Tensor], Tensor],
-    ) -> list[Tensor | None]:  # fmt: skip
-        """Of `x`, `weight` and `bias`, where `slope_of` turns a chunk's logits into theirs."""
-        wide, cast = torch.promote_types(x.dtype, torch.float32), weight.to(x.dtype)
-        for_x, for_weight, for_bias = (
-            torch.zeros_like(each, dtype=dtype) if wants and each is not None else None
-            for each, dtype, wants in zip(
-                (x, weight, bias), (x.dtype, wide, wide), wanted, strict=False
-            )
-        )
+        self,
+        inputs: Sequence[Any],
+        needs_gradient: Sequence[bool],
+        gradient_of_logits: _LogitsGradient,
+    ) -> list[Tensor | None]:
+        """Make each chunk's logits, and return the gradients of the `inputs`: x, weight, bias."""
+        x, weight, bias = inputs
+        cast_weight = weight.to(x.dtype)
+        sum_dtype = torch.promote_types(x.dtype, torch.float32)
+        grad_x = torch.zeros_like(x) if needs_gradient[0] else None
+        grad_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_gradient[1] else None
+        grad_bias = torch.zeros_like(bias, dtype=sum_dtype) if needs_gradient[2] else None
 
-        def slope_of_product(chunk: _Chunk) -> Tensor:
-            product = _product(x[chunk.tokens], cast, bias).requires_grad_()
+        # These two steps are functions, so that their large tensors are freed when they return.
+        def gradient_of_product(chunk: _Chunk) -> Tensor:
+            product = _product(x[chunk.tokens], cast_weight, bias).requires_grad_()
             with torch.enable_grad():
-                logits = self.scoring.finish(product)
-            return torch.autograd.grad(logits, product, slope_of(chunk, logits.detach()))[0]
+                logits = self.request.finish(product)
+            grad_logits = gradient_of_logits(chunk, logits.detach())
+            return torch.autograd.grad(logits, product, grad_logits)[0]
 
-        def add(
-            chunk: _Chunk,
-        ) -> None:  # a function of its own, so that each chunk is freed before the next
-            slope = slope_of_product(chunk).to(x.dtype)
-            if for_x is not None:
-                for_x[chunk.tokens] = slope @ cast
-            if for_weight is not None and wide == x.dtype:
-                for_weight.addmm_(slope.T, x[chunk.tokens])
-            elif for_weight is not None:
-                for_weight.add_(slope.T @ x[chunk.tokens])
-            if for_bias is not None:
-                for_bias.add_(slope.sum(0, dtype=wide))
+        def accumulate(chunk: _Chunk) -> None:
+            grad_product = gradient_of_product(chunk).to(x.dtype)  # (tokens, columns)
+            if grad_x is not None:
+                grad_x[chunk.tokens] = grad_product @ cast_weight
+            if grad_weight is not None and sum_dtype == x.dtype:
+                grad_weight.addmm_(grad_product.T, x[chunk.tokens])
+            elif grad_weight is not None:
+                grad_weight.add_(grad_product.T @ x[chunk.tokens])
+            if grad_bias is not None:
+                grad_bias.add_(grad_product.sum(0, dtype=sum_dtype))
 
         for chunk in self.chunks(x):
-            add(chunk)
-        return [for_x, for_weight, for_bias]
+            accumulate(chunk)
+        return [grad_x, grad_weight, grad_bias]
 
     def sum_with_gradients(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Sequence[bool]
+        self, inputs: Sequence[Tensor | None], needs_gradient: Sequence[bool]
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """The summed log-probabilities, and the gradients of their negative. One small collective a chunk."""
+        """Return the sum of the log-probabilities, and the gradients of its negative.
+
+        It takes one small collective for each chunk.
+        """
         logprobs = []
 
-        def slope_of(chunk: _Chunk, logits: Tensor) -> Tensor:
-            peak = logits.amax(1)
-            slope = (logits - peak[:, None]).exp_()
-            own = torch.stack([peak + slope.sum(1).log(), chunk.target_logits(logits)])
-            normalisers, targets = self.group.all_gather(own).unbind(1)
-            normaliser = normalisers.logsumexp(0)
-            logprobs.append(targets.sum(0) - normaliser)
-            return chunk.minus_targets(slope.mul_((peak - normaliser).exp()[:, None]))
+        def gradient_of_logits(chunk: _Chunk, logits: Tensor) -> Tensor:
+            # The log-sum-exp is written out, so that its exponentials serve the gradient too.
+            peak = logits.amax(1, keepdim=True)
+            exponentials = (logits - peak).exp_()
+            own_logsumexp = peak + exponentials.sum(1, keepdim=True).log()
+            report = torch.cat([own_logsumexp, chunk.targets.logits_in(logits)], 1)
+            reports = gather_reports(report, self.group)
+            logprobs.append(reports.logprobs())
+            probabilities = exponentials.mul_((peak - reports.logsumexp[:, None]).exp())
+            return chunk.targets.subtract_from(probabilities)
 
-        gradients = self.gradients(x, weight, bias, wanted, slope_of)
+        gradients = self.gradients(inputs, needs_gradient, gradient_of_logits)
         return torch.cat(logprobs).sum(), gradients
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = F.linear(x, weight, None if bias is None else bias.to(x.dtype))
-    return product.to(torch.promote_types(x.dtype, torch.float32))
+    if bias is not None:
+        bias = bias.to(x.dtype)
+    return widen(F.linear(x, weight, bias))
 
 
 class _Score(torch.autograd.Function):
@@ -163,57 +292,49 @@ class _Score(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, head: _Head
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, head: _ChunkedHead
     ) -> tuple[Tensor, ...]:
-        cast = weight.to(x.dtype)
+        cast_weight = weight.to(x.dtype)
+        with_statistics = head.request.with_statistics
 
-        def own_share(chunk: _Chunk) -> Tensor:
-            logits = head.scoring.finish(_product(x[chunk.tokens], cast, bias))
-            part = [logits.logsumexp(1), chunk.target_logits(logits)]
-            if head.scoring.with_statistics:
-                part += [
-                    (logits.softmax(1) * logits).sum(1),
-                    logits.sum(1),
-                    (2 * logits).logsumexp(1),
-                    logits.amax(1),
-                ]
-            return torch.stack(part)
+        def report_on(chunk: _Chunk) -> Tensor:
+            logits = head.logits(x[chunk.tokens], cast_weight, bias)
+            return make_report(logits, chunk.targets, with_statistics)
 
-        normalisers, targets, *more = head.group.all_gather(
-            torch.cat([*map(own_share, head.chunks(x))], 1)
-        ).unbind(1)
-        normaliser, target, statistics = normalisers.logsumexp(0), targets.sum(0), []
-        if more:
-            expected, sums, squares, peaks = more
-            statistics = [
-                normaliser - (normalisers.softmax(0) * expected).sum(0),
-                sums.sum(0) / head.shard.shape[0],
-            ]
-            statistics += [squares.logsumexp(0) - 2 * normaliser, target >= peaks.amax(0)]
-        ctx.save_for_backward(x, weight, bias, normaliser)
+        report = torch.cat([report_on(chunk) for chunk in head.chunks(x)])
+        reports = gather_reports(report, head.group)
+        statistics = reports.statistics(head.shard.shape[0]) if with_statistics else ()
+
+        ctx.save_for_backward(x, weight, bias, reports.logsumexp)
         ctx.mark_non_differentiable(*statistics)
         ctx.head = head
-        return target - normaliser, *statistics
+        return reports.logprobs(), *statistics
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, normaliser = ctx.saved_tensors
+        *inputs, logsumexp = ctx.saved_tensors
         if is_recording_backward():
-            return *gradients_by_formula(ctx.head.by_formula, [x, weight, bias], [gradient]), None
+            return *gradients_by_formula(ctx.head.formula, inputs, [gradient]), None
 
-        def slope_of(chunk: _Chunk, logits: Tensor) -> Tensor:
-            slope = chunk.minus_targets((logits - normaliser[chunk.tokens, None]).exp_())
-            return slope.mul_(-gradient[chunk.tokens, None])
+        def gradient_of_logits(chunk: _Chunk, logits: Tensor) -> Tensor:
+            tokens = chunk.tokens
+            return logits_gradient(logits, logsumexp[tokens], chunk.targets, gradient[tokens])
 
-        return *ctx.head.gradients(x, weight, bias, ctx.needs_input_grad, slope_of), None
+        return *ctx.head.gradients(inputs, ctx.needs_input_grad, gradient_of_logits), None
 
 
 class _Sum(torch.autograd.Function):
-    """The gradients of a sum are known up to a factor, so they are made with it and the logits only once."""
+    """The sum of the log-probabilities, which makes the logits only once.
+
+    The gradients of a sum are known up to one factor. So forward makes them, and backward scales
+    them.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, head: _Head) -> Tensor:
-        total, ctx.gradients = head.sum_with_gradients(x, weight, bias, ctx.needs_input_grad)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, head: _ChunkedHead
+    ) -> Tensor:
+        total, ctx.gradients = head.sum_with_gradients((x, weight, bias), ctx.needs_input_grad)
         ctx.save_for_backward(x, weight, bias)
         ctx.head = head
         return total
@@ -222,12 +343,14 @@ class _Sum(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         if is_recording_backward():
             x, weight, bias = ctx.saved_tensors
-            return *gradients_by_formula(
-                ctx.head.by_formula, [x, weight, bias], [factor.expand(len(x))]
-            ), None
-        # They are scaled in place and handed over. A second backward makes them again.
+            gradient = factor.expand(len(x))
+            return *gradients_by_formula(ctx.head.formula, [x, weight, bias], [gradient]), None
+
+        # They are scaled in place and handed over, so a second backward has to make them again.
         gradients = vars(ctx).pop("gradients", None)
-        gradients = (
-            gradients or ctx.head.sum_with_gradients(*ctx.saved_tensors, ctx.needs_input_grad)[1]
-        )
-        return *(None if each is None else each.mul_(-factor) for each in gradients), None
+        if gradients is None:
+            _, gradients = ctx.head.sum_with_gradients(ctx.saved_tensors, ctx.needs_input_grad)
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(-factor)
+        return *gradients, None

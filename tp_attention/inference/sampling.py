@@ -1,4 +1,4 @@
-"""The next token from logits that stay split by vocabulary, on the device."""
+"""Pick the next token on the device, from logits that stay split by vocabulary."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,16 @@ from ..kernels.transfer import to_device
 from ..parallel.communication.collectives import gather_slices
 from ..parallel.communication.group import Group
 from ..parallel.layers.linear import local_ids
+from ..parallel.loss.log_softmax import gather_reports, widen
 from .requests import Sampling
 
 
 @dataclass
 class Vocabulary:
-    """Every rank of `group` must call the methods, each with its own columns of the logits (rows, columns)."""
+    """A vocabulary of which each rank of `group` holds one of the `slices`.
+
+    Every rank must call the methods, each with its own columns of the logits, (rows, columns).
+    """
 
     group: Group
     slices: tuple[range, ...]
@@ -26,108 +30,142 @@ class Vocabulary:
         return self.slices[self.group.rank]
 
     def scores(self, logits: Tensor, sampling: Sampling, keys: Tensor, positions: Tensor) -> Tensor:
-        """Scores whose best is the token to take. Only `top_k`, `top_p` and `min_p` gather the logits.
+        """Return scores (rows, columns) whose highest, over all ranks, marks the token to take.
 
-        A sample is the best token once noise is added, and that noise depends only on the row's key, its position and
-        the token: not on the ranks, nor on the other rows.
+        A sample is the best token once Gumbel noise is added. That noise depends only on the row's
+        key, its position and the token, and so neither on the ranks nor on the other rows. Only
+        `top_k`, `top_p` and `min_p` need to gather the logits.
         """
         if not sampling.temperature:
             return logits
-        logits = _widened(logits)
-        scores = logits + sampling.temperature * _gumbel(keys, positions, self.own)
+        logits = widen(logits)
+        scores = logits + sampling.temperature * _gumbel_noise(keys, positions, self.own)
         if sampling.top_k or sampling.top_p < 1 or sampling.min_p:
-            least = _least_allowed(gather_slices(logits, self.group, -1, self.slices), sampling)
-            scores = scores.masked_fill(logits < least, -torch.inf)
+            all_logits = gather_slices(logits, self.group, -1, self.slices)
+            scores = scores.masked_fill(logits < _lowest_allowed(all_logits, sampling), -torch.inf)
         return scores
 
     def choose(
         self, logits: Tensor, sampling: Sampling, keys: Tensor, positions: Tensor, penalised: Tensor
     ) -> Tensor:
-        """(2, rows): each row's token, picked by the `penalised` logits; and its log-probability by the model's own."""
-        own, logits = self.own, _widened(logits)
-        scores = self.scores(_widened(penalised), sampling, keys, positions)
-        best, columns = scores.max(1, keepdim=True)
-        report = torch.cat(
-            [best, columns + own.start, logits.gather(1, columns), logits.logsumexp(1, True)], 1
-        )
-        reports = self.group.all_gather(report)
-        chosen = reports.gather(0, reports[..., :1].argmax(0, True).expand(-1, -1, 4))[0]
-        return torch.stack([chosen[:, 1], chosen[:, 2] - reports[..., 3].logsumexp(0)])
+        """Pick a token for each row.
+
+        Args:
+            logits: The model's own logits, from which the log-probability comes.
+            sampling: The settings.
+            keys: (rows,), the seed of each row's request.
+            positions: (rows,), the position of the new token in its sequence.
+            penalised: The logits after `Penalties`, from which the token comes.
+
+        Returns:
+            (2, rows): the tokens, as floats, and their log-probabilities.
+        """
+        logits = widen(logits)
+        scores = self.scores(widen(penalised), sampling, keys, positions)
+
+        # Each rank proposes the best of its own tokens. All four numbers are (rows, 1).
+        best_score, column = scores.max(1, keepdim=True)
+        logsumexp = logits.logsumexp(1, keepdim=True)
+        logit = logits.gather(1, column)
+        token = column + self.own.start
+        reports = gather_reports(torch.cat([logsumexp, logit, token, best_score], 1), self.group)
+
+        winner = reports.by_rank[..., 3:].argmax(0, keepdim=True)  # (1, rows, 1)
+        winning_report = reports.by_rank.gather(0, winner.expand(-1, -1, 4))[0]
+        _, logit, token, _ = winning_report.unbind(1)
+        return torch.stack([token, logit - reports.logsumexp])
 
     def logprobs(self, logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-        """Of each of `tokens`, in its row."""
-        logits = _widened(logits)
-        columns, foreign = local_ids(tokens, self.slices[self.group.rank], self.slices[-1].stop)
-        report = torch.stack(
-            [logits[rows, columns].masked_fill(foreign, 0), logits.logsumexp(1)[rows]]
-        )
-        found, normalisers = self.group.all_gather(report).unbind(1)
-        return found.sum(0) - normalisers.logsumexp(0)
+        """Return the log-probability of each of `tokens` under its entry of `rows`."""
+        logits = widen(logits)
+        columns, foreign = local_ids(tokens, self.own, self.slices[-1].stop)
+        logsumexp = logits.logsumexp(1)[rows]
+        logit = logits[rows, columns].masked_fill(foreign, 0)
+        return gather_reports(torch.stack([logsumexp, logit], 1), self.group).logprobs()
 
 
 class Penalties:
-    """`repetition_penalty` and `suppress_tokens`, on this rank's columns, for the sequences in the `seats`."""
+    """Applies `repetition_penalty` and `suppress_tokens` to this rank's `own` columns.
 
-    def __init__(self, sampling: Sampling, own: range, seats: int, device: torch.device) -> None:
-        self._own, self._device, self._factor = own, device, sampling.repetition_penalty
-        self._suppressed = self._columns(np.array(sampling.suppress_tokens, np.int64))
-        self._seen = (
-            None  # which tokens each seat's text has. The last column takes those of other ranks
-        )
+    Each running sequence has one of the `slots`, which remembers the tokens of its text.
+    """
+
+    def __init__(self, sampling: Sampling, own: range, slots: int, device: torch.device) -> None:
+        self._own = own
+        self._device = device
+        self._factor = sampling.repetition_penalty
+        self._suppressed = self._own_columns(np.array(sampling.suppress_tokens, np.int64))
+        # (slots, columns + 1): whether the text has that token. The last column takes the tokens
+        # of other ranks, so that no shape depends on the data.
+        self._seen: Tensor | None = None
         if self._factor != 1:
-            self._seen = torch.zeros(seats, len(own) + 1, dtype=torch.bool, device=device)
+            self._seen = torch.zeros(slots, len(own) + 1, dtype=torch.bool, device=device)
 
-    def begin(self, seat: int, prompt: np.ndarray) -> None:
+    def begin(self, slot: int, prompt: np.ndarray) -> None:
+        """Give `slot` to a new sequence, whose text so far is `prompt`."""
         if self._seen is not None:
-            self._seen[seat].zero_().index_fill_(0, self._columns(prompt), True)
+            self._seen[slot].zero_().index_fill_(0, self._own_columns(prompt), True)
 
-    def note(self, seats: Tensor, tokens: Tensor) -> None:
+    def note(self, slots: Tensor, tokens: Tensor) -> None:
+        """Add one token to the text in each of the `slots`."""
         if self._seen is not None:
             is_own = (tokens >= self._own.start) & (tokens < self._own.stop)
             columns = (tokens - self._own.start).where(is_own, len(self._own))
-            self._seen.view(-1).index_fill_(0, seats * self._seen.shape[1] + columns, True)
+            self._seen.view(-1).index_fill_(0, slots * self._seen.shape[1] + columns, True)
 
-    def apply(self, logits: Tensor, seats: Tensor) -> Tensor:
+    def apply(self, logits: Tensor, slots: Tensor) -> Tensor:
+        """Return the penalised `logits` (rows, columns), whose rows belong to the `slots`."""
         if self._seen is not None:
-            logits = _widened(logits)
+            logits = widen(logits)
             lowered = torch.where(logits < 0, logits * self._factor, logits / self._factor)
-            logits = lowered.where(self._seen[seats, :-1], logits)
-        return (
-            logits.index_fill(1, self._suppressed, -torch.inf) if len(self._suppressed) else logits
-        )
+            logits = torch.where(self._seen[slots, :-1], lowered, logits)
+        if len(self._suppressed):
+            logits = logits.index_fill(1, self._suppressed, -torch.inf)
+        return logits
 
-    def _columns(self, tokens: np.ndarray) -> Tensor:
-        own = tokens[(tokens >= self._own.start) & (tokens < self._own.stop)]
-        return to_device(own - self._own.start, self._device)
-
-
-def _widened(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+    def _own_columns(self, tokens: np.ndarray) -> Tensor:
+        is_own = (tokens >= self._own.start) & (tokens < self._own.stop)
+        return to_device(tokens[is_own] - self._own.start, self._device)
 
 
-def _least_allowed(logits: Tensor, sampling: Sampling) -> Tensor:
-    """The lowest logit that `top_k`, then `top_p` and then `min_p` leave, as transformers applies them."""
-    best = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1])).values
-    least = best[:, -1:]
+def _lowest_allowed(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Return the lowest logit of each row that may be sampled, as (rows, 1).
+
+    As in transformers, `top_k` applies first, then `top_p`, and then `min_p`.
+    """
+    vocab_size = logits.shape[1]
+    candidates = logits.topk(min(sampling.top_k or vocab_size, vocab_size)).values  # Best first.
+    best = candidates[:, :1]
+    lowest = candidates[:, -1:]
     if sampling.top_p < 1:
-        shares = ((best - best[:, :1]) / sampling.temperature).softmax(1)
-        least = best.gather(1, (shares.cumsum(1)[:, :-1] < sampling.top_p).sum(1, keepdim=True))
+        probabilities = ((candidates - best) / sampling.temperature).softmax(1)
+        is_short_of_top_p = probabilities.cumsum(1)[:, :-1] < sampling.top_p
+        lowest = candidates.gather(1, is_short_of_top_p.sum(1, keepdim=True))
     if sampling.min_p:
-        least = least.maximum(best[:, :1] + sampling.temperature * math.log(sampling.min_p))
-    return least
+        lowest = lowest.maximum(best + sampling.temperature * math.log(sampling.min_p))
+    return lowest
 
 
-def _gumbel(keys: Tensor, positions: Tensor, tokens: range) -> Tensor:
-    """(rows, tokens), from a hash: rounds of an odd multiplier and a shift, in integers that wrap."""
+def _gumbel_noise(keys: Tensor, positions: Tensor, tokens: range) -> Tensor:
+    """Return Gumbel noise, (rows, tokens), from a hash of the key, the position and the token.
+
+    The hash is rounds of an odd multiplier and a shift, in integers that wrap.
+    """
+    # 64 bits for each row, as two halves of (rows, 1).
     seeds = (keys + positions) * 0x2545F4914F6CDD1D
     seeds = (seeds ^ (seeds >> 31)) * 0x5851F42D4C957F2D
-    first, second = (seeds ^ (seeds >> 29))[:, None].view(torch.int32).split(1, 1)
-    x = (
-        torch.arange(tokens.start, tokens.stop, dtype=torch.int32, device=keys.device) * 0x61C88647
-    ) ^ first
-    x = x.mul_(0x21F0AAAD).bitwise_xor_(x >> 16).add_(second)
-    x = x.mul_(0x735A2D97).bitwise_xor_(x >> 15).mul_(0x2C1B3C6D)
-    uniform = (
-        x.float().abs_().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
-    )  # finest near 0, where tokens win
+    seeds = seeds ^ (seeds >> 29)
+    first_half, second_half = seeds[:, None].view(torch.int32).split(1, 1)
+
+    # 32 bits for each row and token.
+    ids = torch.arange(tokens.start, tokens.stop, dtype=torch.int32, device=keys.device)
+    bits = (ids * 0x61C88647) ^ first_half
+    bits.mul_(0x21F0AAAD)
+    bits.bitwise_xor_(bits >> 16).add_(second_half)
+    bits.mul_(0x735A2D97)
+    bits.bitwise_xor_(bits >> 15).mul_(0x2C1B3C6D)
+
+    # The noise is -log(-log(1 - u)) for a uniform u. That way tokens win where u is near 0, which
+    # is where floats are finest.
+    uniform = bits.float().abs_().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
