@@ -1,4 +1,7 @@
-"""Checkpoints that load at any layout. docs/checkpoints.md has the format."""
+"""Checkpoints that load at any layout of the ranks. docs/checkpoints.md describes the format.
+
+A tensor's key is "model/NAME", "optimizer/NAME/KIND" or "random/DP_RANK/DEVICE_TYPE".
+"""
 
 import json
 import os
@@ -9,21 +12,28 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from ..communication.agreement import raise_on_all_ranks, roll_call
 from ..communication.group import Group
+from ..communication.mesh import Mesh
 from ..layers.randomness import generators
 from ..sharding.inventory import Entry, entries, local_part
 from ..sharding.model_state import access_to, mesh_of
 from ..training.guards.weights import note_origins
 from .checksums import check_files, checksum
 from .manifest import MANIFEST, begin, commit, read_manifest
-from .optimizer_state import check_optimizer, describe_optimizer, pieces_to_read, restore_optimizer
+from .optimizer_state import (
+    check_saved_optimizer,
+    describe_optimizer,
+    empty_optimizer_boxes,
+    restore_optimizer,
+)
 from .pieces import (
+    INDEX,
+    StoredTensors,
     TensorBox,
+    box_of,
     is_partitioned,
-    piece_of,
     read_index,
     read_pieces,
     share_shape,
@@ -41,155 +51,218 @@ def save_checkpoint(
     extra: object = None,
     frozen: bool = True,
 ) -> None:
-    """Save weights, optimizer state and random state. Every rank must call it, on a folder that all of them see.
+    """Save the weights, the optimizer's state and the random state. Every rank must call it.
 
-    The checkpoint that `folder` holds stays until the new one is whole. `extra` is anything that JSON can hold.
-    `frozen=False` leaves out the parameters that do not train, as under LoRA.
+    Each rank writes its own shards. The checkpoint that `folder` holds stays until the new one is
+    complete.
+
+    Args:
+        folder: A folder that all ranks see.
+        model: The sharded model, which may be wrapped by `data_parallel`.
+        optimizer: The model's optimizer.
+        extra: Anything that JSON can hold, such as the step. `load_checkpoint` returns it.
+        frozen: Whether to save the parameters that do not train. Under LoRA, False keeps the
+            checkpoint small.
+
+    Raises:
+        OSError: On every rank, if any rank cannot write.
+        ValueError: If the optimizer's state could not be loaded at another layout.
+        RuntimeError: If a rank does not call it.
     """
-    folder, mesh, read = Path(folder), mesh_of(model), access_to(model).read
+    mesh = mesh_of(model)
+    folder = Path(folder)
     roll_call(mesh, mesh.world, "save_checkpoint")
-    found = _chosen(model, frozen)
-    pieces = {
-        f"model/{entry.name}": piece_of(
-            entry, mesh, entry.tensor if is_partitioned(entry) else read(entry.tensor).cpu()
-        )
-        for entry in found
-    }
-    for kind, generator in generators(mesh.device).items():
-        pieces[f"random/{mesh.dp_rank}/{kind}"] = TensorBox.all_of(generator.get_state())
-    manifest = {"frozen": frozen, "extra": json.loads(json.dumps(extra))}
-    with raise_on_all_ranks(mesh.world):
-        manifest["optimizer"] = optimizer and describe_optimizer(optimizer, found, mesh, pieces)
-    if optimizer is not None:
-        for numbers in mesh.world.gather_objects(manifest["optimizer"]["numbers"]):
-            manifest["optimizer"]["numbers"] = numbers | manifest["optimizer"]["numbers"]
+    saved_entries = _entries_in_checkpoint(model, frozen)
+    boxes = _weight_boxes(model, saved_entries, mesh)
+    for device_type, generator in generators(mesh.device).items():
+        boxes[_random_key(mesh, device_type)] = TensorBox.all_of(generator.get_state())
 
-    data = folder / mesh.world.gather_objects(f"shards-{uuid.uuid4().hex[:8]}")[0]
+    manifest = {"frozen": frozen, "extra": json.loads(json.dumps(extra)), "optimizer": None}
+    if optimizer is not None:
+        with raise_on_all_ranks(mesh.world):
+            description, optimizer_boxes = describe_optimizer(optimizer, saved_entries, mesh)
+        # Only one rank has the numbers of a parameter that was dealt out whole.
+        for numbers in mesh.world.gather_objects(description["numbers"]):
+            description["numbers"] = numbers | description["numbers"]
+        manifest["optimizer"] = description
+        boxes |= optimizer_boxes
+
+    shards_folder = folder / mesh.world.gather_objects(f"shards-{uuid.uuid4().hex[:8]}")[0]
     try:
         with raise_on_all_ranks(mesh.world):
             if mesh.rank == 0:
-                begin(data)
-        write_pieces(pieces, data, mesh.world)
-        manifest |= _describe_files(data, mesh.world)
+                begin(shards_folder)
+        write_pieces(boxes, shards_folder, mesh.world)
+        manifest |= _describe_files(shards_folder, mesh.world)
     except OSError:
-        shutil.rmtree(data, ignore_errors=True)
+        shutil.rmtree(shards_folder, ignore_errors=True)
         raise
     with raise_on_all_ranks(mesh.world):
         if mesh.rank == 0:
-            commit(data, manifest)
+            commit(shards_folder, manifest)
 
 
 def load_checkpoint(
     folder: str | os.PathLike, model: nn.Module, optimizer: torch.optim.Optimizer | None = None
 ) -> Any:
-    """Restore what `save_checkpoint` saved, in any layout, and return its `extra`. Every rank must call it.
+    """Restore what `save_checkpoint` saved, at any layout of the ranks. Every rank must call it.
 
     Nothing changes until every rank has read all of its share.
+
+    Args:
+        folder: The checkpoint's folder.
+        model: The sharded model, which may be wrapped by `data_parallel`.
+        optimizer: An optimizer of the saved one's class, with the same groups of parameters. It
+            gets the saved state and settings.
+
+    Returns:
+        The `extra` that was saved.
+
+    Raises:
+        OSError: On every rank, if the checkpoint is missing, incomplete or unreadable.
+        ValueError: On every rank, if it is damaged, or belongs to another model or optimizer.
+        RuntimeError: If a rank does not call it.
     """
-    folder, mesh = Path(folder), mesh_of(model)
+    mesh = mesh_of(model)
+    folder = Path(folder)
     roll_call(mesh, mesh.world, "load_checkpoint")
     manifest = checked_manifest(folder, mesh.world)
-    with raise_on_all_ranks(mesh.world):
-        stored = tensors_in(read_index(folder / manifest["shards"]))
-        found = {entry.name: entry for entry in _chosen(model, manifest["frozen"])}
-        _check_weights(folder, found, stored)
-        pieces = {}
-        if optimizer is not None:
-            check_optimizer(folder, manifest["optimizer"], optimizer, list(found.values()))
-            pieces = pieces_to_read(optimizer, stored, found, mesh)
-        for key, tensor in stored.items():
-            kind, name, *_ = key.split("/")
-            if kind == "model":
-                share = torch.empty(share_shape(found[name]), dtype=tensor.properties.dtype)
-                pieces[key] = piece_of(found[name], mesh, share)
-            elif (kind, name) == ("random", str(mesh.dp_rank)):
-                pieces[key] = TensorBox.all_of(
-                    torch.empty(tensor.size, dtype=tensor.properties.dtype)
-                )
-        read_pieces(pieces, folder / manifest["shards"])
+    shards_folder = folder / manifest["shards"]
 
-    access = access_to(model)
-    for name, entry in found.items():
-        piece = pieces.pop(f"model/{name}", None)
-        share = torch.zeros(share_shape(entry)) if piece is None else piece.tensor
-        local_part(entry.tensor).copy_(share) if is_partitioned(entry) else access.write(
-            entry.tensor, share
-        )
-    access.finish_writing()
-    note_origins(model)
-    for kind, generator in generators(mesh.device).items():
-        if state := pieces.get(f"random/{mesh.dp_rank}/{kind}"):
-            generator.set_state(state.tensor)
+    with raise_on_all_ranks(mesh.world):
+        stored = tensors_in(read_index(shards_folder))
+        by_name = {entry.name: entry for entry in _entries_in_checkpoint(model, manifest["frozen"])}
+        _check_weights_fit(folder, by_name, stored)
+        boxes = {}
+        if optimizer is not None:
+            check_saved_optimizer(folder, manifest["optimizer"], optimizer, list(by_name.values()))
+            boxes = empty_optimizer_boxes(optimizer, stored, by_name, mesh)
+        boxes |= _empty_boxes(stored, by_name, mesh)
+        read_pieces(boxes, shards_folder)
+
+    _restore_weights(model, by_name, boxes)
+    for device_type, generator in generators(mesh.device).items():
+        key = _random_key(mesh, device_type)
+        if key in boxes:
+            generator.set_state(boxes[key].tensor)
     if optimizer is not None:
-        restore_optimizer(optimizer, manifest["optimizer"], found, pieces)
+        restore_optimizer(optimizer, manifest["optimizer"], by_name, boxes)
     return manifest["extra"]
 
 
 def checked_manifest(folder: Path, group: Group) -> dict[str, Any]:
-    """The description of a checkpoint whose files are as they were written. Each rank reads some of them."""
+    """Return a checkpoint's manifest, after checking that its files are as they were written.
+
+    Every rank must call it, since each checks some of the files.
+    """
     with raise_on_all_ranks(group):
         manifest = read_manifest(folder / MANIFEST)
-        data = folder / manifest["shards"]
+        shards_folder = folder / manifest["shards"]
         for name, size in manifest["files"].items():
-            if not (file := data / name).exists():
+            file = shards_folder / name
+            if not file.exists():
                 raise FileNotFoundError(f"the checkpoint is incomplete: {file} is missing")
-            if file.stat().st_size != size:
+            actual = file.stat().st_size
+            if actual != size:
                 raise ValueError(
-                    f"{file} is truncated or changed: it has {file.stat().st_size} bytes, not {size}"
+                    f"{file} is truncated or changed: it has {actual} bytes, not {size}"
                 )
-        check_files(
-            data, dict(list(manifest.get("checksums", {}).items())[group.rank :: group.size])
-        )
+        checksums = list(manifest.get("checksums", {}).items())  # Format 1 has none.
+        check_files(shards_folder, dict(checksums[group.rank :: group.size]))
     return manifest
 
 
-def _describe_files(data: Path, group: Group) -> dict[str, dict]:
+def _entries_in_checkpoint(model: nn.Module, frozen: bool) -> list[Entry]:
+    def is_frozen(entry: Entry) -> bool:
+        return isinstance(entry.tensor, nn.Parameter) and not entry.tensor.requires_grad
+
+    return [entry for entry in entries(model, ties=False) if frozen or not is_frozen(entry)]
+
+
+def _random_key(mesh: Mesh, device_type: str) -> str:
+    return f"random/{mesh.dp_rank}/{device_type}"
+
+
+def _weight_boxes(model: nn.Module, saved_entries: list[Entry], mesh: Mesh) -> dict[str, TensorBox]:
+    access = access_to(model)
+    boxes = {}
+    for entry in saved_entries:
+        tensor = entry.tensor
+        if not is_partitioned(entry):  # FSDP2's partitions are saved as they are.
+            tensor = access.read(tensor).cpu()
+        boxes[f"model/{entry.name}"] = box_of(entry, mesh, tensor)
+    return boxes
+
+
+def _describe_files(shards_folder: Path, group: Group) -> dict[str, dict]:
+    """Return the sizes and checksums of all files. Each rank reads those that it has written."""
     with raise_on_all_ranks(group):
-        for name in (
-            ()
-            if group.rank
-            else {place.relative_path for place in read_index(data).storage_data.values()}
-        ):
-            (data / name).stat()  # fails if the ranks share no file system
-        own = [
-            *data.glob(f"__{group.rank}_*.distcp"),
-            *([] if group.rank else [data / ".metadata"]),
-        ]
-        found = {path.name: (path.stat().st_size, checksum(path)) for path in own}
-    found = {name: facts for each in group.gather_objects(found) for name, facts in each.items()}
-    return {
-        "files": {name: size for name, (size, _) in found.items()},
-        "checksums": {name: value for name, (_, value) in found.items()},
-    }
+        own_files = list(shards_folder.glob(f"__{group.rank}_*.distcp"))
+        if group.rank == 0:
+            own_files.append(shards_folder / INDEX)
+            locations = read_index(shards_folder).storage_data.values()
+            for name in {location.relative_path for location in locations}:
+                (shards_folder / name).stat()  # This fails if the ranks share no file system.
+        own = [(file.name, file.stat().st_size, checksum(file)) for file in own_files]
+
+    sizes = {}
+    checksums = {}
+    for files in group.gather_objects(own):
+        for name, size, file_checksum in files:
+            sizes[name] = size
+            checksums[name] = file_checksum
+    return {"files": sizes, "checksums": checksums}
 
 
-def _chosen(model: nn.Module, frozen: bool) -> list[Entry]:
-    found = entries(model, ties=False)
-    return [
-        e
-        for e in found
-        if frozen or e.tensor.requires_grad or not isinstance(e.tensor, nn.Parameter)
-    ]
-
-
-def _check_weights(
-    folder: Path, found: dict[str, Entry], stored: dict[str, TensorStorageMetadata]
-) -> None:
+def _check_weights_fit(folder: Path, by_name: dict[str, Entry], stored: StoredTensors) -> None:
     shapes = {
-        key.removeprefix("model/"): tuple(t.size)
-        for key, t in stored.items()
+        key.removeprefix("model/"): tuple(tensor.size)
+        for key, tensor in stored.items()
         if key.startswith("model/")
     }
-    if missing := [
-        name for name, entry in found.items() if name not in shapes and not entry.zero_if_missing
-    ]:
+    required = [name for name, entry in by_name.items() if not entry.zero_if_missing]
+    missing = [name for name in required if name not in shapes]
+    if missing:
         raise ValueError(f"{folder} is another model's checkpoint: it lacks {some(missing)}")
-    if unexpected := [name for name in shapes if name not in found]:
+    unexpected = [name for name in shapes if name not in by_name]
+    if unexpected:
         raise ValueError(
             f"{folder} is another model's checkpoint: this one has no {some(unexpected)}"
         )
-    for name, entry in found.items():
-        if shapes.get(name, entry.shape) != entry.shape:
+    for name, entry in by_name.items():
+        if name in shapes and shapes[name] != entry.shape:
             raise ValueError(
                 f"{name} has shape {shapes[name]} in {folder}, and {entry.shape} in this model"
             )
+
+
+def _empty_boxes(
+    stored: StoredTensors, by_name: dict[str, Entry], mesh: Mesh
+) -> dict[str, TensorBox]:
+    """Make room for this rank's share of the weights, and for its replica's random state."""
+    boxes = {}
+    for key, tensor in stored.items():
+        section, name, *_ = key.split("/")
+        dtype = tensor.properties.dtype
+        if section == "model":
+            entry = by_name[name]
+            boxes[key] = box_of(entry, mesh, torch.empty(share_shape(entry), dtype=dtype))
+        elif section == "random" and name == str(mesh.dp_rank):
+            boxes[key] = TensorBox.all_of(torch.empty(tensor.size, dtype=dtype))
+    return boxes
+
+
+def _restore_weights(
+    model: nn.Module, by_name: dict[str, Entry], boxes: dict[str, TensorBox]
+) -> None:
+    """Copy the weights into the model. It takes them out of `boxes`, to free each at once."""
+    access = access_to(model)
+    for name, entry in by_name.items():
+        box = boxes.pop(f"model/{name}", None)
+        share = torch.zeros(share_shape(entry)) if box is None else box.tensor
+        if is_partitioned(entry):
+            local_part(entry.tensor).copy_(share)
+        else:
+            access.write(entry.tensor, share)
+    access.finish_writing()
+    note_origins(model)

@@ -1,11 +1,10 @@
-"""Files that are whole or absent."""
+"""Write files so that they are whole or absent, and name the file when reading or writing fails."""
 
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ DRAFT = ".tp-attention-draft"
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft's path, and once the draft is on disk move it onto `path` in one step."""
+    """Yield a path for a draft. Once the draft is on disk, it moves onto `path` in one step."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     try:
@@ -34,20 +33,23 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def drafting(folder: str | os.PathLike) -> Iterator[Path]:
-    """Yield an empty folder. What `folder` holds stays until all files in that one are on disk, and they move in."""
-    draft = Path(folder, DRAFT)
-    shutil.rmtree(draft, ignore_errors=True)  # a killed save's
+    """Yield an empty folder for drafts. Once all of them are on disk, they move into `folder`.
+
+    Until then, `folder` keeps what it holds.
+    """
+    folder = Path(folder)
+    draft = folder / DRAFT
+    shutil.rmtree(draft, ignore_errors=True)  # A save that was killed may have left one.
     draft.mkdir(parents=True)
     try:
-        with writing(draft.parent):
+        with writing(folder):
             yield draft
             files = sorted(path for path in draft.rglob("*") if path.is_file())
             for path in files:
                 sync(path)
         for path in files:
-            (target := draft.parent / path.relative_to(draft)).parent.mkdir(
-                exist_ok=True, parents=True
-            )
+            target = folder / path.relative_to(draft)
+            target.parent.mkdir(parents=True, exist_ok=True)
             path.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -55,23 +57,25 @@ def drafting(folder: str | os.PathLike) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: str | os.PathLike) -> Iterator[None]:
-    """A failed write, such as to a full disk, becomes an `OSError` with the file's name, whichever library made it."""
+    """Turn any library's failure to write, as on a full disk, into an OSError that names `path`."""
     try:
         yield
     except Exception as error:
-        cause = (
-            error.__context__ if isinstance(error, RuntimeError) else error
-        )  # torch.save hides it
+        # torch.save hides the OSError behind a RuntimeError.
+        cause = error.__context__ if isinstance(error, RuntimeError) else error
         if isinstance(cause, OSError) and cause.errno and not cause.filename:
             raise OSError(f"cannot write {path}: {cause.strerror}") from None
-        if type(error) in (Exception, SafetensorError):  # from Rust
+        if type(error) in (Exception, SafetensorError):  # Libraries in Rust raise these.
             raise OSError(f"cannot write {path}: {error}") from None
         raise
 
 
 def move_aside(paths: list[Path], parent: Path) -> Path:
-    """Move what is in the way into a new folder under `parent`, and return that."""
-    aside = next(path for number in count(1) if not (path := parent / f"earlier-{number}").exists())
+    """Move `paths`, which are in the way, into a new folder under `parent`, and return that."""
+    number = 1
+    while (parent / f"earlier-{number}").exists():
+        number += 1
+    aside = parent / f"earlier-{number}"
     for path in paths:
         target = aside / path.relative_to(parent)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +84,7 @@ def move_aside(paths: list[Path], parent: Path) -> Path:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, would survive a power cut."""
+    """Wait until a file, or a folder's list of names, would survive a power failure."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -101,14 +105,13 @@ def write_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str
 
 
 def write_pickle(value: object, path: Path) -> None:
-    with (
-        replacing(path) as draft,
-        draft.open("wb") as file,
-    ):  # given a path, torch would not say why it failed
+    # torch gets an open file, because given a path it would not say why a write failed.
+    with replacing(path) as draft, draft.open("wb") as file:
         torch.save(value, file)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or raise a ValueError that names the file."""
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

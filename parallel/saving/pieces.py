@@ -1,11 +1,15 @@
-"""Describe uneven slices to `torch.distributed.checkpoint`, which takes plain tensors for replicas and keeps one."""
+"""Write and read the ranks' uneven shares of tensors with `torch.distributed.checkpoint`.
+
+Left to itself, that would take plain tensors for replicas and keep one rank's. So our own planners
+tell it where each share lies in its whole tensor.
+"""
 
 import pickle
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -27,94 +31,143 @@ from torch.distributed.checkpoint.planner import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor
 
+from ..communication.collectives import ceil_div
 from ..communication.group import Group
 from ..communication.mesh import Mesh
 from ..sharding.inventory import Entry, local_part
 
+INDEX = ".metadata"  # The file in which torch lists what a folder of shards holds.
+StoredTensors = dict[str, TensorStorageMetadata]  # Each stored tensor's shape and dtype, by key.
 
-class TensorBox(NamedTuple):
-    """A box within a whole tensor, or one in each of its equal `sections` along `dim`."""
+# All that the index may ask for, beside paths, `torch.Size` and dtypes. The names are in users'
+# files, and so stay whatever torch calls them later.
+_INDEX_CLASSES = {
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+@dataclass(frozen=True, eq=False)
+class TensorBox:
+    """A tensor, and the box that it fills within a whole tensor.
+
+    Attributes:
+        tensor: The values.
+        offsets: Where the box begins, in each dimension of the whole.
+        whole_shape: The shape of the whole.
+        dim: The dimension along which the whole has sections.
+        sections: The number of equal sections, as in a `Shard`. The tensor fills a box in each.
+    """
 
     tensor: Tensor
     offsets: tuple[int, ...]
-    whole: tuple[int, ...]
+    whole_shape: tuple[int, ...]
     dim: int = 0
     sections: int = 1
 
     @classmethod
     def all_of(cls, tensor: Tensor) -> "TensorBox":
-        return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
+        """Return the box of a tensor that is whole."""
+        return cls(tensor, offsets=(0,) * tensor.ndim, whole_shape=tuple(tensor.shape))
 
     @property
-    def boxes(self) -> dict[torch.Size, Tensor]:
-        """Views, by their offsets."""
+    def views(self) -> dict[torch.Size, Tensor]:
+        """A view of the tensor for each section, by its offsets in the whole."""
         if self.sections == 1:
             return {torch.Size(self.offsets): self.tensor}
-        boxes, offsets = {}, list(self.offsets)
-        for box in self.tensor.chunk(self.sections, self.dim):
-            boxes[torch.Size(offsets)] = box
-            offsets[self.dim] += self.whole[self.dim] // self.sections
-        return boxes
+        views = {}
+        offsets = list(self.offsets)
+        for view in self.tensor.chunk(self.sections, self.dim):
+            views[torch.Size(offsets)] = view
+            offsets[self.dim] += self.whole_shape[self.dim] // self.sections
+        return views
 
     @property
     def chunks(self) -> list[ChunkStorageMetadata]:
-        return [ChunkStorageMetadata(offsets, box.shape) for offsets, box in self.boxes.items()]
+        """The places of the `views`, in torch's terms."""
+        return [ChunkStorageMetadata(offsets, view.shape) for offsets, view in self.views.items()]
 
 
-def piece_of(entry: Entry, mesh: Mesh, tensor: Tensor) -> TensorBox:
-    """Where `tensor`, which is cut like `entry`, lies in the whole."""
+def box_of(entry: Entry, mesh: Mesh, tensor: Tensor) -> TensorBox:
+    """Return the box of `tensor`, which is sharded and partitioned like `entry`."""
     offsets = [0] * len(entry.shape)
-    if entry.shard:
-        offsets[entry.shard.dim] = entry.shard.own.start
+    dim = 0
+    sections = 1
+    if entry.shard is not None:
+        dim = entry.shard.dim
+        sections = entry.shard.sections
+        offsets[dim] = entry.shard.own.start
     if is_partitioned(entry):
-        offsets[0] += mesh.dp_cp.rank * -(-entry.tensor.shape[0] // mesh.dp_cp.size)
-    dim, sections = (entry.shard.dim, entry.shard.sections) if entry.shard else (0, 1)
-    return TensorBox(local_part(tensor), tuple(offsets), entry.shape, dim, sections)
+        rows_per_replica = ceil_div(entry.tensor.shape[0], mesh.dp_cp.size)
+        offsets[0] += mesh.dp_cp.rank * rows_per_replica
+    return TensorBox(
+        tensor=local_part(tensor),
+        offsets=tuple(offsets),
+        whole_shape=entry.shape,
+        dim=dim,
+        sections=sections,
+    )
 
 
 def is_partitioned(entry: Entry) -> bool:
-    """Whether FSDP2 has cut the TP rank's share again, into equal runs of rows."""
+    """Return whether FSDP2 has partitioned the TP rank's share, into equal runs of rows."""
     return isinstance(entry.tensor, DTensor)
 
 
 def share_shape(entry: Entry) -> tuple[int, ...]:
-    return tuple(getattr(entry.tensor, "ds_shape", None) or local_part(entry.tensor).shape)
+    """Return the shape of what this process writes and reads of an entry."""
+    zero3_shape = getattr(entry.tensor, "ds_shape", None)  # ZeRO-3 empties the tensor itself.
+    return tuple(zero3_shape or local_part(entry.tensor).shape)
 
 
-def write_pieces(pieces: dict[str, TensorBox], folder: Path, group: Group) -> None:
-    """Each rank writes its own file. Of a piece that several hold, one writes it."""
+def write_pieces(boxes: dict[str, TensorBox], folder: Path, group: Group) -> None:
+    """Write each rank's `boxes` into a file of its own. Every rank must call it.
+
+    If several ranks hold the same box, only one writes it.
+    """
     with _as_os_error(f"cannot write {folder}"):
         dcp.save(
             {},
-            storage_writer=dcp.FileSystemWriter(
-                folder, per_thread_copy_ahead=0
-            ),  # or it pins a copy of every tensor
-            planner=_Saver(pieces),
+            # Copying ahead would pin a host copy of every tensor.
+            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
+            planner=_Saver(boxes),
             process_group=group.process_group(torch.device("cpu")),
             no_dist=group.is_local,
         )
 
 
-def read_pieces(pieces: dict[str, TensorBox], folder: Path) -> None:
-    """Fill `pieces` from whichever saved ones overlap them. No communication."""
+def read_pieces(boxes: dict[str, TensorBox], folder: Path) -> None:
+    """Fill `boxes` from whichever stored boxes overlap them. It needs no other rank."""
     with _as_os_error(f"{folder} is damaged"):
-        dcp.load({}, storage_reader=_Reader(folder), planner=_Loader(pieces), no_dist=True)
+        dcp.load({}, storage_reader=_Reader(folder), planner=_Loader(boxes), no_dist=True)
 
 
 def read_index(folder: Path) -> Metadata:
-    """What a folder holds. torch stores that as a pickle, of which we accept its own few classes and nothing else."""
-    with (folder / ".metadata").open("rb") as file:
+    """Read what a folder of shards holds.
+
+    torch stores that as a pickle, of which we accept its own few classes and nothing else.
+    """
+    with (folder / INDEX).open("rb") as file:
         try:
             return _IndexUnpickler(file).load()
-        except Exception as error:  # a bad pickle can raise anything
+        except Exception as error:  # A bad pickle can raise anything.
             raise ValueError(f"{file.name} is no checkpoint index: {error}") from None
 
 
-def tensors_in(index: Metadata) -> dict[str, TensorStorageMetadata]:
+def tensors_in(index: Metadata) -> StoredTensors:
     return {
-        key: each
-        for key, each in index.state_dict_metadata.items()
-        if isinstance(each, TensorStorageMetadata)
+        key: item
+        for key, item in index.state_dict_metadata.items()
+        if isinstance(item, TensorStorageMetadata)
     }
 
 
@@ -124,19 +177,9 @@ class _IndexUnpickler(pickle.Unpickler):
             return Path
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return getattr(torch, name)
-        if name in _INDEX_CLASSES.get(module, "").split():
+        if name in _INDEX_CLASSES.get(module, ()):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it asks for {module}.{name}")
-
-
-_INDEX_CLASSES = {
-    "torch.serialization": "_get_layout",
-    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
-    "torch.distributed.checkpoint.metadata": (
-        "Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata TensorProperties "
-        "_MEM_FORMAT_ENCODING"
-    ),
-}
 
 
 class _Reader(dcp.FileSystemReader):
@@ -145,64 +188,61 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _Saver(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: dict[str, TensorBox]) -> None:
+    def __init__(self, boxes: dict[str, TensorBox]) -> None:
         super().__init__(flatten_state_dict=False)
-        self.pieces = pieces
+        self.boxes = boxes
 
     def create_local_plan(self) -> SavePlan:
         items = []
-        for key, piece in self.pieces.items():
-            for chunk in (
-                piece.chunks if piece.tensor.numel() or 0 in piece.whole else ()
-            ):  # FSDP2 leaves some nothing
-                data = TensorWriteData(
-                    chunk, TensorProperties(piece.tensor.dtype), torch.Size(piece.whole)
-                )
-                items.append(
-                    WriteItem(
-                        MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data
-                    )
-                )
+        for key, box in self.boxes.items():
+            # FSDP2 leaves some ranks nothing of a tensor. One that is empty as a whole is written.
+            if box.tensor.numel() == 0 and 0 not in box.whole_shape:
+                continue
+            for chunk in box.chunks:
+                properties = TensorProperties(box.tensor.dtype)
+                data = TensorWriteData(chunk, properties, torch.Size(box.whole_shape))
+                index = MetadataIndex(key, chunk.offsets)
+                items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return _box(self.pieces, write_item.index)
+        return _view_at(self.boxes, write_item.index)
 
 
 class _Loader(dcp.DefaultLoadPlanner):
-    def __init__(self, pieces: dict[str, TensorBox]) -> None:
+    def __init__(self, boxes: dict[str, TensorBox]) -> None:
         super().__init__(flatten_state_dict=False)
-        self.pieces = pieces
+        self.boxes = boxes
 
     def create_local_plan(self) -> LoadPlan:
         assert self.metadata is not None
         stored = tensors_in(self.metadata)
-        wanted = [(key, piece) for key, piece in self.pieces.items() if piece.tensor.numel()]
-        return LoadPlan(
-            [
-                i
-                for key, p in wanted
-                for i in create_read_items_for_chunk_list(key, stored[key], p.chunks)
-            ]
-        )
+        items = []
+        for key, box in self.boxes.items():
+            if box.tensor.numel() > 0:
+                items += create_read_items_for_chunk_list(key, stored[key], box.chunks)
+        return LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return _box(self.pieces, index)
+        return _view_at(self.boxes, index)
 
 
-def _box(pieces: dict[str, TensorBox], index: MetadataIndex) -> Tensor:
-    return pieces[index.fqn].boxes[torch.Size(index.offset or ())]
+def _view_at(boxes: dict[str, TensorBox], index: MetadataIndex) -> Tensor:
+    return boxes[index.fqn].views[torch.Size(index.offset or ())]
 
 
 @contextmanager
 def _as_os_error(what: str) -> Iterator[None]:
+    """Turn torch's error into a short OSError that begins with `what`.
+
+    torch's is no `Exception`, and its message is a page with every rank's traceback.
+    """
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
-    except dcp.CheckpointException as error:  # no `Exception`, and a page of every rank's traceback
-        rank, (cause, _) = min(error.failures.items())
-        cause = (
-            cause.__context__ or cause
-        )  # torch.save hides a full disk behind an error of its own
+    except dcp.CheckpointException as error:
+        rank = min(error.failures)
+        failure, _ = error.failures[rank]
+        cause = failure.__context__ or failure  # torch.save hides a full disk behind its own error.
         raise OSError(f"{what}: {type(cause).__name__}: {cause} (on rank {rank})") from None
