@@ -14,38 +14,55 @@ from .guards.weights import check_weights
 
 
 def data_parallel(model: nn.Module, mesh: Mesh, shard: bool = False) -> nn.Module:
-    """Average gradients over the DP and CP ranks with DDP, or with FSDP2 (in place) if `shard`.
+    """Average the model's gradients over the DP and CP ranks. Every rank must call it.
 
-    Every rank must call it. All replicas start from the first one's weights. Build the optimizer afterwards.
+    All replicas start from the first one's weights. Build the optimizer afterwards.
+
+    Args:
+        model: The model, after `parallelize`.
+        mesh: The mesh that it is sharded over.
+        shard: Whether to use FSDP2 in place of DDP. FSDP2 also partitions the weights, the
+            gradients and the optimizer's state over those ranks.
+
+    Returns:
+        The model inside `DistributedDataParallel`. With `shard` it is the model itself, changed in
+        place. In a program that was started without a launcher, it is the model unchanged.
     """
     state_of(model).mesh = mesh
     if mesh.store is None:
         return model
-    if not shard:
-        replicas = mesh.dp_cp.process_group(next(model.parameters()).device)
-        return DistributedDataParallel(model, process_group=replicas, gradient_as_bucket_view=True)
-    check_weights(model.modules())  # while each rank still has the start of its shards
+    if shard:
+        _apply_fsdp(model, mesh)
+        return model
+    replicas = mesh.dp_cp.process_group(next(model.parameters()).device)
+    return DistributedDataParallel(model, process_group=replicas, gradient_as_bucket_view=True)
+
+
+def _apply_fsdp(model: nn.Module, mesh: Mesh) -> None:
+    check_weights(model.modules())  # Now, while each rank still has the start of its shards.
     for parameter in model.parameters():
         mesh.dp_cp.broadcast(parameter.detach())
+
     replicas = mesh.dp_cp.process_group(mesh.device)
     assert replicas is not None
-    devices = DeviceMesh.from_group(replicas, mesh.device.type)
-    for layer in _layers(model):
-        fully_shard(layer, mesh=devices)
-    fully_shard(model, mesh=devices)
+    device_mesh = DeviceMesh.from_group(replicas, mesh.device.type)
+    for layer in _fsdp_units(model):
+        fully_shard(layer, mesh=device_mesh)
+    fully_shard(model, mesh=device_mesh)
     state_of(model).is_fully_sharded = True
-    return model
 
 
-def _layers(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers, innermost first: FSDP2's units. One that shares a parameter is left to the root."""
+def _fsdp_units(model: nn.Module) -> list[nn.Module]:
+    """Return the repeated layers, innermost first. One with a tied weight is left to the root."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    return [
-        layer
-        for stack in reversed(list(model.modules()))
-        if isinstance(stack, nn.ModuleList | nn.Sequential)
-        for layer in stack
-        if type(layer).forward is not nn.Module.forward
-        and any(isinstance(module, Block) for module in layer.modules())
-        and all(uses[id(parameter)] == 1 for parameter in layer.parameters())
-    ]
+    units = []
+    for container in reversed(list(model.modules())):
+        if not isinstance(container, nn.ModuleList | nn.Sequential):
+            continue
+        for layer in container:
+            has_forward = type(layer).forward is not nn.Module.forward
+            has_block = any(isinstance(module, Block) for module in layer.modules())
+            has_tie = any(uses[id(parameter)] != 1 for parameter in layer.parameters())
+            if has_forward and has_block and not has_tie:
+                units.append(layer)
+    return units

@@ -14,9 +14,11 @@ from torch.optim import Optimizer
 from ...communication.group import Group
 from ...communication.mesh import Mesh
 
-# What others attach to an optimizer: a scheduler's wrapper, which steps the original; and GradScaler's verdict.
+# A copy leaves out what others attach to an optimizer: a scheduler's wrapper of `step`, which would
+# step the original, and what GradScaler has found.
 _ATTACHED = ("step", "found_inf", "grad_scale")
-_SHARED = type | ModuleType | FunctionType | logging.Logger | Mesh | Group
+# A copy refers to the same objects of these types as the original does.
+_NOT_COPIED = type | ModuleType | FunctionType | logging.Logger | Mesh | Group
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -24,44 +26,53 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def optimizers_in(optimizer: Optimizer) -> Iterator[Optimizer]:
-    """`optimizer`, and then those that it wraps, at any depth."""
+    """Yield `optimizer`, and then those that it wraps, at any depth."""
     yield optimizer
-    for value in vars(optimizer).values():
-        items = value.values() if isinstance(value, dict) else value
-        for item in items if isinstance(value, dict | list | tuple) else [value]:
+    for attribute in vars(optimizer).values():
+        for item in _items_of(attribute):
             if isinstance(item, Optimizer) and item is not optimizer:
                 yield from optimizers_in(item)
 
 
+def _items_of(attribute: object) -> Iterable[object]:
+    """Return what a container holds, or else the attribute alone."""
+    if isinstance(attribute, dict):
+        return attribute.values()
+    if isinstance(attribute, list | tuple):
+        return attribute
+    return [attribute]
+
+
 def keep_only(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
-    """Take all other parameters out of its groups, and of those of the optimizers that it wraps."""
-    kept = set(map(id, parameters))
-    for each in optimizers_in(optimizer):
-        for group in each.param_groups:
-            group["params"][:] = [
-                parameter for parameter in group["params"] if id(parameter) in kept
-            ]
+    """Take all other parameters out of the optimizer, and out of those that it wraps."""
+    kept = {id(parameter) for parameter in parameters}
+    for inner in optimizers_in(optimizer):
+        for group in inner.param_groups:
+            group["params"][:] = [x for x in group["params"] if id(x) in kept]
 
 
 def copy_onto(optimizer: Optimizer, replace: Callable[[Tensor], Tensor]) -> Optimizer:
-    """A copy without hooks, in which each tensor `x` is `replace(x)`. Stepping it leaves the original alone.
+    """Return a copy without hooks, in which each tensor `x` is `replace(x)`.
 
-    No constructor runs, since we cannot know its arguments. `copy.deepcopy` would drop all attributes but torch's own.
+    Stepping the copy leaves the original alone. No constructor runs, since we cannot know its
+    arguments, and `copy.deepcopy` would drop all attributes but torch's own.
     """
     return _Copier(replace).copy(optimizer)
 
 
 class _Copier:
+    """Makes a deep copy in which whatever the original shares is shared too."""
+
     def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
         self._replace = replace
-        self._copies: dict[int, Any] = {}  # by the original's id, so that what was shared is shared
+        self._copies: dict[int, Any] = {}  # By the id of the original.
 
     def copy(self, value: Any) -> Any:
         if id(value) not in self._copies:
-            self._copies[id(value)] = self._make(value)
+            self._copies[id(value)] = self._new_copy(value)
         return self._copies[id(value)]
 
-    def _make(self, value: Any) -> Any:
+    def _new_copy(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._replace(value)
         if isinstance(value, torch.Generator):
@@ -69,30 +80,41 @@ class _Copier:
         if isinstance(value, MethodType):
             return MethodType(value.__func__, self.copy(value.__self__))
         if type(value) in (list, tuple, set):
-            return type(value)(map(self.copy, value))
+            return type(value)(self.copy(item) for item in value)
         if type(value) in (dict, OrderedDict, defaultdict):
-            twin = self._copies[id(value)] = copy.copy(value)
-            twin.clear()
-            twin.update((self.copy(key), self.copy(item)) for key, item in value.items())
-            return twin
-        if isinstance(value, _SHARED) or not hasattr(value, "__dict__"):
+            return self._copy_dict(value)
+        if isinstance(value, _NOT_COPIED) or not hasattr(value, "__dict__"):
             return value
-        return self._make_object(value)
+        return self._copy_object(value)
 
-    def _make_object(self, value: Any) -> Any:
-        kind = type(value)
-        if isinstance(value, Optimizer) and hasattr(
-            kind, "__del__"
-        ):  # it would free what the original still uses
-            kind = type(kind.__name__, (kind,), {"__del__": lambda _: None})
-        elif hasattr(kind, "__del__") or kind.__new__ is not object.__new__:
-            return value  # it stands for something outside Python's objects, such as a file
-        twin = self._copies[id(value)] = object.__new__(kind)
-        for name, item in vars(value).items():
-            if not isinstance(value, Optimizer):
-                vars(twin)[name] = self.copy(item)
-            elif name.endswith("_hooks"):
-                vars(twin)[name] = OrderedDict()
-            elif name not in _ATTACHED or not (callable(item) or isinstance(item, Tensor)):
-                vars(twin)[name] = self.copy(item)
+    def _copy_dict(self, original: dict) -> dict:
+        twin = copy.copy(original)  # This keeps a defaultdict's factory.
+        twin.clear()
+        self._copies[id(original)] = twin  # Its items may refer back to it.
+        for key, item in original.items():
+            twin_key = self.copy(key)
+            twin[twin_key] = self.copy(item)
         return twin
+
+    def _copy_object(self, original: object) -> object:
+        cls: Any = type(original)
+        is_optimizer = isinstance(original, Optimizer)
+        if is_optimizer and hasattr(cls, "__del__"):
+            # The copy's destructor would free what the original still uses.
+            cls = type(cls.__name__, (cls,), {"__del__": lambda _: None})
+        elif hasattr(cls, "__del__") or cls.__new__ is not object.__new__:
+            return original  # It stands for something outside Python's objects, such as a file.
+
+        twin = object.__new__(cls)
+        self._copies[id(original)] = twin  # Its attributes may refer back to it.
+        for name, attribute in vars(original).items():
+            if is_optimizer and name.endswith("_hooks"):
+                vars(twin)[name] = OrderedDict()
+            elif not (is_optimizer and _is_attached(name, attribute)):
+                vars(twin)[name] = self.copy(attribute)
+        return twin
+
+
+def _is_attached(name: str, attribute: object) -> bool:
+    # A plain number under such a name is the optimizer's own, such as its count of steps.
+    return name in _ATTACHED and (callable(attribute) or isinstance(attribute, Tensor))
