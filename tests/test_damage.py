@@ -27,16 +27,18 @@ needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs D
 
 
 def damaged(paths, rounds):
-    """Each path, while one of its bytes is changed, or it is cut short or zeroed. Headers get half of the changes."""
+    """Yield each path several times, while it is truncated, zeroed, or has one bit flipped.
+
+    Half of the flips are in the header.
+    """
     draw = random.Random(0)
     for path in sorted(paths):
         good = path.read_bytes()
         versions = [b"", good[:-1], bytes(len(good))]
         for index in range(rounds):
             bad = bytearray(good)
-            bad[draw.randrange(min(len(good), 1500) if index % 2 else len(good))] ^= (
-                1 << draw.randrange(8)
-            )
+            reach = min(len(good), 1500) if index % 2 else len(good)
+            bad[draw.randrange(reach)] ^= 1 << draw.randrange(8)
             versions.append(bad)
         for bad in versions:
             path.write_bytes(bad)
@@ -69,14 +71,16 @@ def filled(model, dtype=None):
 
 
 def test_a_checkpoint(tmp_path):
-    optimizer = adam(model := sharded())
+    model = sharded()
+    optimizer = adam(model)
     fit(model, optimizer, range(1), tpa.Mesh())
     tpa.save_checkpoint(tmp_path, model, optimizer, extra={checksums.SEAL: "12345678"})
     assert_refused(files_in(tmp_path), 200, lambda: tpa.load_checkpoint(tmp_path, model, optimizer))
 
 
 def on_every_rank(mesh, folder):
-    tpa.save_checkpoint(folder, model := sharded(mesh))
+    model = sharded(mesh)
+    tpa.save_checkpoint(folder, model)
     (path,) = folder.glob("*/__1_0.distcp")
     if mesh.rank == 0:
         path.write_bytes(path.read_bytes()[::-1])
@@ -91,13 +95,15 @@ def test_every_rank_hears_of_damage_to_a_file_that_another_checks(tmp_path):
 @pytest.mark.parametrize("dtype", [None, torch.float8_e4m3fn])
 def test_a_saved_cache(dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "_CHUNK", 499 if dtype else 1 << 24)
-    (cache := filled(sharded(), dtype)).save(tmp_path / "kv", {checksums.SEAL: checksums.BLANK})
+    cache = filled(sharded(), dtype)
+    cache.save(tmp_path / "kv", {checksums.SEAL: checksums.BLANK})
     assert_refused([tmp_path / "kv"], 300, lambda: cache.load(tmp_path / "kv"))
 
 
 def test_a_seal_that_lies_across_two_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "_CHUNK", 5)
-    checksums.write_manifest(path := tmp_path / "file.json", {"version": 2})
+    path = tmp_path / "file.json"
+    checksums.write_manifest(path, {"version": 2})
     assert_refused([path], 200, lambda: checksums.read_versioned(path, "test", 2))
 
 
@@ -113,7 +119,9 @@ def test_a_seal_that_lies_across_two_chunks(tmp_path, monkeypatch):
     ],
 )
 def test_a_cache_header_that_does_not_fit_is_refused_even_with_a_right_checksum(change, tmp_path):
-    (cache := filled(sharded())).save(path := tmp_path / "kv")
+    cache = filled(sharded())
+    path = tmp_path / "kv"
+    cache.save(path)
     header = json.loads(safe_open(path, "pt").metadata()["tp-attention cache"]) | change
     tensors = {name: x.clone() for name, x in load_file(path).items()}
     save_file(
@@ -126,16 +134,13 @@ def test_a_cache_header_that_does_not_fit_is_refused_even_with_a_right_checksum(
 
 
 def test_the_token_file_is_named_and_made_anew(offline_folder, tmp_path, capsys):
-    arguments = (
-        [str(SHIPPED / "sample-eval.jsonl")],
-        Recipe(transformers.AutoTokenizer.from_pretrained(offline_folder), 64),
-    )
-    good = (path := pack(*arguments, tmp_path)).read_bytes()
+    sources = [str(SHIPPED / "sample-eval.jsonl")]
+    recipe = Recipe(transformers.AutoTokenizer.from_pretrained(offline_folder), 64)
+    path = pack(sources, recipe, tmp_path)
+    good = path.read_bytes()
     for _ in damaged([path], 30):
-        assert (
-            pack(*arguments, tmp_path).read_bytes() == good
-            and f"{path} is damaged" in capsys.readouterr().err
-        )
+        assert pack(sources, recipe, tmp_path).read_bytes() == good
+        assert f"{path} is damaged" in capsys.readouterr().err
 
 
 def deepspeeds(mesh, folder):
@@ -164,7 +169,8 @@ def full_disk(is_full):
 def saves_on_a_full_disk(mesh, folder):
     from peft import LoraConfig
 
-    cache, engine = filled(sharded(mesh)), start(mesh, sharded(mesh), configured(1))
+    cache = filled(sharded(mesh))
+    engine = start(mesh, sharded(mesh), configured(1))
     adapted = tpa.get_peft_model(sharded(mesh), LoraConfig())
     for rank, save in [
         (0, lambda: cache.save(folder / "kv")),

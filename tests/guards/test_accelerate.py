@@ -29,10 +29,8 @@ def test_accelerates_own_scheduler_is_refused(ranks, cp):
 def stock_loop(accelerator, model, folder, epochs):
     optimizer = adam(model)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=8)
-    loader, held_out = (
-        DataLoader(tokens(16, 7), batch_size=2),
-        DataLoader(tokens(5, 7, 2), batch_size=2),
-    )
+    loader = DataLoader(tokens(16, 7), batch_size=2)
+    held_out = DataLoader(tokens(5, 7, 2), batch_size=2)
     model, optimizer, loader, held_out, scheduler = accelerator.prepare(
         model, optimizer, loader, held_out, scheduler
     )
@@ -50,7 +48,8 @@ def stock_loop(accelerator, model, folder, epochs):
                 optimizer.zero_grad()
     accelerator.save_state(folder / "state")
 
-    logits, rows = [], []
+    logits = []
+    rows = []
     for ids in held_out:
         logits.append(accelerator.gather_for_metrics(model.eval()(ids).logits.detach()).cpu())
         rows += accelerator.gather_for_metrics(ids.tolist())
@@ -75,12 +74,8 @@ def ours(mesh, target, folder, epochs):
 
 
 def theirs(mesh, folder):
-    return stock_loop(
-        accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2),
-        tiny_model(),
-        folder,
-        range(2),
-    )
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    return stock_loop(accelerator, tiny_model(), folder, range(2))
 
 
 @cases("first second dp", [(2, 3, 1), (1, 2, 2)], gpu_float32=[(1, 1, 1)])

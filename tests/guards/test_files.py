@@ -30,7 +30,8 @@ def saving(mesh, target, folder):
     state = model.state_dict()
     copies = {name: x.detach().cpu().clone().half() for name, x in state.items()}
     if mesh.rank == 0:
-        (file := folder / "file").write_text("an earlier save")
+        file = folder / "file"
+        file.write_text("an earlier save")
         for value in (
             state,
             {"model": state, "step": 1},
@@ -50,13 +51,10 @@ def saving(mesh, target, folder):
             with pytest.raises(**REFUSED):
                 save()
         assert file.read_text() == "an earlier save"
+    process_group = mesh.world.process_group(torch.device("cpu"))
     for save in (dcp.save, lambda *args, **kwargs: dcp.async_save(*args, **kwargs).result()):
         with pytest.raises((dcp.CheckpointException, ValueError), match="only this rank's shards"):
-            save(
-                state,
-                checkpoint_id=folder / "dcp",
-                process_group=mesh.world.process_group(torch.device("cpu")),
-            )
+            save(state, checkpoint_id=folder / "dcp", process_group=process_group)
     assert not list(folder.glob("dcp/*"))
     with pytest.raises(ValueError, match=r"only this rank's shards.*use tpa\.Trainer"):
         model.save_pretrained(folder, state_dict=state)

@@ -1,4 +1,4 @@
-"""Ranks of a replica get different batches, and dropout meets activations that differ by rank."""
+"""The ranks of a replica get different batches, and dropout meets what differs by rank."""
 
 import copy
 
@@ -26,9 +26,11 @@ REFUSED = {"expected_exception": ValueError, "match": r"ranks disagree on .* mes
 
 def other_batches(mesh, target):
     model, reference = model_pair(mesh)
-    model, ids = target.put(model), tokens(2, 9).to(mesh.device)
+    model = target.put(model)
+    ids = tokens(2, 9).to(mesh.device)
     other = ids.clone()
-    other[1, 4] += mesh.rank == mesh.size - 1  # one token, on one rank
+    if mesh.rank == mesh.size - 1:
+        other[1, 4] += 1
     for _ in range(3):
         model.train()(ids, labels=ids).loss.backward()
     for call in (
@@ -53,8 +55,10 @@ def test_a_transformers_model_refuses_them_at_any_step_and_in_evaluation(target,
 
 
 def in_own_models(mesh):
-    x, ids = torch.randn(2, 5, 36), tokens(2, 5)
-    own, mha = tpa.parallelize(OwnModel(), mesh), tpa.MultiHeadAttention(36, 6, 0.0, mesh=mesh)
+    x = torch.randn(2, 5, 36)
+    ids = tokens(2, 5)
+    own = tpa.parallelize(OwnModel(), mesh)
+    mha = tpa.MultiHeadAttention(36, 6, 0.0, mesh=mesh)
     gqa = tpa.GroupedQueryAttention(tiny_config(), mesh=mesh)
     mlp = nn.Sequential(ColumnParallelLinear(36, 7, mesh=mesh), RowParallelLinear(7, 36, mesh=mesh))
     for call in (
@@ -83,7 +87,7 @@ def test_our_layers_refuse_them_in_a_model_of_the_users_own(ranks):
 
 
 def masks_of(mesh, dropped):
-    """Each rank's, for the features or tokens that all ranks have."""
+    """Return each rank's dropout mask, for the features or tokens that all ranks have."""
     masks = mesh.tp.gather_objects((dropped == 0).cpu())
     return [mask[:, :3, :20] for mask in masks]
 
@@ -105,23 +109,25 @@ def dropping(mesh, target):
     ):
         hidden = drop(up(x).sigmoid() + 1)
         assert_independent(masks_of(mesh, hidden))
-        first, *others = masks_of(
-            mesh, F.dropout(down(hidden))
-        )  # this is whole again, so all must drop alike
+        # This is whole again, so all ranks must drop alike.
+        first, *others = masks_of(mesh, F.dropout(down(hidden)))
         assert first.any() and all(torch.equal(first, mask) for mask in others)
 
-    mlp, found = nn.Sequential(up, nn.Dropout(), down), []
+    mlp = nn.Sequential(up, nn.Dropout(), down)
+    found = []
     for reentrant in (None, False, True):
         torch.manual_seed(1)
         x.grad = None
-        (
-            mlp(x) if reentrant is None else checkpoint(mlp, x, use_reentrant=reentrant)
-        ).square().sum().backward()
+        y = mlp(x) if reentrant is None else checkpoint(mlp, x, use_reentrant=reentrant)
+        y.square().sum().backward()
         found.append(x.grad)
-    close(found[1], found[0]), close(found[2], found[0])
+    close(found[1], found[0])
+    close(found[2], found[0])
 
-    mlp[1].p, state = 0.0, torch.get_rng_state()
-    assert type(mlp(x)) is torch.Tensor and torch.equal(state, torch.get_rng_state())
+    mlp[1].p = 0.0
+    state = torch.get_rng_state()
+    assert type(mlp(x)) is torch.Tensor
+    assert torch.equal(state, torch.get_rng_state())
 
 
 @cases("ranks", [2, 3], gpu_float32=[2])
@@ -145,11 +151,11 @@ def test_so_is_dropout_on_the_tokens_of_sequence_parallelism():
 
 
 def compiled_dropout(mesh):
-    up, down = ColumnParallelLinear(6, 40, mesh=mesh), RowParallelLinear(40, 6, mesh=mesh)
+    up = ColumnParallelLinear(6, 40, mesh=mesh)
+    down = RowParallelLinear(40, 6, mesh=mesh)
     x = torch.randn(8, 10, 6)
-    assert_independent(
-        masks_of(mesh, torch.compile(nn.Sequential(up, nn.Dropout()), backend="aot_eager")(x))
-    )
+    compiled = torch.compile(nn.Sequential(up, nn.Dropout()), backend="aot_eager")
+    assert_independent(masks_of(mesh, compiled(x)))
     mlp = nn.Sequential(up, nn.GELU(), nn.Dropout(0.0), down)
     close(torch.compile(copy.deepcopy(mlp), fullgraph=True, backend="aot_eager")(x), mlp(x))
     close(down(torch.compile(F.gelu, backend="aot_eager")(up(x))), mlp(x))

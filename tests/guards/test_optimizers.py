@@ -27,9 +27,8 @@ class Normalised(torch.optim.Optimizer):
             group["steps"] += 1
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    momentum = self.state[parameter].setdefault(
-                        "momentum", torch.zeros_like(parameter)
-                    )
+                    state = self.state[parameter]
+                    momentum = state.setdefault("momentum", torch.zeros_like(parameter))
                     momentum.lerp_(parameter.grad, 0.5)
                     parameter -= self.update(parameter, momentum) * group["lr"] / group["steps"]
 
@@ -68,8 +67,8 @@ def matrices(model):
 
 
 STOCK = ("SGD", "AdamW", "Adagrad", "Adadelta", "NAdam", "RAdam", "RMSprop", "Rprop")
-ELEMENTWISE = [getattr(torch.optim, name) for name in STOCK]
-ELEMENTWISE += [
+ELEMENTWISE = [
+    *(getattr(torch.optim, name) for name in STOCK),
     AdamWithLambdaDecay,
     lambda x: Wrapper(x, torch.optim.Adam),
     lambda x: torch.optim.Adam(x, fused=True),
@@ -81,29 +80,27 @@ NEED_WHOLES = [
     Normalised,
     ByFanIn,
     ClippingAdam,
+    lambda x: Wrapper(x, torch.optim.Muon),
+    torch.optim.LBFGS,
 ]
-NEED_WHOLES += [lambda x: Wrapper(x, torch.optim.Muon), torch.optim.LBFGS]
 
 
 @pytest.mark.parametrize("make", ELEMENTWISE + NEED_WHOLES)
 def test_the_trial_tells_the_two_kinds_apart_and_leaves_no_trace(make):
     parameters = [nn.Parameter(torch.randn(5, 3)), nn.Parameter(torch.randn(4, 6))]
     optimizer = make(parameters)
-    scheduler = (
-        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
-        if optimizer.defaults["lr"]
-        else None
-    )
-    before = (
-        repr((parameters, optimizer.state_dict(), scheduler and scheduler.state_dict())),
-        torch.get_rng_state(),
-    )
+    stateful = [optimizer]
+    if optimizer.defaults["lr"]:
+        stateful.append(torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step))
+
+    def describe():
+        return repr((parameters, [each.state_dict() for each in stateful]))
+
+    before = describe()
+    random_state = torch.get_rng_state()
     assert (why_not_elementwise(optimizer) is None) == (make in ELEMENTWISE)
-    assert (
-        repr((parameters, optimizer.state_dict(), scheduler and scheduler.state_dict()))
-        == before[0]
-    )
-    assert torch.equal(torch.get_rng_state(), before[1])
+    assert describe() == before
+    assert torch.equal(torch.get_rng_state(), random_state)
 
 
 def unwrapped(mesh):
@@ -136,10 +133,16 @@ MAKERS = {
 }
 
 
+def unsharded(family):
+    if family == "llama":
+        return tiny_model(family, attention_bias=False)
+    return tiny_model(family)
+
+
 def prepared(mesh, name, family):
-    model = tiny_model(family, **({"attention_bias": False} if family == "llama" else {}))
-    model = tpa.parallelize(model, mesh).to(mesh.device)
-    model = tpa.data_parallel(model, mesh, shard=True) if mesh.dp_size > 1 else model
+    model = tpa.parallelize(unsharded(family), mesh).to(mesh.device)
+    if mesh.dp_size > 1:
+        model = tpa.data_parallel(model, mesh, shard=True)
     return model, tpa.whole_tensor_optimizer(model, MAKERS[name](model))
 
 
@@ -153,13 +156,12 @@ def train(model, optimizer, steps):
 
 
 def wrapped(mesh, target, names, family):
-    """One device's optimizer gets the very same gradients, since Muon's bfloat16 would blow up their last bits."""
+    """Both get the very same gradients, since Muon's bfloat16 blows up their last bits."""
     for name in names:
         model, optimizer = prepared(mesh, name, family)
-        reference = tiny_model(
-            family, **({"attention_bias": False} if family == "llama" else {})
-        ).to(mesh.device)
-        theirs, start = MAKERS[name](reference), tpa.full_state_dict(model)
+        reference = unsharded(family).to(mesh.device)
+        theirs = MAKERS[name](reference)
+        start = tpa.full_state_dict(model)
         for step in range(3):
             backward(model, step)
             if step == 1:
@@ -174,12 +176,8 @@ def wrapped(mesh, target, names, family):
         close(tpa.full_state_dict(model), tpa.full_state_dict(reference), 1e-7)
         assert not torch.equal(start["lm_head.weight"], reference.lm_head.weight.cpu())
 
-        own = sum(
-            x.numel()
-            for state in optimizer.state.values()
-            for x in state.values()
-            if torch.is_tensor(x)
-        )
+        values = [x for state in optimizer.state.values() for x in state.values()]
+        own = sum(x.numel() for x in values if torch.is_tensor(x))
         held = mesh.world.gather_objects(own)
         assert 0 < max(held) < 1.5 * sum(held) / mesh.size
 
@@ -239,10 +237,8 @@ def in_trainer(mesh, folder):
         with pytest.raises(ValueError, match="Wrapper would take each shard for a whole"):
             trainer(models[0], optimizers=(Wrapper(matrices(models[0]), torch.optim.Muon), None))
     trainer(models[0], optimizer_cls_and_kwargs=(AdamWithLambdaDecay, {"eps": 1e-3})).train()
-    trainer(
-        models[1],
-        optimizers=(tpa.whole_tensor_optimizer(models[1], MAKERS["LAMB"](models[1])), None),
-    ).train()
+    lamb = tpa.whole_tensor_optimizer(models[1], MAKERS["LAMB"](models[1]))
+    trainer(models[1], optimizers=(lamb, None)).train()
     trainer(models[2], optim="adafactor").train()
     trainer(models[3], optim="adafactor").train(str(folder / str(mesh.size) / "checkpoint-1"))
     close(tpa.full_state_dict(models[3]), tpa.full_state_dict(models[2]), 1e-7)
@@ -252,9 +248,7 @@ def in_trainer(mesh, folder):
 @pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_trainer_judges_by_behaviour_and_wraps_what_it_makes_itself(ranks, tmp_path):
-    (expected,), (found, *_) = (
-        run_ranks(1, in_trainer, tmp_path),
-        run_ranks(ranks, in_trainer, tmp_path),
-    )
+    expected = run_ranks(1, in_trainer, tmp_path)[0]
+    found = run_ranks(ranks, in_trainer, tmp_path)[0]
     for ours, theirs in zip(found, expected, strict=True):
         close(ours, theirs, 1e-4)

@@ -11,19 +11,22 @@ from tests.ranks import run_ranks
 from tests.targets import cases
 
 pytestmark = pytest.mark.filterwarnings("ignore:decoding without a CUDA graph")
-TEXT, OTHER = tokens(1, 12), tokens(1, 12, 2)
+TEXT = tokens(1, 12)
+OTHER = tokens(1, 12, 2)
 OPTIONS = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
 
 
 @torch.no_grad()
 def filled(model, **inputs):
     cache = tpa.ShardedCache(model, 20)
-    model(**inputs or {"input_ids": TEXT[:, :8].to(model.device)}, past_key_values=cache)
+    if not inputs:
+        inputs = {"input_ids": TEXT[:, :8].to(model.device)}
+    model(**inputs, past_key_values=cache)
     return cache
 
 
 def assert_answers(model, reference, cache, computed):
-    """`generate` on the whole text gives the reference's logits, and has `computed` that many of its tokens."""
+    """`generate` on the text gives the reference's logits, and prefills `computed` tokens."""
     counts = []
     cache.on_prefill = counts.append
     found = model.generate(TEXT.to(model.device), past_key_values=cache, **OPTIONS).logits
@@ -33,10 +36,8 @@ def assert_answers(model, reference, cache, computed):
 
 def another_model(mesh):
     model, other = (tpa.parallelize(tiny_model(), mesh) for _ in range(2))
-    cache, refused = (
-        filled(model),
-        {"expected_exception": ValueError, "match": "made for another model"},
-    )
+    cache = filled(model)
+    refused = {"expected_exception": ValueError, "match": "made for another model"}
     for call in (other, other.model, other.generate):
         with pytest.raises(**refused):
             call(TEXT, past_key_values=cache)
@@ -61,12 +62,11 @@ def changes(mesh, target, folder):
     settings = peft.LoraConfig(
         r=2, target_modules=["k_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
     )
-    model, reference = (
-        tpa.get_peft_model(model, settings).eval(),
-        peft.get_peft_model(reference, settings).eval(),
-    )
+    model = tpa.get_peft_model(model, settings).eval()
+    reference = peft.get_peft_model(reference, settings).eval()
     tpa.load_full_state_dict(model, reference.state_dict())
-    rest, mask = TEXT[:, 8:].to(mesh.device), torch.ones_like(TEXT).to(mesh.device)
+    rest = TEXT[:, 8:].to(mesh.device)
+    mask = torch.ones_like(TEXT).to(mesh.device)
     for call in (
         lambda: model(rest, past_key_values=cache),
         lambda: model.generate(rest, attention_mask=mask, past_key_values=cache),
@@ -103,9 +103,8 @@ def from_embeddings(mesh, folder):
     assert_answers(model, reference, cache, 12)
     cache.load(folder / "cache")
     assert_answers(model, reference, cache, 12)
-    found = model.generate(
-        inputs_embeds=embeddings, past_key_values=filled(model), **OPTIONS
-    ).logits
+    cache = filled(model)
+    found = model.generate(inputs_embeds=embeddings, past_key_values=cache, **OPTIONS).logits
     close(torch.stack(found), torch.stack(reference.generate(OTHER, **OPTIONS).logits))
 
 
@@ -115,7 +114,8 @@ def test_a_prompt_given_as_embeddings_matches_no_other(ranks, tmp_path):
 
 
 def steered(mesh, target):
-    (model, reference), strength = model_pair(mesh), [0.0]
+    model, reference = model_pair(mesh)
+    strength = [0.0]  # None: the hooks are gone.
     engine = tpa.Engine(target.put(model), 99)
     hooks = [
         each.model.layers[0].register_forward_hook(lambda _, args, out: out + strength[0])
@@ -123,13 +123,13 @@ def steered(mesh, target):
     ]
     cache = filled(model)
     for strength[0], computed in ((0.0, 12), (3.0, 12), (None, 12), (None, 1)):
-        for hook in hooks if strength[0] is None else ():
-            hook.remove()
+        if strength[0] is None:
+            for hook in hooks:
+                hook.remove()
         before = engine.prefilled_tokens
         (completion,) = engine.generate(TEXT, 1)
-        assert completion.logprobs[0] == pytest.approx(
-            reference(TEXT).logits[0, -1].log_softmax(0).max().item(), 1e-4
-        )
+        best = reference(TEXT).logits[0, -1].log_softmax(0).max().item()
+        assert completion.logprobs[0] == pytest.approx(best, 1e-4)
         assert engine.prefilled_tokens - before == computed
         assert_answers(model, reference, cache, 12 if computed == 12 else 0)
 

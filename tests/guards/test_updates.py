@@ -7,9 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import (
-    clip_grad_norm_ as torchs_clip,  # imported before any mesh exists, as in a script
-)
+from torch.nn.utils import clip_grad_norm_ as torchs_clip  # As in a script, before `init`.
 
 import tp_attention as tpa
 from tests.models import close, gradients, model_pair, tiny_model, tokens
@@ -23,33 +21,57 @@ RANKS = pytest.mark.parametrize("ranks", [2, 3])
 def backward(model, seed=1, scaler=None):
     ids = tokens(2, 9, seed).to(next(model.parameters()).device)
     loss = model.train()(input_ids=ids, labels=ids, num_items_in_batch=16)["loss"]
-    (scaler.scale(loss) if scaler else loss).backward()
+    if scaler is not None:
+        loss = scaler.scale(loss)
+    loss.backward()
+
+
+def named(model, part):
+    return (parameter for name, parameter in model.named_parameters() if part in name)
+
+
+def clipping_beside_a_plain_parameter(model, reference):
+    """One that FSDP2 does not hold has a gradient that is no DTensor."""
+    outside_gradients = []
+    for each, clip in ((model, tpa.clip_grad_norm_), (reference, torchs_clip)):
+        outside = nn.Parameter(torch.zeros(3))
+        outside.grad = torch.ones(3)
+        clip([*each.parameters(), outside], 0.01)
+        outside_gradients.append(outside.grad)
+    close(*outside_gradients)
+    close(tpa.full_gradients(model), gradients(reference))
 
 
 def clipping(mesh, target, is_fully_sharded):
     for reference in (tiny_model(), OwnModel()):
         model = target.put(tpa.parallelize(copy.deepcopy(reference), mesh))
         model = copy.deepcopy(model)  # a copy's shards must be known too
-        model = tpa.data_parallel(model, mesh, shard=True) if is_fully_sharded else model
+        if is_fully_sharded:
+            model = tpa.data_parallel(model, mesh, shard=True)
+        backward(model)
+        backward(reference)
+        unclipped = {
+            parameter: parameter.grad.clone()
+            for parameter in (*model.parameters(), *reference.parameters())
+            if parameter.grad is not None
+        }
         for clip in (torchs_clip, tpa.clip_grad_norm_):
             for norm_type, part in ((2, ""), (1, ""), (math.inf, ""), (2, "v_proj"), (2, "norm")):
-                norms = []
-                for each, function in ((model, clip), (reference, torchs_clip)):
-                    each.zero_grad()
-                    backward(each)
-                    chosen = (
-                        parameter for name, parameter in each.named_parameters() if part in name
-                    )
-                    norms.append(float(function(chosen, 0.01, norm_type=norm_type)))
-                assert norms[0] == pytest.approx(norms[1], rel=1e-4) and norms[1] > 0.01
+                for parameter, gradient in unclipped.items():
+                    parameter.grad = gradient.clone()
+                norm = float(clip(named(model, part), 0.01, norm_type=norm_type))
+                expected = float(torchs_clip(named(reference, part), 0.01, norm_type=norm_type))
+                assert expected > 0.01
+                assert norm == pytest.approx(expected, rel=1e-4)
                 close(tpa.full_gradients(model), gradients(reference))
-    weights = nn.utils.get_total_norm(model.parameters())
-    assert float(weights) == pytest.approx(
-        float(nn.utils.get_total_norm(reference.parameters())), rel=1e-5
-    )
-    if mesh.rank == 1 and not is_fully_sharded:
-        model.head.weight.grad[0, 0] = math.nan
-    if not is_fully_sharded:
+    found = float(nn.utils.get_total_norm(model.parameters()))
+    expected = float(nn.utils.get_total_norm(reference.parameters()))
+    assert found == pytest.approx(expected, rel=1e-5)
+    if is_fully_sharded:
+        clipping_beside_a_plain_parameter(model, reference)
+    else:
+        if mesh.rank == 1:
+            model.head.weight.grad[0, 0] = math.nan
         with pytest.raises(RuntimeError, match="non-finite"):
             tpa.clip_grad_norm_(model.head.weight, 1.0, error_if_nonfinite=True)
 
@@ -57,6 +79,14 @@ def clipping(mesh, target, is_fully_sharded):
 @cases("tp dp", [(2, 1), (3, 1), (2, 2)], gpu_float32=[(2, 1)])
 def test_torchs_clipping_and_ours_take_any_parameters_and_use_the_whole_norm(target, tp, dp):
     target.run(tp * dp, clipping, dp > 1, tp=tp)
+
+
+def test_the_norm_of_narrow_gradients_is_taken_in_float32():
+    parameter = nn.Parameter(torch.zeros(4, dtype=torch.float16))
+    parameter.grad = torch.full_like(parameter, 60_000)  # Their norm is beyond float16.
+    norm = tpa.clip_grad_norm_(parameter, 2000.0)
+    close(norm, torch.tensor(120_000.0))
+    close(parameter.grad, torch.full_like(parameter, 1000), 1e-3)
 
 
 def scaling(mesh, target, fused):
@@ -103,7 +133,8 @@ def other_seeds(mesh, model, optimizer):
 
 def schedule_on_one_rank(mesh, model, optimizer):
     backward(model)
-    optimizer.param_groups[0]["lr"] /= 2 if mesh.rank == 0 else 1
+    if mesh.rank == 0:
+        optimizer.param_groups[0]["lr"] /= 2
 
 
 def falling_apart(mesh, target):
@@ -133,10 +164,8 @@ def test_an_update_that_would_differ_between_ranks_is_refused_before_it_is_made(
 def on_three_replicas(mesh, dtype):
     model = tpa.parallelize(tiny_model(heads=(3, 1)), mesh).to(dtype)
     model = DistributedDataParallel(model, process_group=mesh.dp.process_group(mesh.device))
-    optimizer, start = (
-        torch.optim.AdamW(model.parameters(), lr=1e-2),
-        model.module.model.norm.weight.clone(),
-    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    start = model.module.model.norm.weight.clone()
     for step in range(12):
         backward(model, 100 * mesh.dp_rank + step)
         optimizer.step()
@@ -173,7 +202,8 @@ def initialised(mesh, target):
         torch.manual_seed(3)
         return model.apply(initialise)
 
-    model, reference = build(mesh), build(None)
+    model = build(mesh)
+    reference = build(None)
     close(tpa.full_state_dict(model), tpa.full_state_dict(reference), 1e-6)
     assert len(model[1].q_proj.weight) < 24 and len(model[0].weight) < 11
 

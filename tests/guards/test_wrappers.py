@@ -18,9 +18,8 @@ from tests.training import adam, micro_batches
 
 
 def needs(module, *values):
-    return pytest.param(
-        *values, marks=pytest.mark.skipif(not find_spec(module), reason=f"needs {module}")
-    )
+    unless_installed = pytest.mark.skipif(not find_spec(module), reason=f"needs {module}")
+    return pytest.param(*values, marks=unless_installed)
 
 
 def wrap(model, how, folder):
@@ -32,9 +31,8 @@ def wrap(model, how, folder):
         accelerate.Accelerator(cpu=True).prepare(model)
     elif how == "Trainer":
         rows = [{"input_ids": ids, "labels": ids} for ids in tokens(4, 8)]
-        transformers.Trainer(
-            model, transformers.TrainingArguments(folder, use_cpu=True), train_dataset=rows
-        ).train()
+        arguments = transformers.TrainingArguments(folder, use_cpu=True)
+        transformers.Trainer(model, arguments, train_dataset=rows).train()
     else:
         import deepspeed
 

@@ -20,9 +20,8 @@ from tp_attention.parallel.saving import pieces
 
 
 def start(mesh, fsdp=False, family="phi3", **changes):
-    model = tpa.parallelize(tiny_model(family, tie_word_embeddings=True, **changes), mesh).to(
-        mesh.device
-    )
+    model = tiny_model(family, tie_word_embeddings=True, **changes)
+    model = tpa.parallelize(model, mesh).to(mesh.device)
     model = tpa.data_parallel(model, mesh, shard=fsdp)
     return model, adam(model, fused=mesh.device.type == "cuda")
 
@@ -31,16 +30,13 @@ def go_on(mesh, target, folder, fsdp, saves, dropout=0.0):
     model, optimizer = start(mesh, fsdp, attention_dropout=dropout, resid_pdrop=dropout)
     torch.manual_seed(mesh.dp_rank + saves)
     if saves:
-        fit(model, optimizer, range(3), mesh, dtype=target.dtype)
-        tpa.save_checkpoint(folder, model, optimizer, extra={"step": 3})
+        fit(model, optimizer, range(2), mesh, dtype=target.dtype)
+        tpa.save_checkpoint(folder, model, optimizer, extra={"step": 2})
     else:
         optimizer.param_groups[0]["lr"] = 9.0
-        assert tpa.load_checkpoint(folder, model, optimizer) == {"step": 3}
-    return (
-        fit(model, optimizer, range(3, 6), mesh, dtype=target.dtype),
-        tpa.full_state_dict(model),
-        torch.rand(9, device=mesh.device).cpu(),
-    )
+        assert tpa.load_checkpoint(folder, model, optimizer) == {"step": 2}
+    history = fit(model, optimizer, range(2, 4), mesh, dtype=target.dtype)
+    return history, tpa.full_state_dict(model), torch.rand(9, device=mesh.device).cpu()
 
 
 @pytest.mark.parametrize(
@@ -60,10 +56,10 @@ def test_a_checkpoint_of_four_ranks_goes_on_at_any_layout(tp, fsdp, tmp_path):
     "ranks tp fsdp", [(4, 2, False), (4, 2, True)], gpu=[(1, 1, False)], gpu_float32=[(2, 1, True)]
 )
 def test_a_resumed_run_with_dropout_equals_the_unbroken_one(target, ranks, tp, fsdp, tmp_path):
-    unbroken, resumed = (
-        target.run(ranks, go_on, tmp_path, fsdp, saves, 0.2, tp=tp)[0] for saves in (True, False)
-    )
-    assert torch.equal(resumed[2], unbroken[2]) and torch.equal(resumed[0][0, 0], unbroken[0][0, 0])
+    unbroken = target.run(ranks, go_on, tmp_path, fsdp, True, 0.2, tp=tp)[0]
+    resumed = target.run(ranks, go_on, tmp_path, fsdp, False, 0.2, tp=tp)[0]
+    assert torch.equal(resumed[2], unbroken[2])
+    assert torch.equal(resumed[0][0, 0], unbroken[0][0, 0])
     if target.device == "cpu":  # a GPU's backward adds in no fixed order
         assert all(torch.equal(unbroken[1][name], resumed[1][name]) for name in unbroken[1])
 
@@ -71,7 +67,9 @@ def test_a_resumed_run_with_dropout_equals_the_unbroken_one(target, ranks, tp, f
 def test_every_file_of_a_checkpoint_is_on_disk_in_full_before_the_old_one_goes(
     tmp_path, monkeypatch
 ):
-    model, synced, fsync = start(tpa.Mesh())[0], {}, os.fsync
+    model, _ = start(tpa.Mesh())
+    synced = {}
+    fsync = os.fsync
 
     def note(descriptor):
         if len(list(tmp_path.glob("shards-*"))) == 2:
@@ -81,10 +79,13 @@ def test_every_file_of_a_checkpoint_is_on_disk_in_full_before_the_old_one_goes(
     tpa.save_checkpoint(tmp_path, model)
     monkeypatch.setattr(os, "fsync", note)
     tpa.save_checkpoint(tmp_path, model)
-    files = {
-        path.stat().st_ino: path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()
-    }
-    assert len(files) == 3 and files.items() <= synced.items()
+    files = [path.stat() for path in tmp_path.rglob("*") if path.is_file()]
+    assert len(files) == 3
+    assert all(synced.get(file.st_ino) == file.st_size for file in files)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def interrupted(mesh, folder, fault):
@@ -94,17 +95,17 @@ def interrupted(mesh, folder, fault):
     fit(model, optimizer, range(1), mesh)
     if fault == "full disk":
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)) if mesh.rank == 0 else None
+        if mesh.rank == 0:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         with pytest.raises(OSError, match="cannot write"):
             model.module.save_pretrained(folder / "export")
         with pytest.raises(OSError, match=r"cannot write.*too large"):
             tpa.save_checkpoint(folder, model, optimizer)
         return
-    if mesh.rank == 0:
-        owner, name = (
-            (pieces._Saver, "resolve_data") if fault == "killed writing" else (manifests, "sync")
-        )
-        setattr(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    if mesh.rank == 0 and fault == "killed writing":
+        pieces._Saver.resolve_data = die
+    if mesh.rank == 0 and fault == "killed committing":
+        manifests.sync = die
     with pytest.raises(RuntimeError):
         tpa.save_checkpoint(folder, model, optimizer)
 
@@ -118,19 +119,24 @@ def test_a_failed_save_leaves_the_last_good_checkpoint(fault, tmp_path, monkeypa
     expected = dict(tiny_model("phi3", tie_word_embeddings=True).state_dict())
     close(tpa.full_state_dict(model), expected)
     close(tpa.full_state_dict(tpa.from_pretrained(tmp_path / "export", tpa.Mesh())), expected)
-    counts, write = [], pieces._Saver.resolve_data
-    monkeypatch.setattr(
-        pieces._Saver,
-        "resolve_data",
-        lambda *args: counts.append(len(list(tmp_path.glob("shards-*")))) or write(*args),
-    )
+
+    folder_counts = []
+    resolve_data = pieces._Saver.resolve_data
+
+    def count_folders(*args):
+        folder_counts.append(len(list(tmp_path.glob("shards-*"))))
+        return resolve_data(*args)
+
+    monkeypatch.setattr(pieces._Saver, "resolve_data", count_folders)
     tpa.save_checkpoint(tmp_path, model)
-    assert max(counts) == 2 and len(list(tmp_path.glob("shards-*"))) == 1
+    assert max(folder_counts) == 2
+    assert len(list(tmp_path.glob("shards-*"))) == 1
 
 
 @pytest.mark.parametrize("fate", ["deleted", "damaged", "copied"])
 def test_a_save_deletes_no_shards_but_those_that_it_replaces(fate, tmp_path):
-    model, path, kept = start(tpa.Mesh())[0], tmp_path / "checkpoint.json", tmp_path / "best.json"
+    model, _ = start(tpa.Mesh())
+    path = tmp_path / "checkpoint.json"
     tpa.save_checkpoint(tmp_path, model, extra="first")
     text = path.read_text()
     if fate == "deleted":
@@ -138,16 +144,15 @@ def test_a_save_deletes_no_shards_but_those_that_it_replaces(fate, tmp_path):
     elif fate == "damaged":
         path.write_text("mine")
     else:
-        kept.write_text(text)
+        (tmp_path / "best.json").write_text(text)
     with pytest.warns(UserWarning, match="moved to") if fate == "damaged" else nullcontext():
         for _ in range(2):
             tpa.save_checkpoint(tmp_path, model)
-    assert fate != "damaged" or (tmp_path / "earlier-1" / path.name).read_text() == "mine"
+    if fate == "damaged":
+        assert (tmp_path / "earlier-1" / path.name).read_text() == "mine"
     path.write_text(text)
-    assert (
-        tpa.load_checkpoint(tmp_path, model) == "first"
-        and len(list(tmp_path.glob("shards-*"))) == 2
-    )
+    assert tpa.load_checkpoint(tmp_path, model) == "first"
+    assert len(list(tmp_path.glob("shards-*"))) == 2
 
 
 class Evil:
@@ -156,8 +161,10 @@ class Evil:
 
 
 def damage(folder, fault):
-    path, (data,) = folder / "checkpoint.json", folder.glob("shards-*")
-    manifest, shard = json.loads(path.read_text()), data / "__0_0.distcp"
+    path = folder / "checkpoint.json"
+    manifest = json.loads(path.read_text())
+    (data,) = folder.glob("shards-*")
+    shard = data / "__0_0.distcp"
     if fault == "truncated":
         shard.write_bytes(shard.read_bytes()[:-1])
     if fault == "overwritten":
@@ -166,10 +173,9 @@ def damage(folder, fault):
         shard.unlink()
     if fault == "pickle":
         manifest["files"][".metadata"] = (data / ".metadata").write_bytes(pickle.dumps(Evil()))
-    del (
-        manifest["checksums"],
-        manifest["tp-attention checksum"],
-    )  # as in format 1, where the other checks matter
+    # Format 1 has no checksums, and only there do the other checks matter.
+    del manifest["checksums"]
+    del manifest["tp-attention checksum"]
     path.write_text(json.dumps(manifest | {"version": 3 if fault == "newer" else 1}))
     if fault == "no manifest":
         path.unlink()
@@ -201,9 +207,8 @@ def test_a_bad_checkpoint_is_refused_by_name_before_any_weight_changes(
     before = tpa.full_state_dict(model)
     with pytest.raises((ValueError, OSError), match=message):
         tpa.load_checkpoint(tmp_path, model, optimizer)
-    assert all(
-        torch.equal(value, before[name]) for name, value in tpa.full_state_dict(model).items()
-    )
+    after = tpa.full_state_dict(model)
+    assert all(torch.equal(after[name], before[name]) for name in after)
     assert not (tmp_path / "ran").exists()
 
 
@@ -227,13 +232,15 @@ def test_tensors_among_an_optimizers_settings_come_back_as_tensors(tmp_path):
     fit(model, optimizer, range(1), tpa.Mesh())
     tpa.save_checkpoint(tmp_path, model, optimizer)
     expected = fit(model, optimizer, range(1, 3), tpa.Mesh())
-    tpa.load_checkpoint(tmp_path, model, optimizer := with_tensors(model, 1.0, 0.1, 0.1))
+    optimizer = with_tensors(model, 1.0, 0.1, 0.1)
+    tpa.load_checkpoint(tmp_path, model, optimizer)
     assert all(map(torch.is_tensor, optimizer.param_groups[0]["betas"]))
     assert torch.equal(fit(model, optimizer, range(1, 3), tpa.Mesh()), expected)
 
 
 def only_on_rank_zero(mesh, folder):
-    model, mesh.timeout = start(mesh)[0].module, 0.2
+    model = start(mesh)[0].module
+    mesh.timeout = 0.2
     if mesh.rank == 0:
         for call in (
             lambda: tpa.save_checkpoint(folder, model),

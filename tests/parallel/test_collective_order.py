@@ -1,4 +1,4 @@
-"""Each rank runs alone, with nothing sent, so that a wrong order shows here and not as a hang under NCCL."""
+"""Each rank runs alone and sends nothing, so a wrong order fails here and does not hang NCCL."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from tests.training import OwnModel, micro_batches
 
 
 def assert_no_deadlock(size, work):
-    """Play the ranks' collectives as if each blocked until all its members had reached it, with equal sizes."""
+    """Play the collectives as if each blocked until all its ranks reach it with equal sizes."""
     queues = []
     for rank in range(size):
         with traced() as calls:
@@ -29,10 +29,8 @@ def assert_no_deadlock(size, work):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_all_ranks_of_a_model_make_their_collectives_in_one_order(family, size, heads):
     def work(mesh):
-        model, batch = (
-            tpa.parallelize(tiny_model(family, heads), mesh, size == 7),
-            left_padded(4, (0, 2)),
-        )
+        model = tpa.parallelize(tiny_model(family, heads), mesh, sequence_parallel=size == 7)
+        batch = left_padded(4, (0, 2))
         model.train()(**batch, labels=batch["input_ids"]).loss.backward()
         tpa.clip_grad_norm_(model, 1.0)
         cache = tpa.ShardedCache(model.eval(), 9, 2)
@@ -43,13 +41,18 @@ def test_all_ranks_of_a_model_make_their_collectives_in_one_order(family, size, 
 
 
 def test_so_do_those_of_a_users_own():
-    assert_no_deadlock(
-        4, lambda mesh: tpa.parallelize(OwnModel(), mesh)(**micro_batches(0)[0])["loss"].backward()
-    )
+    def work(mesh):
+        model = tpa.parallelize(OwnModel(), mesh)
+        model(**micro_batches(0)[0])["loss"].backward()
+
+    assert_no_deadlock(4, work)
 
 
 def crossed(mesh):
-    for group in [mesh.tp, mesh.subgroup([[0, 1], [2]])][:: -1 if mesh.rank else 1]:
+    groups = [mesh.tp, mesh.subgroup([[0, 1], [2]])]
+    if mesh.rank > 0:
+        groups.reverse()
+    for group in groups:
         group.all_reduce(torch.ones(1))
 
 

@@ -39,25 +39,25 @@ def test_collectives_are_right_and_bit_equal_on_all_ranks(shared):
 
 
 def race(mesh):
-    return all(
-        mesh.tp.all_reduce(torch.full((64,), step + mesh.rank)).eq(8 * step + 28).all()
-        for step in range(500)
-    )
+    for step in range(500):
+        total = mesh.tp.all_reduce(torch.full((64,), step + mesh.rank))
+        assert total.eq(8 * step + sum(range(8))).all()
 
 
 def test_more_ranks_than_cores_make_progress_and_never_read_a_stale_slot():
-    assert all(run_ranks(8, race))
+    run_ranks(8, race)
 
 
 def misbehave(mesh, fault):
-    x, files = torch.ones(4), set().union(*mesh.tp.gather_objects(shared_files()))
+    x = torch.ones(4)
+    files = set().union(*mesh.tp.gather_objects(shared_files()))
     mesh.tp.all_reduce(x)  # so that both have the files before one dies
     if mesh.rank == 1:
         if fault == "killed":
             time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGKILL)
         if fault == "stalled":
-            return time.sleep(3)
+            return None  # The process stays alive, and never makes the call.
         x = torch.ones(SLOT_BYTES) if fault == "length" else x.int()
     with pytest.raises(CollectiveError) as caught:
         mesh.tp.all_reduce(x)
@@ -94,11 +94,10 @@ def test_a_file_that_this_process_maps_would_be_noticed():
 def connect_across_hosts(mesh):
     def gather(value):  # on another host, the offered path leads to some other file
         values = mesh.tp.gather_objects(value)
-        return (
-            [(f"/proc/{os.getpid()}/fd/0", values[0][1])]
-            if mesh.rank and isinstance(values[0], tuple)
-            else values
-        )
+        if mesh.rank > 0 and isinstance(values[0], tuple):
+            _, name = values[0]
+            return [(f"/proc/{os.getpid()}/fd/0", name)]
+        return values
 
     return SharedMemory.connect((0, 1), mesh.rank, 5, gather)
 

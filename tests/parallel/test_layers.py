@@ -1,4 +1,7 @@
 import copy
+import math
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -37,21 +40,19 @@ def stack(mesh, split):
         RowParallelLinear(13, 6, mesh=mesh, sequence_parallel=split),
         ColumnParallelLinear(6, 101, mesh=mesh, gather_output=True),
     ).double()
-    close(
-        tpa.full_state_dict(ours), dict(plain.state_dict())
-    )  # the same seed gives the same weights
-    assert len(ours[0].weight) <= -(-101 // mesh.tp_size) and ours[4].weight.shape[1] <= -(
-        -13 // mesh.tp_size
-    )
+    # The same seed gives the same weights.
+    close(tpa.full_state_dict(ours), dict(plain.state_dict()))
+    assert len(ours[0].weight) <= math.ceil(101 / mesh.tp_size)
+    assert ours[4].weight.shape[1] <= math.ceil(13 / mesh.tp_size)
     ours = copy.deepcopy(ours)
     for length in (7, 1):
         ids = torch.randint(55, 65, (3, length)) if length > 1 else torch.tensor([[0], [100]])
         x = ours[0](ids)
-        out = ours[5](
-            gather_sequence(ours[1:5](split_sequence(x, mesh)), mesh, length)
-            if split
-            else ours[1:5](x)
-        )
+        if split:
+            x = gather_sequence(ours[1:5](split_sequence(x, mesh)), mesh, length)
+        else:
+            x = ours[1:5](x)
+        out = ours[5](x)
         close(out, plain(ids))
         out.sin().sum().backward()
         plain(ids).sin().sum().backward()
@@ -70,10 +71,8 @@ def test_uneven_layers_match_torch_in_weights_outputs_and_accumulated_gradients(
 
 
 def cross_entropy(mesh):
-    logits, labels = (
-        (torch.randn(3, 5, 101).double() * 30).requires_grad_(),
-        torch.randint(101, (3, 5)),
-    )
+    logits = (torch.randn(3, 5, 101).double() * 30).requires_grad_()
+    labels = torch.randint(101, (3, 5))
     labels[0] = 7
     own = logits.detach().tensor_split(4, -1)[mesh.rank].requires_grad_()
     for count in (None, 40):
@@ -85,10 +84,9 @@ def cross_entropy(mesh):
         )
         expected = expected / (count or (labels != 7).sum())
         close(loss, expected)
-        close(
-            torch.autograd.grad(loss, own)[0],
-            torch.autograd.grad(expected, logits)[0].tensor_split(4, -1)[mesh.rank],
-        )
+        (gradient,) = torch.autograd.grad(loss, own)
+        (whole_gradient,) = torch.autograd.grad(expected, logits)
+        close(gradient, whole_gradient.tensor_split(4, -1)[mesh.rank])
     narrow = vocab_parallel_cross_entropy(own.bfloat16(), labels, 101, mesh)
     close(narrow, F.cross_entropy(logits.bfloat16().float().flatten(0, 1), labels.flatten()))
     with pytest.raises(RuntimeError, match="out of bounds"):
@@ -131,10 +129,13 @@ def disagree(mesh):
         tpa.parallelize(nn.Linear(2, 2), mesh)
     layer = ColumnParallelLinear(4, 4, mesh=mesh)
     if mesh.rank == 0:
-        with pytest.raises(RuntimeError, match="every rank must call full_state_dict"):
+        with (
+            mock.patch.object(mesh, "timeout", 0.2),
+            pytest.raises(RuntimeError, match="every rank must call full_state_dict"),
+        ):
             tpa.full_state_dict(layer)
     while mesh.rank == 1 and not mesh.store.check(["done"]):
-        pass
+        time.sleep(0.01)
     mesh.store.set("done", "")
     assert tpa.full_state_dict(layer)["weight"].shape == (4, 4)
     torch.manual_seed(mesh.rank)
@@ -143,4 +144,4 @@ def disagree(mesh):
 
 
 def test_mistakes_at_set_up_are_named_on_every_rank():
-    run_ranks(2, disagree, timeout=3)
+    run_ranks(2, disagree)

@@ -1,4 +1,7 @@
-"""What is computed while a collective is under way. One rank is late for each, so a result read early is wrong."""
+"""What is computed while a collective is under way.
+
+One rank is late for each collective, so a result that is read too early is wrong.
+"""
 
 import re
 import time
@@ -19,21 +22,20 @@ WORDS = {
     "allgather": "gather",
     "reduce_scatter": "scatter",
     r"^(add)?mm$": "mm",
+    "^_scaled_dot_product": "attend",
 }
-WORDS |= {"^_scaled_dot_product": "attend"}
 
 
 class Timeline(TorchDispatchMode):
     def __init__(self, is_late):
         super().__init__()
-        self.is_late, self.events = is_late, []
+        self.is_late = is_late
+        self.events = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.events += [
-            word
-            for pattern, word in WORDS.items()
-            if re.search(pattern, op.overloadpacket.__name__)
-        ]
+        for pattern, word in WORDS.items():
+            if re.search(pattern, op.overloadpacket.__name__):
+                self.events.append(word)
         if self.is_late and op.namespace == "c10d":
             time.sleep(0.01)
         return op(*args, **kwargs or {})
@@ -44,8 +46,14 @@ class Timeline(TorchDispatchMode):
 
 @contextmanager
 def timeline(mesh):
-    original, line = dist.Work.wait, Timeline(mesh.rank == 0)
-    dist.Work.wait = lambda *args: line.events.append("wait") or original(*args)
+    line = Timeline(is_late=mesh.rank == 0)
+    original = dist.Work.wait
+
+    def wait(*args):
+        line.events.append("wait")
+        return original(*args)
+
+    dist.Work.wait = wait
     try:
         with line:
             yield line
@@ -53,10 +61,10 @@ def timeline(mesh):
         dist.Work.wait = original
 
 
-def step(model, ids, whole=gradients):
+def step(model, ids):
     model.zero_grad()
     model.train()(ids, labels=ids, use_cache=False).loss.backward()
-    return whole(model)
+    return gradients(model)
 
 
 def checked_step(mesh, target, ids, heads, split=False):
@@ -92,15 +100,14 @@ def test_projections_multiply_while_their_inputs_and_gradients_travel(target, si
 
 
 def heads_in_turn(mesh, target):
-    line = " ".join(
-        re.findall(
-            r"gather|scatter|wait|attend(?: attend)*",
-            checked_step(mesh, target, tokens(2, 12), (6, 3)),
-        )
-    )
+    line = checked_step(mesh, target, tokens(2, 12), (6, 3))
+    line = " ".join(re.findall(r"gather|scatter|wait|attend(?: attend)*", line))
     line = re.sub("attend( attend)+", "attend", line)
     assert line.count("gather wait gather attend wait gather attend wait attend") == 2, line
-    backward = "gather gather wait attend scatter gather wait attend wait scatter wait attend wait scatter wait"
+    backward = (
+        "gather gather wait attend scatter gather wait attend wait scatter wait attend "
+        "wait scatter wait"
+    )
     assert line.count(backward) == 2, line
 
 
@@ -111,7 +118,8 @@ def test_under_cp_the_next_heads_travel_while_these_attend(target):
 
 def hooked_on_one_rank(mesh, target, split):
     model, reference = model_pair(mesh, sequence_parallel=split)
-    ids, seen = tokens(1, 7), []
+    ids = tokens(1, 7)
+    seen = []
     for _ in range(2):
         with traced() as plain:
             step(target.put(model), target.put(ids))
@@ -121,7 +129,8 @@ def hooked_on_one_rank(mesh, target, split):
         second.mlp.up_proj.register_full_backward_pre_hook(lambda *_: seen.append("backward"))
     with traced() as hooked:
         step(model, target.put(ids))
-    assert hooked == plain and seen == (["forward", "backward"] if mesh.rank == 0 else [])
+    assert hooked == plain
+    assert seen == (["forward", "backward"] if mesh.rank == 0 else [])
     target.check(tpa.full_gradients(model), lambda dtype: step(cast(reference, dtype), ids))
 
 

@@ -32,7 +32,10 @@ def test_it_is_tried_over_nvlink_or_on_request(switch, peer, linked, limit, monk
     monkeypatch.setattr(peer_memory, "_uuid", lambda _: "a")
     monkeypatch.setattr(peer_memory, "_linked_to", lambda _: set(linked))
     reason = peer_memory.why_not(torch.device("cuda", 0), lambda own: [("here", own[1]), peer])
-    assert reason is None if limit is None else limit in reason
+    if limit is None:
+        assert reason is None
+    else:
+        assert limit in reason
 
 
 def test_pytorch_has_the_names_by_which_nvlink_is_found():
@@ -41,9 +44,8 @@ def test_pytorch_has_the_names_by_which_nvlink_is_found():
 
     assert torch.autograd.DeviceType is DeviceType
     if not torch.cuda.is_available():
-        with pytest.raises(
-            RuntimeError
-        ):  # for want of a GPU; wrong arguments would give a TypeError
+        # It fails for want of a GPU. Wrong arguments would give a TypeError.
+        with pytest.raises(RuntimeError):
             _detect_dma_connectivity(DeviceType.CUDA, "nvlink")
 
 
@@ -62,21 +64,16 @@ def decoding(mesh, target, connects):
     if not target.replays:
         return None
     (verdict,) = (each for route, each in trial.reached().items() if isinstance(route, PeerRoute))
-    assert counts["replays"] == 2 and isinstance(mesh.tp.device, PeerMemory) == connects == (
-        verdict.reason is None
-    )
+    assert counts["replays"] == 2
+    assert isinstance(mesh.tp.device, PeerMemory) == connects
+    assert (verdict.reason is None) == connects
 
     sums = []
-    exact = (
-        torch.float64 if target.dtype else torch.float32
-    )  # without one, `check` wants equal dtypes
+    # For a target without a dtype, `check` wants equal dtypes.
+    exact = torch.float64 if target.dtype else torch.float32
     group = replace(mesh.tp, shared=None)
-    for start, stop in (
-        (0, 4096),
-        (1, 9),
-        (0, 7),
-        (0, MAX_BYTES),
-    ):  # misaligned, of an odd size, and too large
+    # The last three are misaligned, of an odd size, and too large.
+    for start, stop in ((0, 4096), (1, 9), (0, 7), (0, MAX_BYTES)):
         every = torch.randn(mesh.tp_size, stop).to(target.dtype or torch.float32)
         own = target.put(every[mesh.rank])
         recording = capture(

@@ -26,7 +26,7 @@ from tp_attention.parallel.sharding.inventory import entries
 
 
 def penalise(loss, model, x, mesh=None):
-    """Take the gradient of a function of all first gradients: the input's, and each weight's once."""
+    """Differentiate a function of all first gradients: the input's, and each weight's once."""
     found = entries(model, buffers=False, ties=False)
     for_x, *for_weights = torch.autograd.grad(
         loss, [x, *(entry.tensor for entry in found)], create_graph=True
@@ -34,9 +34,8 @@ def penalise(loss, model, x, mesh=None):
     penalty = for_x.square().sum()
     for entry, gradient in zip(found, for_weights, strict=True):
         term = gradient.square().sum()
-        if (
-            entry.shard and mesh
-        ):  # each holder of a shared slice has its whole gradient, so only the value is shared
+        if entry.shard and mesh:
+            # Each holder of a shared slice has its whole gradient, so only the value is shared.
             holders = entry.shard.slices.count(entry.shard.own)
             term = sum_partials(term - term.detach() * (1 - 1 / holders), mesh.tp)
         penalty = penalty + term
@@ -46,23 +45,25 @@ def penalise(loss, model, x, mesh=None):
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = ColumnParallelLinear(6, 7), RowParallelLinear(7, 6)
+        self.up = ColumnParallelLinear(6, 7)
+        self.down = RowParallelLinear(7, 6)
         self.head = ColumnParallelLinear(6, 5)
 
     def forward(self, x, mesh):
-        is_split = self.up.sequence_parallel
-        x = self.down(self.up(split_sequence(x, mesh) if is_split else x).tanh())
-        x = gather_sequence(x, mesh, 4) if is_split else x
+        if self.up.sequence_parallel:
+            x = split_sequence(x, mesh)
+        x = self.down(self.up(x).tanh())
+        if self.up.sequence_parallel:
+            x = gather_sequence(x, mesh, 4)
         return vocab_parallel_cross_entropy(self.head(x.sin()), tokens(2, 4) % 5, 5, mesh)
 
 
 def of_layers(mesh, sequence_parallel, narrow):
-    whole, x = Classifier(), torch.randn(2, 4, 6, requires_grad=True)
+    whole = Classifier()
+    x = torch.randn(2, 4, 6, requires_grad=True)
     model = tpa.parallelize(copy.deepcopy(whole), mesh, sequence_parallel)
     model.head.sequence_parallel = False
-    hidden = nn.functional.linear(
-        nn.Linear.forward(whole.up, x).tanh(), whole.down.weight, whole.down.bias
-    )
+    hidden = nn.Linear.forward(whole.down, nn.Linear.forward(whole.up, x).tanh())
     logits = nn.Linear.forward(whole.head, hidden.sin())
     penalise(nn.functional.cross_entropy(logits.mT, tokens(2, 4) % 5), whole, x)
     with torch.autocast("cpu", torch.float16, enabled=narrow):
@@ -83,20 +84,16 @@ def test_the_layers_and_the_loss_have_one_devices_second_derivatives(
 
 def of_a_model(mesh, target, family, sequence_parallel):
     model, reference = model_pair(mesh, family, sequence_parallel=sequence_parallel)
-    ids, embeddings = tokens(2, 9), torch.randn(2, 9, reference.config.hidden_size)
+    ids = tokens(2, 9)
+    embeddings = torch.randn(2, 9, reference.config.hidden_size)
 
     def run(model, x, mesh=None):
         x = x.clone().requires_grad_()
         x_and_table = x + model.get_input_embeddings()(ids.to(x.device))
-        with sdpa_kernel(
-            SDPBackend.MATH
-        ):  # as on one device, PyTorch's fused kernels have no second derivative
-            penalise(
-                model.train()(inputs_embeds=x_and_table, labels=ids.to(x.device)).loss,
-                model,
-                x,
-                mesh,
-            )
+        # As on one device, PyTorch's fused kernels have no second derivative.
+        with sdpa_kernel(SDPBackend.MATH):
+            loss = model.train()(inputs_embeds=x_and_table, labels=ids.to(x.device)).loss
+            penalise(loss, model, x, mesh)
         return tpa.full_gradients(model)
 
     found = run(target.put(model), target.put(embeddings), mesh)
@@ -125,11 +122,12 @@ def of_the_core(mesh, target, documents):
     def run(q, k, v, formula):
         if formula:
             places = torch.arange(12)
-            seen = (places[:, None] >= places) & (
-                (places[:, None] < 5) == (places < 5) if documents else True
-            )
+            seen = places[:, None] >= places
+            if documents:
+                seen &= (places[:, None] < 5) == (places < 5)
             scores = (q @ k.mT * 0.25).masked_fill(~seen, -torch.inf)
-            out, lse = scores.softmax(3) @ v, scores.logsumexp(3)
+            out = scores.softmax(3) @ v
+            lse = scores.logsumexp(3)
         else:
             out, lse = attend(
                 q, k, v, Mask(0, documents=documents), ScoreSettings(0.25), return_lse=True

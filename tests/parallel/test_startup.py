@@ -17,29 +17,24 @@ from tp_attention.parallel.communication.transports.shared_memory import SharedM
 def test_groups_follow_the_named_axes():
     mesh = tpa.Mesh(tp_size=3, dp_size=2, rank=4)
     assert mesh.axes == {"dp": 2, "tp": 3} and (mesh.dp_rank, mesh.tp_rank) == (1, 1)
-    assert [mesh.group(*axes).ranks for axes in (["tp"], ["dp"], ["tp", "dp"])] == [
-        (3, 4, 5),
-        (1, 4),
-        (*range(6),),
-    ]
+    assert mesh.group("tp").ranks == (3, 4, 5)
+    assert mesh.group("dp").ranks == (1, 4)
+    assert mesh.group("tp", "dp").ranks == (0, 1, 2, 3, 4, 5)
     assert mesh.subgroup([[0, 1], [2]]).ranks == (3, 4)
     assert mesh.cp.ranks == mesh.group("cp").ranks == (4,)
     mesh = tpa.Mesh(tp_size=2, dp_size=2, rank=6, cp_size=2)
     assert list(mesh.axes) == ["dp", "cp", "tp"]
-    assert [each.ranks for each in (mesh.cp, mesh.cp_tp, mesh.dp_cp)] == [
-        (4, 6),
-        (4, 5, 6, 7),
-        (0, 2, 4, 6),
-    ]
+    assert mesh.cp.ranks == (4, 6)
+    assert mesh.cp_tp.ranks == (4, 5, 6, 7)
+    assert mesh.dp_cp.ranks == (0, 2, 4, 6)
 
 
 def without_memfd(mesh, lacking):
     if lacking == "os.memfd_create":  # as on conda's Python
         del os.memfd_create
     else:
-        resource.setrlimit(
-            resource.RLIMIT_FSIZE, (1 << 19, 1 << 19)
-        )  # the memory is a file, which now cannot be made
+        # The memory is a file, which now cannot be made.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 19, 1 << 19))
     mesh = tpa.init()
     return isinstance(mesh.tp.shared, SharedMemory), int(mesh.tp.all_reduce(torch.ones(())))
 
@@ -65,7 +60,6 @@ def test_ranks_meet_afresh_on_a_used_store_whatever_their_nodes_have_counted():
 
 
 def chosen_gpu(mesh, hosts, current, count):
-    del os.environ["LOCAL_RANK"]
     gpus = {
         "device_count": lambda: count,
         "current_device": lambda: current[mesh.rank],
@@ -78,31 +72,37 @@ def chosen_gpu(mesh, hosts, current, count):
         return startup.choose_device("cuda", mesh.store, mesh.rank, mesh.size).index
 
 
-@pytest.mark.parametrize(
-    ("hosts", "current", "count", "expected"),
-    [
-        ("aaaa", [0, 0, 0, 0], 4, [0, 1, 2, 3]),
-        ("abab", [0, 0, 0, 0], 2, [0, 0, 1, 1]),
-        ("aabb", [5, 0, 2, 3], 8, [5, 0, 2, 3]),
-        ("aaaa", [0, 0, 0, 0], 1, [0, 0, 0, 0]),
-    ],
-    ids=["one host", "two hosts", "set by the program", "one visible each"],
-)
-def test_without_local_rank_each_rank_gets_its_own_gpu(hosts, current, count, expected):
-    assert run_ranks(4, chosen_gpu, hosts, current, count) == expected
+# Each rank's host and current GPU, the number of GPUs that each sees, and the right choices.
+GPU_LAYOUTS = {
+    "one host": ("aaaa", [0, 0, 0, 0], 4, [0, 1, 2, 3]),
+    "two hosts": ("abab", [0, 0, 0, 0], 2, [0, 0, 1, 1]),
+    "set by the program": ("aabb", [5, 0, 2, 3], 8, [5, 0, 2, 3]),
+    "one visible each": ("aaaa", [0, 0, 0, 0], 1, [0, 0, 0, 0]),
+}
+
+
+def choose_gpus(mesh):
+    del os.environ["LOCAL_RANK"]
+    for name, (hosts, current, count, expected) in GPU_LAYOUTS.items():
+        assert chosen_gpu(mesh, hosts, current, count) == expected[mesh.rank], name
+
+
+def test_without_local_rank_each_rank_gets_its_own_gpu():
+    run_ranks(4, choose_gpus)
 
 
 def on_groups_for_gpus_only(mesh, folder):
-    store, rank = mesh.store, mesh.rank
+    store = mesh.store
+    rank = mesh.rank
     mesh.close()
-    dist.init_process_group(
-        "cuda:gloo", store=store, rank=rank, world_size=4
-    )  # like NCCL, it takes no CPU tensor
+    # Like NCCL, this backend takes no CPU tensor.
+    dist.init_process_group("cuda:gloo", store=store, rank=rank, world_size=4)
     with pytest.raises(RuntimeError, match="cpu"):
         dist.all_reduce(torch.ones(1))
     mesh = tpa.init(tp=2, device="cpu", shared_memory=False)
     model, reference = model_pair(mesh)
-    mesh.tp.broadcast(x := torch.tensor(rank))
+    x = torch.tensor(rank)
+    mesh.tp.broadcast(x)
     tpa.data_parallel(model, mesh, shard=True).save_pretrained(folder)
     close(tpa.full_state_dict(model), dict(reference.state_dict()))
     return int(x)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tp_attention as tpa
 from tests.models import close, gradients, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks, traced
-from tests.targets import cases, slow_unless
+from tests.targets import Slow, cases
 from tests.training import CLIP, OwnModel, adam, assert_trained_alike, fit
 from tp_attention.hf.compat import enable_recomputation
 
@@ -18,7 +18,7 @@ def build(kind):
 
 
 @cache
-def one_process(kind, steps, dtype=None):
+def one_process(kind, steps, dtype):
     model = build(kind)
     return fit(model, adam(model), range(steps), dtype=dtype), dict(model.state_dict())
 
@@ -27,30 +27,27 @@ def sharded(mesh, target, kind, fsdp, split, steps):
     model = tpa.parallelize(build(kind), mesh, split)
     if split:
         enable_recomputation(model)
-    model = tpa.data_parallel(
-        model if fsdp else model.to(mesh.device), mesh, shard=fsdp
-    )  # FSDP2 moves it itself
+    if not fsdp:  # FSDP2 moves the model itself.
+        model = model.to(mesh.device)
+    model = tpa.data_parallel(model, mesh, shard=fsdp)
     optimizer = adam(model, fused=target.dtype is not None)
     return fit(model, optimizer, range(steps), mesh, dtype=target.dtype), tpa.full_state_dict(model)
 
 
 LAYOUTS = [(2, 1, False), (3, 1, False), (4, 1, False), (2, 2, False), (2, 2, True)]
+MODELS = [("qwen3", False), ("qwen3", True), ("own", False)]
+# These train for long enough to show a drift. The other combinations only need a few steps.
+LONG_RUNS = [
+    (3, 1, False, "qwen3", True),
+    (2, 2, False, "own", False),
+    (2, 2, True, "qwen3", False),
+]
+COMBINATIONS = [(*layout, *model) for layout in LAYOUTS for model in MODELS]
 
 
 @cases(
     "tp dp fsdp kind split steps",
-    slow_unless(
-        [
-            (3, 1, False, "qwen3", True, 20),
-            (2, 2, False, "own", False, 20),
-            (2, 2, True, "qwen3", False, 20),
-        ],
-        [
-            (*layout, *model, 20)
-            for layout in LAYOUTS
-            for model in [("qwen3", False), ("qwen3", True), ("own", False)]
-        ],
-    ),
+    [(*case, 20) if case in LONG_RUNS else Slow((*case, 4)) for case in COMBINATIONS],
     gpu=[
         (1, 1, False, "qwen3", False, 3),
         (1, 1, False, "own", False, 3),
@@ -60,7 +57,7 @@ LAYOUTS = [(2, 1, False), (3, 1, False), (4, 1, False), (2, 2, False), (2, 2, Tr
     gpu_bfloat16=[(2, 1, False, "qwen3", True, 2)],
 )
 def test_clipped_steps_match_one_process(target, tp, dp, fsdp, kind, split, steps):
-    assert one_process(kind, steps)[0][:, 1].min() > CLIP
+    assert one_process(kind, steps, None)[0][:, 1].min() > CLIP
     initial = build(kind).state_dict()
     for found in target.run(tp * dp, sharded, kind, fsdp, split, steps, tp=tp):
         assert_trained_alike(target, found, partial(one_process, kind, steps), initial)
@@ -68,7 +65,8 @@ def test_clipped_steps_match_one_process(target, tp, dp, fsdp, kind, split, step
 
 def casts_kept(mesh):
     model = tpa.data_parallel(model_pair(mesh)[0].train(), mesh, shard=True)
-    shapes, casts = {tuple(p.shape) for p in model.parameters() if p.ndim == 2}, []
+    shapes = {tuple(p.shape) for p in model.parameters() if p.ndim == 2}
+    casts = []
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -106,7 +104,8 @@ def test_copies_of_a_weight_stay_bit_equal_under_dropout():
 
 def residual_dropout(mesh):
     model = model_pair(mesh, "phi3", resid_pdrop=0.5, sequence_parallel=True)[0].train()
-    masks, results = [], []
+    masks = []
+    results = []
     model.model.layers[0].resid_attn_dropout.register_forward_hook(
         lambda _, args, out: masks.append(out == 0)
     )
@@ -124,17 +123,20 @@ def test_under_sequence_parallelism_each_part_drops_its_own_and_recomputation_re
     assert not torch.equal(*run_ranks(2, residual_dropout))
 
 
+def as_vector(by_name):
+    return torch.cat([by_name[name].flatten() for name in sorted(by_name)])
+
+
 def autocast(mesh, split):
     model, reference = model_pair(mesh, "olmo2", (8, 2), sequence_parallel=split)
     with torch.autocast("cpu", torch.bfloat16):
         ours = model.train()(tokens(2, 9), labels=tokens(2, 9)).loss
     theirs = reference(tokens(2, 9), labels=tokens(2, 9)).loss
     (ours + theirs).backward()
-    found, expected = (
-        torch.cat([g.flatten() for _, g in sorted(d.items())])
-        for d in (tpa.full_gradients(model), gradients(reference))
-    )
-    assert ours.dtype == found.dtype == torch.float32 and abs(ours / theirs - 1) < 0.01
+    found = as_vector(tpa.full_gradients(model))
+    expected = as_vector(gradients(reference))
+    assert ours.dtype == found.dtype == torch.float32
+    assert abs(ours / theirs - 1) < 0.01
     assert 1e-4 < (found - expected).norm() / expected.norm() < 0.1
 
 
@@ -144,7 +146,8 @@ def test_bf16_autocast_keeps_float32_gradients_near_the_exact_ones(split):
 
 
 def steady(mesh):
-    model, ids = model_pair(mesh, heads=(4, 2))[0].train(), tokens(1, 8)
+    model = model_pair(mesh, heads=(4, 2))[0].train()
+    ids = tokens(1, 8)
     for _ in range(2):
         with traced() as calls:
             model(ids, labels=ids).loss.backward()
@@ -158,7 +161,9 @@ def test_a_steady_training_step_makes_the_fewest_collectives():
 
 
 def recomputed(mesh):
-    model, ids, calls = model_pair(mesh)[0].train(), tokens(1, 9), []
+    model = model_pair(mesh)[0].train()
+    ids = tokens(1, 9)
+    calls = []
     enable_recomputation(model)
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     tpa.data_parallel(model, mesh, shard=True)(ids, labels=ids).loss.backward()
