@@ -1,4 +1,4 @@
-# Four nodes of eight 80 GB GPUs, under torchrun: tensor parallelism within a node and FSDP2 across them.
+# Four nodes of eight 80 GB GPUs, under torchrun: TP within each node, and FSDP2 across them.
 # Weights, gradients and Adam's state take 16 bytes a parameter, which is 35 GB on each of 32 GPUs.
 model: meta-llama/Meta-Llama-3-70B-Instruct
 data: train.jsonl

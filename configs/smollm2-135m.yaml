@@ -1,5 +1,5 @@
 # A fine-tune that two CPU cores finish in two minutes: tp-attention train smollm2-135m.yaml --tp 2
-# The sample is 32 model-written questions and answers, which teach the model to begin with "In short:".
+# The sample is 32 model-written questions and answers. They teach it to begin with "In short:".
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: sample-train.jsonl
 eval_data: sample-eval.jsonl

@@ -1,1 +1,1 @@
-"""The training loop, its settings and its data."""
+"""What `tp-attention train` is made of: its settings, model, loop, metrics and output folder."""

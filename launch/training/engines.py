@@ -1,55 +1,61 @@
-"""Backward, the optimizer step and checkpoints for the training loop: by torch or by DeepSpeed."""
+"""The training loop's backward pass, optimizer step and checkpoints: by torch or by DeepSpeed.
 
-import logging
+The two engines have the same methods, and every rank must call them.
+"""
+
 import math
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ...parallel.communication.mesh import Mesh
 from ...parallel.saving.checkpoint import load_checkpoint, save_checkpoint
 from ...parallel.sharding.inventory import unwrap
 from ...parallel.training.clipping import clip_grad_norm_
 from ...parallel.training.data_parallel import data_parallel
-from ...zero.engine import initialize_deepspeed
+from ...zero.driver import ZeroDriver, log_to_stderr
 from .deepspeed_config import deepspeed_config
 from .optimizers import decay_groups, make_optimizer
 from .settings import Settings
 
+Batch = dict[str, Any]  # the model's inputs, with `labels` and `num_items_in_batch`
+
+IGNORED_LABEL = -100
+
 
 class TorchEngine:
-    """DDP or FSDP2. bfloat16 is autocast, over float32 weights."""
+    """Trains with DDP or FSDP2. In bfloat16 it uses autocast, over float32 weights."""
 
-    def __init__(self, model: nn.Module, mesh: Mesh, settings: Settings) -> None:
-        self.mesh, self.settings = mesh, settings
-        self.model = (
-            data_parallel(model, mesh, shard=settings.fsdp) if mesh.dp_cp.size > 1 else model
-        )
+    def __init__(self, model: PreTrainedModel, mesh: Mesh, settings: Settings) -> None:
+        self.mesh = mesh
+        self.settings = settings
+        self.model: nn.Module = model
+        if mesh.dp_cp.size > 1:
+            self.model = data_parallel(model, mesh, shard=settings.fsdp)
         self.optimizer = make_optimizer(model, settings)
 
-    def loss(self, **batch: Tensor | int) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
+        is_bfloat16 = self.settings.precision == "bfloat16"
         # Autocast's cache would keep a copy of every weight that FSDP2 gathers until the pass ends.
-        narrow = self.settings.precision == "bfloat16"
         with torch.autocast(
-            self.mesh.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False
+            self.mesh.device.type, torch.bfloat16, enabled=is_bfloat16, cache_enabled=False
         ):
             return _loss(self.model, batch)
 
-    def accumulate(self, batch: dict[str, Tensor | int], is_last: bool) -> Tensor:
-        with nullcontext() if is_last else getattr(self.model, "no_sync", nullcontext)():
-            loss = self.loss(**batch)
-            (
-                loss * self.mesh.dp_size
-            ).backward()  # the replicas' gradients get averaged, and their losses add up
+    def accumulate(self, batch: Batch, is_last: bool) -> Tensor:
+        """Add the gradients of a micro-batch to those of the step, and return its loss."""
+        with nullcontext() if is_last else self._without_reducing():
+            loss = self.loss(batch)
+            _for_averaging(loss, self.mesh).backward()
         return loss.detach()
 
     def step(self, learning_rate: float) -> tuple[float, float]:
-        """Returns the gradient norm and the learning rate."""
+        """Clip and step, and return the gradient norm and the learning rate that was used."""
         norm = float(clip_grad_norm_(self.model, self.settings.max_grad_norm or math.inf))
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
@@ -58,85 +64,87 @@ class TorchEngine:
         return norm, learning_rate
 
     def save(self, folder: Path, progress: dict[str, Any]) -> None:
-        save_checkpoint(
-            folder, self.model, self.optimizer, extra=progress, frozen=self.settings.lora is None
-        )
+        is_adapter = self.settings.lora is not None
+        save_checkpoint(folder, self.model, self.optimizer, extra=progress, frozen=not is_adapter)
 
     def load(self, folder: Path) -> None:
-        with _own_settings(self.optimizer):
+        with _keeping_settings(self.optimizer):
             load_checkpoint(folder, self.model, self.optimizer)
+
+    def _without_reducing(self) -> AbstractContextManager:
+        no_sync = getattr(self.model, "no_sync", nullcontext)  # only DDP has it
+        return no_sync()
 
 
 class DeepSpeedEngine:
-    def __init__(self, model: nn.Module, mesh: Mesh, settings: Settings) -> None:
-        self.mesh, config = mesh, deepspeed_config(settings, mesh.dp_size, model.config.hidden_size)  # type: ignore[union-attr,arg-type]
-        for handler in logging.getLogger(
-            "DeepSpeed"
-        ).handlers:  # it keeps the stdout of the time of its import
-            if isinstance(handler, logging.StreamHandler) and not isinstance(
-                handler, logging.FileHandler
-            ):
-                handler.setStream(sys.stderr)
-        own: dict[str, Any] = {"model_parameters": decay_groups(model.parameters())}
-        if "optimizer" not in config:
-            own = {"optimizer": make_optimizer(model, settings)}
-        try:
-            results = initialize_deepspeed(None, model, mesh=mesh, config=config, **own)
-        except AssertionError as error:  # its way to check a config
-            raise ValueError(f"DeepSpeed refuses {settings.deepspeed}: {error}") from error
-        self.model, self.optimizer, _, self.scheduler = results
+    """Trains with ZeRO, as the file in `settings.deepspeed` says."""
 
-    def loss(self, **batch: Tensor | int) -> Tensor:
+    def __init__(self, model: PreTrainedModel, mesh: Mesh, settings: Settings) -> None:
+        log_to_stderr()  # stdout is for the command's result
+        self.mesh = mesh
+        self.driver = ZeroDriver(
+            model,
+            mesh,
+            deepspeed_config(settings, mesh.dp_size, model.config.hidden_size),
+            source=str(settings.deepspeed),
+            parameters=decay_groups(model.parameters()),
+            make_optimizer=lambda: make_optimizer(model, settings),
+        )
+        self.model: nn.Module = self.driver.engine
+
+    def loss(self, batch: Batch) -> Tensor:
         return _loss(self.model, batch)
 
-    def accumulate(self, batch: dict[str, Tensor | int], is_last: bool) -> Tensor:
-        loss = self.loss(**batch)
-        self.model.backward(
-            loss * self.mesh.dp_size * self.model.gradient_accumulation_steps()
-        )  # it averages both
-        if not is_last:
-            self.model.step()  # only counts the micro-batch
+    def accumulate(self, batch: Batch, is_last: bool) -> Tensor:
+        self.driver.start_micro_batch(is_last)
+        loss = self.loss(batch)
+        self.driver.backward(_for_averaging(loss, self.mesh))
         return loss.detach()
 
     def step(self, learning_rate: float) -> tuple[float | None, float]:
-        for group in self.optimizer.param_groups if self.scheduler is None else ():
-            group["lr"] = learning_rate
-        learning_rate = self.optimizer.param_groups[0]["lr"]
-        self.model.step()
-        norm = self.model.get_global_grad_norm()
-        if norm is None or 0 <= (norm := float(norm)) < math.inf:
-            return norm, learning_rate
-        # An overflow is routine in float16, which skips the step and lowers its loss scale.
-        return None if self.model.fp16_enabled() else math.nan, learning_rate
+        """A scheduler in the file overrules `learning_rate`. A skipped step has no norm."""
+        if not self.driver.has_scheduler:
+            for group in self.driver.param_groups:
+                group["lr"] = learning_rate
+        norm = self.driver.step()
+        return norm, self.driver.last_learning_rate
 
     def save(self, folder: Path, progress: dict[str, Any]) -> None:
-        tag, is_adapter = f"step-{progress['step']}", hasattr(self.model.module, "peft_config")
-        self.model.save_checkpoint(
-            folder, tag, {"progress": progress}, exclude_frozen_parameters=is_adapter
-        )
+        self.driver.save(folder, f"step-{progress['step']}", {"progress": progress})
 
     def load(self, folder: Path) -> None:
-        with _own_settings(self.optimizer):
-            self.model.load_checkpoint(folder)
-        if hasattr(self.scheduler, "last_batch_iteration"):  # the next rate, by this run's schedule
-            self.scheduler.step(self.scheduler.last_batch_iteration)
+        with _keeping_settings(self.driver):
+            self.driver.load(folder)
+        self.driver.reapply_schedule()
 
 
-def _loss(model: nn.Module, batch: dict[str, Any]) -> Tensor:
-    """A balancing loss is a mean. It counts by this batch's share of the step's labels, and not in evaluation."""
-    out = model(**batch, use_cache=False)
-    if not torch.is_tensor(balance := out.get("aux_loss")):
-        return out.loss
+def _for_averaging(loss: Tensor, mesh: Mesh) -> Tensor:
+    """Scale a replica's loss, since their losses add up and their gradients get averaged."""
+    return loss * mesh.dp_size
+
+
+def _loss(model: nn.Module, batch: Batch) -> Tensor:
+    """Return this batch's part of the step's loss.
+
+    The experts' balancing loss is a mean, which the model adds in full. Here it counts by this
+    batch's share of the step's labels, and not at all in evaluation.
+    """
+    output = model(**batch, use_cache=False)
+    balancing_loss = output.get("aux_loss")
+    if not torch.is_tensor(balancing_loss):
+        return output.loss
     inner: Any = unwrap(model)  # a DeepSpeed engine does not follow its model into `eval`
-    share = (batch["labels"] != -100).sum() / batch["num_items_in_batch"] if inner.training else 0
-    return out.loss - (1 - share) * inner.config.router_aux_loss_coef * balance
+    share = 0
+    if inner.training:
+        share = (batch["labels"] != IGNORED_LABEL).sum() / batch["num_items_in_batch"]
+    return output.loss - (1 - share) * inner.config.router_aux_loss_coef * balancing_loss
 
 
 @contextmanager
-def _own_settings(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """A checkpoint brings back the optimizer's old settings, and those of this run count."""
+def _keeping_settings(optimizer: torch.optim.Optimizer | ZeroDriver) -> Iterator[None]:
+    """Keep this run's optimizer settings while a checkpoint, which has the old ones, is loaded."""
     keys = ("betas", "eps", "weight_decay", "momentum")
-    chosen = [{key: group[key] for key in keys if key in group} for group in optimizer.param_groups]
+    kept = [{key: group[key] for key in keys if key in group} for group in optimizer.param_groups]
     yield
-    for group, values in zip(optimizer.param_groups, chosen, strict=True):
+    for group, values in zip(optimizer.param_groups, kept, strict=True):
         group.update(values)

@@ -1,4 +1,4 @@
-"""The model and the tokenizer that a run's settings describe."""
+"""Build the model and the tokenizer that a run's settings describe."""
 
 import math
 from pathlib import Path
@@ -17,6 +17,7 @@ from ...hf.compat import enable_recomputation
 from ...hf.weights.loading import from_config, from_pretrained
 from ...hf.weights.skeleton import skeleton
 from ...inference.identity import settings_of, weights_of
+from ...optional import require_names
 from ...parallel.communication.mesh import Mesh
 from ...parallel.sharding.inventory import entries
 from ..models import checked_config, load_tokenizer
@@ -24,77 +25,93 @@ from .settings import Settings
 
 
 def config_for(settings: Settings, tp: int) -> PretrainedConfig:
+    """Return the model's config with the changes in `model_config`, checked for `tp` ranks."""
+    changes = settings.model_config or {}
     try:
-        return checked_config(settings.model, tp, **settings.model_config or {})
+        return checked_config(settings.model, tp, **changes)
     except TypeError as error:
         raise ValueError(f"model_config: {error}") from None
 
 
 def dtype_for(settings: Settings) -> torch.dtype:
-    """Only weights that train need float32. DeepSpeed keeps its own float32 copy of those."""
-    return (
-        getattr(torch, settings.precision)
-        if settings.lora is not None or settings.deepspeed
-        else torch.float32
-    )
+    """Return the dtype in which to load the model.
+
+    Only weights that train need float32, and DeepSpeed keeps its own float32 copy of those.
+    """
+    if settings.lora is not None or settings.deepspeed:
+        return getattr(torch, settings.precision)
+    return torch.float32
 
 
 def build_model(settings: Settings, mesh: Mesh) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """The model before its first step, and its identity."""
+    """Return the sharded model before its first step, and its identity."""
     torch.manual_seed(settings.seed)
-    dtype, split = dtype_for(settings), settings.sequence_parallel
-    if (
-        settings.from_scratch
-    ):  # the seed says which weights these are, and another device would draw others
-        model, weights = (
-            from_config(config_for(settings, mesh.tp_size), mesh, dtype, split),
-            {"weights": None},
-        )
+    dtype = dtype_for(settings)
+    weights_identity: dict[str, Any]
+    if settings.from_scratch:
+        config = config_for(settings, mesh.tp_size)
+        model = from_config(config, mesh, dtype, settings.sequence_parallel)
+        # The seed says which weights these are, and another device would draw others.
+        weights_identity = {"weights": None}
     else:
         changes = settings.model_config or {}
         model = from_pretrained(
-            settings.model, mesh, dtype, split, model_class=AutoModelForCausalLM, **changes
+            settings.model,
+            mesh,
+            dtype,
+            settings.sequence_parallel,
+            model_class=AutoModelForCausalLM,
+            **changes,
         )
-        weights = weights_of(model)
+        weights_identity = weights_of(model)
     if settings.activation_checkpointing:
         enable_recomputation(model, settings.offload_activations)
     model = _add_lora(model, settings)
-    trained = sum(
-        math.prod(entry.shape) for entry in entries(model, ties=False) if entry.tensor.requires_grad
-    )
-    return model, settings_of(model) | weights | {"number_of_trained_weights": trained}
+
+    identity = settings_of(model) | weights_identity
+    trained = [entry for entry in entries(model, ties=False) if entry.tensor.requires_grad]
+    identity["number_of_trained_weights"] = sum(math.prod(entry.shape) for entry in trained)
+    return model, identity
 
 
 def outline(settings: Settings, config: PretrainedConfig, tp: int) -> PreTrainedModel:
-    """The same without weights, on the meta device."""
-    return _add_lora(
-        skeleton(config, Mesh(tp), dtype_for(settings), model_class=AutoModelForCausalLM), settings
-    )
+    """Return the run's model without weights, on the meta device, as sharded over `tp` ranks."""
+    model = skeleton(config, Mesh(tp), dtype_for(settings), model_class=AutoModelForCausalLM)
+    return _add_lora(model, settings)
 
 
 def tokenizer_for(settings: Settings) -> PreTrainedTokenizerBase:
-    beside_the_config = (
-        str(Path(settings.model).parent) if settings.model.endswith(".json") else settings.model
-    )
-    return load_tokenizer(settings.tokenizer or beside_the_config)
+    """Load the tokenizer that the settings name, or else the model's."""
+    if settings.tokenizer:
+        return load_tokenizer(settings.tokenizer)
+    if settings.model.endswith(".json"):  # a config, beside which the tokenizer lies
+        return load_tokenizer(str(Path(settings.model).parent))
+    return load_tokenizer(settings.model)
 
 
 def stop_at_endings(model: PreTrainedModel, progress: dict[str, Any]) -> None:
-    """A base model that has learned to end its turn must also stop there."""
-    given = model.generation_config.eos_token_id
-    stops = [given] if isinstance(given, int) else list(given or ())
-    if new := [
-        token for token in progress.get("chats", {}).get("endings", ()) if token not in stops
-    ]:
-        model.generation_config.eos_token_id = stops + new
-        model.generation_config._from_model_config = (
-            False  # or transformers may make it anew from the model's config
-        )
+    """Make generation stop at the tokens with which the run's chats end a turn.
+
+    A base model has learned to write them, but its generation config does not know them.
+    """
+    generation_config = model.generation_config
+    stops = generation_config.eos_token_id
+    if isinstance(stops, int):
+        stops = [stops]
+    stops = list(stops or ())
+    endings = progress.get("chats", {}).get("endings", ())
+    new_stops = [token for token in endings if token not in stops]
+    if new_stops:
+        generation_config.eos_token_id = stops + new_stops
+        # Otherwise transformers may make it anew from the model's config.
+        require_names(generation_config, "_from_model_config")
+        generation_config._from_model_config = False
 
 
 def save_text_files(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path
 ) -> None:
+    """Write the files of a finished run that `model.save_pretrained` does not."""
     tokenizer.save_pretrained(folder)
     if hasattr(model, "peft_config"):  # a whole model saves its own
         model.generation_config.save_pretrained(folder)
@@ -111,7 +128,9 @@ def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:
         wrapped = get_peft_model(model, peft.LoraConfig(**defaults | settings.lora))
     except (TypeError, ValueError) as error:
         raise ValueError(f"lora: {error}") from None
-    for name, parameter in wrapped.named_parameters():  # 16 bits would round its updates away
-        if ".modules_to_save." in name and parameter.ndim > 1 and not settings.deepspeed:
-            parameter.data = parameter.data.float()
+    if not settings.deepspeed:
+        # 16 bits would round away the updates of the matrices that train whole.
+        for name, parameter in wrapped.named_parameters():
+            if ".modules_to_save." in name and parameter.ndim > 1:
+                parameter.data = parameter.data.float()
     return wrapped

@@ -1,4 +1,4 @@
-"""The optimizer of a run: AdamW, or Muon with AdamW for what is no hidden matrix."""
+"""Make a run's optimizer: AdamW, or Muon for the hidden matrices with AdamW for the rest."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from ...parallel.training.optimizers.combined import Combined
 from ...parallel.training.optimizers.whole import whole_tensor_optimizer
 from .settings import Settings
 
 
-def make_optimizer(model: nn.Module, settings: Settings) -> Optimizer:
-    """Every rank must call it, after `data_parallel`."""
+def make_optimizer(model: PreTrainedModel, settings: Settings) -> Optimizer:
+    """Make the optimizer that the settings name. Every rank must call it, after `data_parallel`."""
     if settings.optimizer == "adamw":
         return _adamw(model.parameters(), settings)
+
     matrices = _hidden_matrices(model)
     if not matrices:
         raise ValueError("optimizer: muon finds no hidden matrix that trains; use adamw")
@@ -23,30 +25,29 @@ def make_optimizer(model: nn.Module, settings: Settings) -> Optimizer:
     muon = torch.optim.Muon(
         matrices, settings.learning_rate, settings.weight_decay, adjust_lr_fn="match_rms_adamw"
     )
-    parts = [whole_tensor_optimizer(model, muon)]
-    taken = set(map(id, matrices))
-    if others := [x for x in model.parameters() if x.requires_grad and id(x) not in taken]:
-        parts.append(_adamw(others, settings))
-    return Combined(parts)
+    optimizers = [whole_tensor_optimizer(model, muon)]
+    taken = {id(matrix) for matrix in matrices}
+    others = [each for each in model.parameters() if each.requires_grad and id(each) not in taken]
+    if others:
+        optimizers.append(_adamw(others, settings))
+    return Combined(optimizers)
 
 
 def decay_groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
-    """Those that train. Norms and biases do not decay."""
+    """Group the parameters that train, so that norms and biases get no weight decay."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in trained if p.ndim > 1]},
-        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
-    ]
+    matrices = [parameter for parameter in trained if parameter.ndim > 1]
+    vectors = [parameter for parameter in trained if parameter.ndim <= 1]
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     return [group for group in groups if group["params"]]
 
 
-def _hidden_matrices(model: Any) -> list[Tensor]:
-    """The weights of the linear layers that train, but for the head's, which may be the embedding's too."""
-    head = set(map(id, model.get_output_embeddings().parameters()))
-    weights = {
-        id(layer.weight): layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)
-    }
-    return [weight for key, weight in weights.items() if weight.requires_grad and key not in head]
+def _hidden_matrices(model: PreTrainedModel) -> list[Tensor]:
+    """Return the linear layers' weights that train, except the head's. It may be the embedding."""
+    head = {id(parameter) for parameter in model.get_output_embeddings().parameters()}
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    weights = {id(layer.weight): layer.weight for layer in layers}  # a tied one stands once
+    return [each for each in weights.values() if each.requires_grad and id(each) not in head]
 
 
 def _adamw(parameters: Iterable[Tensor], settings: Settings) -> Optimizer:

@@ -1,7 +1,7 @@
-"""TRL's `SFTTrainer` and `DPOTrainer` for a sharded model. They take TRL's own arguments and keep its losses.
+"""TRL's `SFTTrainer` and `DPOTrainer` for a sharded model, with TRL's own arguments and losses.
 
-TRL takes log-probabilities from a `forward` that it adds to the model, and which multiplies by `lm_head.weight`. Ours
-stands in for that one.
+TRL takes log-probabilities from a `forward` that it adds to the model. That one multiplies by
+`lm_head.weight`, which here is one rank's share of the vocabulary, so ours stands in for it.
 """
 
 import copy
@@ -9,11 +9,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from ..hf.compat import Arguments, Method, override
@@ -21,7 +23,7 @@ from ..hf.model import is_sharded
 from ..hf.running.forward import run_language_model
 from ..hf.running.logprobs import SCORING
 from ..inference.identity import settings_of
-from ..optional import require
+from ..optional import require, require_names
 from ..parallel.sharding.model_state import mesh_of
 from ..parallel.training.guards.unsavable import writing_shards
 
@@ -30,138 +32,192 @@ if TYPE_CHECKING:
 else:
     trl = require("trl")
 
+# These come later, so that a user without any extra is told of TRL's, which brings the others.
 from ..hf.training.lora import get_peft_model
 from ..hf.training.trainer import Trainer
 
 __all__ = ["DPOTrainer", "SFTTrainer"]
 
+_IGNORED_LABEL = -100
+
 
 class SFTTrainer(trl.SFTTrainer, Trainer):
-    """Every rank must call its methods."""
+    """TRL's `SFTTrainer`, with all that holds for `tpa.Trainer`. Every rank must call its methods.
+
+    Args:
+        model: A model from `tpa.from_pretrained` or `tpa.parallelize`, and not a name.
+        *args: TRL's further arguments.
+        **kwargs: Likewise. A `peft_config` is applied with `tpa.get_peft_model`.
+    """
 
     def __init__(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        with _sharding(trl.SFTTrainer, model):
+        _check_sharded(trl.SFTTrainer, model)
+        with _with_our_model_functions(trl.SFTTrainer, model):
             super().__init__(model, *args, **kwargs)
 
 
 class DPOTrainer(trl.DPOTrainer, Trainer):
-    """Without `ref_model`, the reference is a sharded copy of `model`; with `peft_config`, `model` without the adapter.
+    """TRL's `DPOTrainer`, with all that holds for `tpa.Trainer`. Every rank must call its methods.
 
-    Every rank must call its methods.
+    Args:
+        model: A model from `tpa.from_pretrained` or `tpa.parallelize`, and not a name.
+        ref_model: The reference model. It defaults to a sharded copy of `model`, or with
+            `peft_config` to `model` without its adapter.
+        *args: TRL's further arguments.
+        **kwargs: Likewise. A `peft_config` is applied with `tpa.get_peft_model`.
     """
 
     def __init__(
         self, model: nn.Module, ref_model: nn.Module | None = None, *args: Any, **kwargs: Any
     ) -> None:
-        module = sys.modules[trl.DPOTrainer.__module__]
-        whole_hash = mock.patch.object(
-            module, "hash_module", partial(_hash_whole, module.hash_module)
-        )
-        with _sharding(trl.DPOTrainer, model), whole_hash:
-            if ref_model is None and hasattr(
-                model, "peft_config"
-            ):  # TRL would add a second adapter
-                ref_model = _reference(model).merge_and_unload()
+        _check_sharded(trl.DPOTrainer, model)
+        require_names(trl.DPOTrainer, "_precompute_ref_logps")
+        if ref_model is None and hasattr(model, "peft_config"):  # TRL would add a second adapter
+            ref_model = _frozen_copy(model).merge_and_unload()
+        with _with_our_model_functions(trl.DPOTrainer, model), _hashing_whole_models():
             super().__init__(model, ref_model, *args, **kwargs)
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any) -> Any:
-        """The first rank writes them to its data set's cache, which for one in memory is another on each rank."""
-        own = getattr(dataset, "_get_cache_file_path", str)
-        with mock.patch.object(
-            dataset,
-            "_get_cache_file_path",
-            lambda key: self.mesh.world.gather_objects(own(key))[0],
-            create=True,
-        ):
+        """Have all ranks read the reference's log-probabilities where the first rank writes them.
+
+        That is the data set's cache, which for a data set in memory is another on each rank.
+        """
+        if not isinstance(dataset, require("datasets").Dataset):  # TRL refuses a stream
+            return super()._precompute_ref_logps(dataset, *args)
+        require_names(dataset, "_get_cache_file_path")
+        own_path = dataset._get_cache_file_path
+
+        def first_ranks_path(fingerprint: str) -> str:
+            return self.mesh.world.gather_objects(own_path(fingerprint))[0]
+
+        with mock.patch.object(dataset, "_get_cache_file_path", first_ranks_path):
             return super()._precompute_ref_logps(dataset, *args)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> tuple:
         prepared = super()._prepare_for_training(*args, **kwargs)
-        if self.zero_config is not None and self.ref_model is not None:
-            if self.args.sync_ref_model and prepared[0].zero_optimization_stage() == 3:
+        driver = self.accelerator.driver
+        if driver is not None and self.ref_model is not None:
+            if self.args.sync_ref_model and driver.stage == 3:
                 raise ValueError(
                     "sync_ref_model cannot read the weights that ZeRO-3 holds; use stage 2"
                 )
-            self.ref_model.to(
-                self.model.get_input_embeddings().weight.dtype
-            )  # as the engine has cast the model
+            dtype = self.model.get_input_embeddings().weight.dtype  # as the engine has cast it
+            self.ref_model.to(dtype)
         return prepared
 
 
-@contextmanager
-def _sharding(trainer: type, model: object) -> Iterator[None]:
-    """While TRL sets up, the three functions with which it changes or loads a model are ours."""
+def _check_sharded(trainer_class: type, model: object) -> None:
     if not isinstance(model, nn.Module) or not is_sharded(model):
         raise ValueError(
-            f"{trainer.__name__} needs a model from tpa.from_pretrained, not {type(model).__name__}"
+            f"{trainer_class.__name__} needs a model from tpa.from_pretrained, "
+            f"not {type(model).__name__}"
         )
-    module = sys.modules[trainer.__module__]
+
+
+def _module_of(trainer_class: type) -> ModuleType:
+    return sys.modules[trainer_class.__module__]
+
+
+@contextmanager
+def _with_our_model_functions(trainer_class: type, model: nn.Module) -> Iterator[None]:
+    """Replace the three functions with which TRL changes or loads a model while it sets up."""
+    module = _module_of(trainer_class)
+    require_names(module, "get_peft_model", "create_model_from_path", "add_fused_lm_head")
     with mock.patch.multiple(
         module,
         get_peft_model=lambda model, config, **_: get_peft_model(model, config),
-        create_model_from_path=lambda *_, **__: _reference(model),
-        add_fused_lm_head=partial(_add_head, module.add_fused_lm_head),
+        create_model_from_path=lambda *_, **__: _frozen_copy(model),  # for DPO's reference
+        add_fused_lm_head=partial(_add_fused_lm_head, module.add_fused_lm_head),
     ):
         yield
 
 
-def _reference(model: nn.Module) -> Any:
-    return copy.deepcopy(model).requires_grad_(False).eval()
+@contextmanager
+def _hashing_whole_models() -> Iterator[None]:
+    """Make the key of a reference model's cached log-probabilities cover all of its shards."""
+    module = _module_of(trl.DPOTrainer)
+    require_names(module, "hash_module")
+    with mock.patch.object(module, "hash_module", partial(_hash_whole, module.hash_module)):
+        yield
 
 
 def _hash_whole(hash_module: Callable[[nn.Module], str], model: nn.Module) -> str:
-    """The key of a reference model's log-probabilities in the datasets cache. TRL's would cover one rank's shards."""
     with writing_shards():
         own = hash_module(model)
     return repr([mesh_of(model).tp.gather_objects(own), settings_of(model)])
 
 
-def _add_head(
+def _frozen_copy(model: nn.Module) -> Any:
+    return copy.deepcopy(model).requires_grad_(False).eval()
+
+
+def _add_fused_lm_head(
     original: Method, model: nn.Module, outputs: tuple[str, ...] = ("log_probs",)
 ) -> None:
-    if not is_sharded(model):  # a whole reference model
-        return original(model, outputs=outputs)
-    return override(model, "forward", partial(_forward, len(outputs) > 1))
+    if is_sharded(model):
+        with_statistics = len(outputs) > 1
+        override(model, "forward", partial(_forward, with_statistics))
+    else:  # the user's own, whole reference model
+        original(model, outputs=outputs)
 
 
-def _forward(with_statistics: bool, model: Any, forward: Method, kwargs: Arguments) -> object:
+def _forward(
+    with_statistics: bool, model: PreTrainedModel, forward: Method, kwargs: Arguments
+) -> object:
+    """Run the model. If TRL passes `fused_lm_head`, return the labels' scores and no logits."""
     if not kwargs.pop("fused_lm_head", False):
         return run_language_model(model, forward, kwargs)
-    labels: Tensor = (
-        kwargs["labels"][:, 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
-    )
-    counted, count = labels != -100, kwargs.pop("num_items_in_batch", None)
+
+    labels = kwargs.get("shift_labels")  # (batch, length): each position's next token
+    if labels is None:
+        labels = kwargs["labels"][:, 1:]
+    is_counted = labels != _IGNORED_LABEL
+    label_count = kwargs.pop("num_items_in_batch", None)
+    if label_count is None:
+        label_count = is_counted.sum().clamp(min=1)
+    balancing_weight = kwargs.pop("router_aux_loss_coef", None)
+    if balancing_weight is None:
+        balancing_weight = getattr(model.config, "router_aux_loss_coef", 0.0)
+
     request = {
-        "targets": labels.where(counted, 0),
+        "targets": labels.where(is_counted, 0),
         "temperature": 1.0,
         "with_statistics": with_statistics,
     }
-    weight = kwargs.pop("router_aux_loss_coef", None)
-    scores: Any = run_language_model(model, forward, kwargs | {SCORING: request})
-    routing, balance = scores.pop("router_logits"), None
+    result: Any = run_language_model(model, forward, kwargs | {SCORING: request})
+    router_logits = result.pop("router_logits")
     scores = {
-        name: x.where(counted, torch.zeros_like(x)) for name, x in scores.items() if x is not None
+        name: values.where(is_counted, torch.zeros_like(values))
+        for name, values in result.items()
+        if values is not None
     }
-    loss = -scores["logprobs"].sum() / (counted.sum().clamp(min=1) if count is None else count)
-    if routing is not None:  # TRL gives every architecture Mixtral's balancing loss
-        sizes = (routing[0].shape[-1], model.config.num_experts_per_tok) if routing else ()
-        balance = (
-            load_balancing_loss_func(routing, *sizes, kwargs.get("attention_mask"))
-            if sizes
-            else 0 * loss
-        )
-        loss = (
-            loss
-            + (getattr(model.config, "router_aux_loss_coef", 0.0) if weight is None else weight)
-            * balance
-        )
+
+    loss = -scores["logprobs"].sum() / label_count
+    balancing_loss = None
+    if router_logits is not None:
+        balancing_loss = _balancing_loss(model, router_logits, kwargs.get("attention_mask"), loss)
+        loss = loss + balancing_weight * balancing_loss
     return trl.trainer.utils.FusedCausalLMOutput(
         loss=loss,
-        aux_loss=balance,
+        aux_loss=balancing_loss,
         log_probs=scores["logprobs"],
         entropy=scores.get("entropy"),
         log_sum_sq_probs=scores.get("log_sum_of_squares"),
         mean_logits=scores.get("mean_logits"),
         is_top1=scores.get("is_best"),
-        label_mask=counted,
+        label_mask=is_counted,
     )
+
+
+def _balancing_loss(
+    model: PreTrainedModel,
+    router_logits: tuple[Tensor, ...],
+    attention_mask: Tensor | None,
+    loss: Tensor,
+) -> Tensor:
+    """Return Mixtral's loss for balancing the experts, which TRL gives every architecture."""
+    if not router_logits:  # no layer has experts
+        return 0 * loss
+    experts = router_logits[0].shape[-1]
+    experts_per_token = model.config.num_experts_per_tok
+    return load_balancing_loss_func(router_logits, experts, experts_per_token, attention_mask)

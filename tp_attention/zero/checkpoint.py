@@ -1,4 +1,8 @@
-"""An engine's own checkpoints: tied to their layout, checked by checksum, and replaced only by whole ones."""
+"""Save and load an engine's checkpoints, in place of its own methods.
+
+A checkpoint is tied to its layout, is checked by checksums, and is replaced only by a whole one.
+Beside DeepSpeed's files, `LAYOUT_FILE` holds what we need for that.
+"""
 
 import os
 from collections.abc import Iterator
@@ -18,14 +22,20 @@ from ..parallel.saving.whole import some, whole_tensors
 from ..parallel.sharding.inventory import entries
 from ..parallel.sharding.model_state import access_to
 from ..parallel.training.guards.unsavable import writing_shards
+from .compat import copy_recovery_scripts
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
-LAYOUT_FILE, VERSION = "tp_attention.json", 2
-_POINTER = """raise SystemExit(
-    "DeepSpeed's script cannot join the shards of a tensor-parallel model. For a run of `tp-attention train`, use "
-    "`tp-attention export RUN_FOLDER OUTPUT_FOLDER`. Otherwise load this checkpoint and call model.save_pretrained."
+LAYOUT_FILE = "tp_attention.json"
+VERSION = 2
+
+# Takes the place of `zero_to_fp32.py` when there are several TP ranks.
+_POINTER_SCRIPT = """#!/usr/bin/env python
+raise SystemExit(
+    "DeepSpeed's script cannot join the shards of a tensor-parallel model. For a run of "
+    "`tp-attention train`, use `tp-attention export RUN_FOLDER OUTPUT_FOLDER`. Otherwise load "
+    "this checkpoint and call model.save_pretrained."
 )
 """
 
@@ -39,41 +49,42 @@ def save(
     save_latest: bool = True,
     exclude_frozen_parameters: bool = False,
 ) -> bool:
-    """DeepSpeed's checkpoint, with the layout, the random state and checksums beside it."""
+    """Do what `engine.save_checkpoint` does, and add the layout, the random state and checksums."""
     roll_call(mesh, mesh.world, "engine.save_checkpoint")
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
-    own = {
-        kind: generator.get_state().numpy().tobytes().hex()
-        for kind, generator in generators(mesh.device).items()
+    folder = Path(save_dir, tag)
+    manifest: dict[str, object] = {
+        "version": VERSION,
+        "layout": _layout(engine, mesh),
+        "random": _gather_random_states(mesh),
+        "frozen": not exclude_frozen_parameters,
     }
-    manifest: dict[str, object] = {"version": VERSION, "layout": _layout(engine, mesh)}
-    manifest["random"] = mesh.world.gather_objects(own)[:: mesh.tp_size]
-    manifest["frozen"] = not exclude_frozen_parameters
-    leads = engine.local_rank == 0 if engine.use_node_local_storage() else mesh.rank == 0
-    in_background = (
-        engine.checkpoint_engine.is_decoupled()
-    )  # then only DeepSpeed knows when it has finished
+    is_leader = _is_leader(engine, mesh)
+    # Only DeepSpeed knows when a save in the background has finished, so then it writes `latest`.
+    in_background = engine.checkpoint_engine.is_decoupled()
+    left_out = _frozen_names(engine) if exclude_frozen_parameters else set()
 
-    with _diverted(
-        engine, mesh, _frozen_names(engine) if exclude_frozen_parameters else set()
-    ) as drafts:
-        arguments = (client_state or {}, save_latest and in_background, exclude_frozen_parameters)
+    with _writing_drafts(engine, mesh, left_out) as drafts:
         with raise_on_all_ranks(mesh.world):
-            Path(save_dir, tag).mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
         with writing_shards():  # each TP rank has files of its own
-            type(engine).save_checkpoint(engine, str(save_dir), tag, *arguments)
+            type(engine).save_checkpoint(
+                engine,
+                save_dir=str(save_dir),
+                tag=tag,
+                client_state=client_state or {},
+                save_latest=save_latest and in_background,
+                exclude_frozen_parameters=exclude_frozen_parameters,
+            )
+        manifest["checksums"] = _gather_checksums(drafts, mesh)
         with raise_on_all_ranks(mesh.world):
-            checksums = drafts.checksums()
-        manifest["checksums"] = {
-            k: v for each in mesh.world.gather_objects(checksums) for k, v in each.items()
-        }
-        with raise_on_all_ranks(mesh.world):
-            if leads:
-                write_manifest(Path(save_dir, tag, LAYOUT_FILE), manifest)
+            if is_leader:
+                write_manifest(folder / LAYOUT_FILE, manifest)
+
     with raise_on_all_ranks(mesh.world):
-        if leads and engine.zero_optimization():
-            _leave_scripts(engine, mesh, Path(save_dir))
-        if leads and save_latest and not in_background:
+        if is_leader and engine.zero_optimization():
+            _write_scripts(engine, mesh, Path(save_dir))
+        if is_leader and save_latest and not in_background:
             with replacing(Path(save_dir, "latest")) as draft:
                 draft.write_text(tag)
     return True
@@ -87,31 +98,23 @@ def load(
     *args: object,
     **kwargs: object,
 ) -> tuple:
+    """Check the files, do what `engine.load_checkpoint` does, and restore the random state."""
+    saved: dict[str, Any] = {}
     with raise_on_all_ranks(mesh.world):
-        tag = latest_tag(Path(load_dir)) if tag is None else tag
+        if tag is None:
+            tag = latest_tag(Path(load_dir))
         folder = Path(load_dir, str(tag))
-        saved = (
-            read_layout(folder) if (folder / LAYOUT_FILE).exists() else {}
-        )  # DeepSpeed alone may have saved it
-        if saved and saved["layout"] != _layout(engine, mesh):
-            raise ValueError(
-                f"{folder} was saved at {saved['layout']}, and this is {_layout(engine, mesh)}; to change the layout, "
-                "start from whole weights: `tp-attention export` gives those, or save_pretrained at the old layout"
-            )
-        files = list(saved.get("checksums", {}).items())
-        if engine.use_node_local_storage():
-            check_files(
-                folder, {k: v for k, v in files if engine.local_rank == 0 and (folder / k).exists()}
-            )
-        else:
-            check_files(folder, dict(files[mesh.rank :: mesh.size]))
-    if not saved.get("frozen", True) and not args:
+        if (folder / LAYOUT_FILE).exists():  # DeepSpeed alone may have saved it
+            saved = read_layout(folder)
+            _check_layout(engine, mesh, folder, saved["layout"])
+            _check_share_of_files(engine, mesh, folder, saved.get("checksums", {}))
+
+    has_frozen_weights = saved.get("frozen", True)
+    if not has_frozen_weights and not args:
         kwargs.setdefault("custom_load_fn", partial(_load_trained, _frozen_names(engine)))
     result = type(engine).load_checkpoint(engine, str(load_dir), tag, *args, **kwargs)
     if saved and not kwargs.get("load_module_only"):
-        for kind, generator in generators(mesh.device).items():
-            if state := saved["random"][mesh.dp_rank * mesh.cp_size].get(kind):
-                generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+        _restore_random_state(mesh, saved["random"])
     return result
 
 
@@ -122,16 +125,16 @@ def save_whole_weights(
     save_filename: str = "pytorch_model.bin",
     exclude_frozen_parameters: bool = False,
 ) -> bool:
-    """`engine.save_16bit_model`, whose own version writes one rank's shards."""
+    """Write whole weights, where the engine's own `save_16bit_model` writes one rank's shards."""
     roll_call(mesh, mesh.world, "engine.save_16bit_model")
-    frozen = {
-        id(p)
-        for p in engine.module.parameters()
-        if exclude_frozen_parameters and not p.requires_grad
-    }
-    found = [entry for entry in entries(engine) if id(entry.tensor) not in frozen]
-    tensors = whole_tensors(found, mesh, access_to(engine).read)
-    state = {name: tensor.to("cpu", copy=True) for name, tensor in tensors if mesh.rank == 0}
+    wanted = entries(engine)
+    if exclude_frozen_parameters:
+        frozen = {id(each) for each in engine.module.parameters() if not each.requires_grad}
+        wanted = [entry for entry in wanted if id(entry.tensor) not in frozen]
+    state = {}
+    for name, tensor in whole_tensors(wanted, mesh, access_to(engine).read):
+        if mesh.rank == 0:
+            state[name] = tensor.to("cpu", copy=True)
     with raise_on_all_ranks(mesh.world):
         if mesh.rank == 0:
             write_pickle(state, Path(save_dir, save_filename))
@@ -139,7 +142,9 @@ def save_whole_weights(
 
 
 def latest_tag(folder: Path) -> str | None:
-    if not (latest := folder / "latest").exists():
+    """Return the name of the latest DeepSpeed checkpoint in `folder`, or None if it has none."""
+    latest = folder / "latest"
+    if not latest.exists():
         return None
     tag = latest.read_text(errors="replace").strip()
     if not (tag and os.path.isdir(folder / tag)):
@@ -148,8 +153,9 @@ def latest_tag(folder: Path) -> str | None:
 
 
 def read_layout(folder: Path) -> dict[str, Any]:
+    """Read the `LAYOUT_FILE` in the folder of a tag."""
     saved = read_versioned(folder / LAYOUT_FILE, "layout", VERSION)
-    if not {"layout", "random"} <= saved.keys():
+    if "layout" not in saved or "random" not in saved:
         raise ValueError(
             f"{folder / LAYOUT_FILE} is damaged: it lacks the layout or the random state"
         )
@@ -157,24 +163,28 @@ def read_layout(folder: Path) -> dict[str, Any]:
 
 
 def is_unfinished(folder: Path) -> bool:
-    """Whether this folder of a tag holds nothing but what a killed save has left."""
+    """Whether the folder of a tag holds nothing but what a killed save has left."""
     return all(DRAFT in path.name for path in folder.iterdir())
 
 
 class _Drafts:
-    """Takes DeepSpeed's writes. It keeps a failure for later, since the other ranks are on their way to a barrier."""
+    """Takes DeepSpeed's writes, and puts each file under a temporary name.
+
+    It keeps a failure for later, since the other ranks are on their way to a barrier.
+    """
 
     def __init__(self, left_out: set[str]) -> None:
-        self.left_out = (
-            left_out  # DeepSpeed would keep a frozen weight under the second of two tied names
-        )
-        self.paths: dict[Path, Path] = {}
+        self.left_out = left_out
+        self.paths: dict[Path, Path] = {}  # from a file's name to its draft's
         self.failure: OSError | None = None
 
     def write(self, state_dict: dict[str, Any], path: str) -> None:
-        for name in self.left_out & (state_dict.get("module") or {}).keys():
-            del state_dict["module"][name]
-        draft = self.paths[Path(path)] = Path(path + DRAFT)
+        # DeepSpeed would keep a frozen weight under the second of two tied names.
+        weights = state_dict.get("module") or {}
+        for name in self.left_out & weights.keys():
+            del weights[name]
+        draft = Path(path + DRAFT)
+        self.paths[Path(path)] = draft
         try:
             write_pickle(state_dict, draft)
         except OSError as error:
@@ -187,10 +197,13 @@ class _Drafts:
 
 
 @contextmanager
-def _diverted(engine: "DeepSpeedEngine", mesh: Mesh, left_out: set[str]) -> Iterator[_Drafts]:
-    """The files take their names only if the body ends normally. DeepSpeed's optional writers are left alone."""
-    drafts, writer = _Drafts(left_out), engine.checkpoint_engine
-    if type(writer).__name__ == "TorchCheckpointEngine":
+def _writing_drafts(engine: "DeepSpeedEngine", mesh: Mesh, left_out: set[str]) -> Iterator[_Drafts]:
+    """Make the engine write drafts, which take their real names only if the body ends normally."""
+    from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
+
+    drafts = _Drafts(left_out)
+    writer = engine.checkpoint_engine
+    if type(writer) is TorchCheckpointEngine:  # DeepSpeed's optional writers are left alone
         writer.save = drafts.write
     try:
         yield drafts
@@ -203,29 +216,85 @@ def _diverted(engine: "DeepSpeedEngine", mesh: Mesh, left_out: set[str]) -> Iter
             draft.unlink(missing_ok=True)
 
 
-def _frozen_names(engine: "DeepSpeedEngine") -> set[str]:
-    return {
-        name
-        for name, x in engine.module.named_parameters(remove_duplicate=False)
-        if not x.requires_grad
+def _is_leader(engine: "DeepSpeedEngine", mesh: Mesh) -> bool:
+    """Whether this rank writes the files that a checkpoint's folder has only once."""
+    if engine.use_node_local_storage():
+        return engine.local_rank == 0
+    return mesh.rank == 0
+
+
+def _layout(engine: "DeepSpeedEngine", mesh: Mesh) -> str:
+    stage = int(engine.zero_optimization_stage())
+    return f"TP {mesh.tp_size} x DP {mesh.dp_cp.size} under ZeRO-{stage}"
+
+
+def _check_layout(engine: "DeepSpeedEngine", mesh: Mesh, folder: Path, saved_layout: str) -> None:
+    layout = _layout(engine, mesh)
+    if saved_layout != layout:
+        raise ValueError(
+            f"{folder} was saved at {saved_layout}, and this is {layout}; to change the layout, "
+            "start from whole weights: `tp-attention export` gives those, or save_pretrained at "
+            "the old layout"
+        )
+
+
+def _gather_checksums(drafts: _Drafts, mesh: Mesh) -> dict[str, str]:
+    with raise_on_all_ranks(mesh.world):
+        own = drafts.checksums()
+    checksums: dict[str, str] = {}
+    for of_one_rank in mesh.world.gather_objects(own):
+        checksums |= of_one_rank
+    return checksums
+
+
+def _check_share_of_files(
+    engine: "DeepSpeedEngine", mesh: Mesh, folder: Path, checksums: dict[str, str]
+) -> None:
+    """Check this rank's share of the files, so that each file is read once."""
+    names = list(checksums)
+    if not engine.use_node_local_storage():
+        names = names[mesh.rank :: mesh.size]
+    elif engine.local_rank == 0:
+        names = [name for name in names if (folder / name).exists()]
+    else:
+        names = []
+    check_files(folder, {name: checksums[name] for name in names})
+
+
+def _gather_random_states(mesh: Mesh) -> list[dict[str, str]]:
+    """Return the random state of each TP group, by type of device, as hexadecimal text."""
+    own = {
+        device_type: generator.get_state().numpy().tobytes().hex()
+        for device_type, generator in generators(mesh.device).items()
     }
+    return mesh.world.gather_objects(own)[:: mesh.tp_size]
+
+
+def _restore_random_state(mesh: Mesh, states: list[dict[str, str]]) -> None:
+    own = states[mesh.dp_rank * mesh.cp_size]  # that of the replica's first TP group
+    for device_type, generator in generators(mesh.device).items():
+        if state := own.get(device_type):
+            generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+
+
+def _frozen_names(engine: "DeepSpeedEngine") -> set[str]:
+    parameters = engine.module.named_parameters(remove_duplicate=False)
+    return {name for name, parameter in parameters if not parameter.requires_grad}
 
 
 def _load_trained(frozen: set[str], src: dict[str, Any], dst: torch.nn.Module) -> None:
-    """A strict load of a checkpoint without the `frozen` parameters. DeepSpeed passes `src` and `dst` by name."""
+    """Load strictly, but for the `frozen` parameters. DeepSpeed passes `src` and `dst` by name."""
     missing, unexpected = dst.load_state_dict(src, strict=False)
-    if differing := [*unexpected, *(name for name in missing if name not in frozen)]:
+    differing = unexpected + [name for name in missing if name not in frozen]
+    if differing:
         raise ValueError(
             f"this is another model's checkpoint: only one of the two has {some(differing)}"
         )
 
 
-def _leave_scripts(engine: "DeepSpeedEngine", mesh: Mesh, folder: Path) -> None:
+def _write_scripts(engine: "DeepSpeedEngine", mesh: Mesh, folder: Path) -> None:
     with drafting(folder) as draft:
-        type(engine)._copy_recovery_script(engine, str(draft))
-        for script in draft.iterdir() if mesh.tp_size > 1 else ():
-            script.write_text("#!/usr/bin/env python\n" + _POINTER)
-
-
-def _layout(engine: "DeepSpeedEngine", mesh: Mesh) -> str:
-    return f"TP {mesh.tp_size} x DP {mesh.dp_cp.size} under ZeRO-{int(engine.zero_optimization_stage())}"
+        copy_recovery_scripts(engine, draft)
+        if mesh.tp_size > 1:
+            for script in draft.iterdir():
+                script.write_text(_POINTER_SCRIPT)

@@ -1,17 +1,20 @@
-"""Read a DeepSpeed configuration, and refuse the settings that would compute something wrong on shards."""
+"""Read a DeepSpeed config, and refuse the settings that would compute something wrong on shards."""
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from ..optional import require
 from .optimizers import check_optimizer_type
 
-# Each of these shards the model again, or forms groups of adjacent ranks, which here hold different slices.
-_CONFLICTS = {
+Config = dict[str, Any]
+
+AUTO = "auto"
+
+# The largest harmless value of each setting. Above it, DeepSpeed shards the model again, or forms
+# groups of adjacent ranks, which here hold different slices.
+_LIMITS = {
     "tensor_parallel.autotp_size": 1,
     "tensor_parallel.tp.tp_size": 1,
     "expert_parallel.enabled": False,
@@ -24,12 +27,8 @@ _CONFLICTS = {
     "zero_optimization.zero_quantized_gradients": False,
 }
 
-# For ZeRO's sizes, DeepSpeed reads "auto" as its default. For these it crashes, or trains otherwise than was meant.
-SCHEDULES = {
-    "WarmupLR": "constant",
-    "WarmupDecayLR": "linear",
-    "WarmupCosineLR": "cosine",
-}  # after the warm-up
+# For ZeRO's sizes, DeepSpeed reads "auto" as its default. For paths that start like these it
+# crashes, or trains otherwise than was meant.
 _NEED_VALUES = (
     "train_",
     "gradient_",
@@ -42,8 +41,8 @@ _NEED_VALUES = (
 )
 
 
-def read_config(config: dict[str, Any] | str | os.PathLike | None) -> dict[str, Any]:
-    """A DeepSpeed configuration from a dict or a file."""
+def read_config(config: Config | str | os.PathLike | None) -> Config:
+    """Return the DeepSpeed config in a file. A dict is returned as it is."""
     if config is None:
         raise ValueError("pass config=, as a dict or the path of a ds_config.json")
     if isinstance(config, dict):
@@ -62,65 +61,70 @@ def read_config(config: dict[str, Any] | str | os.PathLike | None) -> dict[str, 
     return settings
 
 
-def setting(settings: dict[str, Any], path: str) -> Any:
-    """The value at a dotted `path`, or None."""
-    return reduce(
-        lambda node, key: node.get(key) if isinstance(node, dict) else None,
-        path.split("."),
-        settings,
-    )  # type: ignore[arg-type,return-value]
+def setting(config: Config, path: str) -> Any:
+    """Return the value at a dotted path such as "optimizer.params.lr", or None."""
+    node: Any = config
+    for key in path.split("."):
+        if not isinstance(node, dict):
+            return None
+        node = node.get(key)
+    return node
 
 
-def check_config(settings: dict[str, Any]) -> None:
-    """Refuse what DeepSpeed would compute wrongly on shards."""
-    for path, most in _CONFLICTS.items():
-        value = setting(settings, path)
-        if (isinstance(value, int) or str(value).isdigit()) and int(
-            value
-        ) > most:  # DeepSpeed takes "2" for 2
+def put(config: Config, path: str, value: object) -> None:
+    """Set the value at a dotted path, and add the sections that are missing."""
+    *sections, key = path.split(".")
+    node = config
+    for section in sections:
+        node = node.setdefault(section, {})
+        if not isinstance(node, dict):
+            raise ValueError(f"{section} in the DeepSpeed config must be a section, got {node!r}")
+    node[key] = value
+
+
+def auto_paths(config: Config, prefix: str = "") -> list[str]:
+    """Return the dotted path of each "auto" in the config."""
+    paths = []
+    for key, value in config.items():
+        if isinstance(value, dict):
+            paths += auto_paths(value, f"{prefix}{key}.")
+        elif isinstance(value, str) and value == AUTO:
+            paths.append(f"{prefix}{key}")
+    return paths
+
+
+def check_config(config: Config) -> None:
+    """Refuse the settings with which DeepSpeed would compute something wrong on shards."""
+    for path, limit in _LIMITS.items():
+        value = setting(config, path)
+        is_number = isinstance(value, int) or str(value).isdigit()  # DeepSpeed takes "2" for 2
+        if is_number and int(value) > limit:
             raise ValueError(
                 f"DeepSpeed's {path}={value} does not work on a sharded model; remove that setting"
             )
-    if setting(settings, "zero_optimization.zenflow") is not None:
+    if setting(config, "zero_optimization.zenflow") is not None:
         raise ValueError(
             "ZenFlow picks columns within each shard; remove zero_optimization.zenflow"
         )
-    half = "bf" not in str(setting(settings, "torch_autocast.dtype"))
-    if (
-        setting(settings, "torch_autocast.enabled")
-        and half
-        and not setting(settings, "zero_optimization.stage")
-    ):
+    _check_autocast(config)
+    check_optimizer_type(setting(config, "optimizer.type"))
+    for path in auto_paths(config):
+        if path.startswith(_NEED_VALUES) or path == "zero_optimization.stage":
+            raise ValueError(
+                f'the DeepSpeed config has "auto" for {path}, which only `tp-attention train` and '
+                "transformers' Trainer fill in; give it a value"
+            )
+
+
+def _check_autocast(config: Config) -> None:
+    is_enabled = setting(config, "torch_autocast.enabled")
+    is_float16 = "bf" not in str(setting(config, "torch_autocast.dtype"))
+    is_stage_0 = not setting(config, "zero_optimization.stage")
+    if is_enabled and is_float16 and is_stage_0:
         raise ValueError(
             "under ZeRO-0, torch_autocast in float16 skips an overflowed step on some ranks only; "
             "set torch_autocast.dtype to bfloat16, or use fp16.enabled"
         )
-    check_optimizer_type(setting(settings, "optimizer.type"))
-    for path in automatic(settings):
-        if path.startswith(_NEED_VALUES) or path == "zero_optimization.stage":
-            raise ValueError(
-                f'the DeepSpeed config has "auto" for {path}, which only `tp-attention train` and transformers\' '
-                "Trainer fill in; give it a value"
-            )
-
-
-def automatic(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    """The dotted path of each "auto"."""
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from automatic(value, f"{prefix}{key}.")
-        elif isinstance(value, str) and value == "auto":
-            yield f"{prefix}{key}"
-
-
-def put(settings: dict[str, Any], path: str, value: object) -> None:
-    *sections, key = path.split(".")
-    for section in sections:
-        if not isinstance(settings := settings.setdefault(section, {}), dict):
-            raise ValueError(
-                f"{section} in the DeepSpeed config must be a section, got {settings!r}"
-            )
-    settings[key] = value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

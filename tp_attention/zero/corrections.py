@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..optional import require
+from .compat import divide_reported_norm, update_scale_on_overflow_only
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -14,23 +14,33 @@ if TYPE_CHECKING:
 
 def correct(engine: "DeepSpeedEngine") -> None:
     """Apply the corrections that the engine's stage and precision need."""
-    _record_the_norm(engine)
-    if type(engine.optimizer).__name__ in ("FP16_Optimizer", "FP16_UnfusedOptimizer"):
-        _undo_warm_up_step(engine)
-        if engine.fp16_enabled():
+    from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+    from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+
+    if engine.basic_optimizer is None:  # it only runs forward passes
+        return
+    # ZeRO-0 wraps the optimizer in one of these two, in bfloat16 as well as in float16.
+    is_unfused = isinstance(engine.optimizer, FP16_UnfusedOptimizer)
+    is_stage_0_in_16_bits = is_unfused or isinstance(engine.optimizer, FP16_Optimizer)
+    if is_stage_0_in_16_bits:
+        _undo_first_step(engine)
+    if engine.fp16_enabled():
+        if is_stage_0_in_16_bits:
             _scale_the_loss(engine)
-    if engine.fp16_enabled() and hasattr(engine.optimizer, "_update_scale"):
-        _raise_the_scale_last(engine.optimizer)
+        _raise_the_scale_last(engine.optimizer, reports_scaled_norm=is_unfused)
 
 
-def _undo_warm_up_step(engine: "DeepSpeedEngine") -> None:
-    """ZeRO-0's 16-bit wrappers allocate the state by a step on zero gradients, which decays the weights and puts
-    Adam's bias correction one step ahead.
+def _undo_first_step(engine: "DeepSpeedEngine") -> None:
+    """Undo the step on zero gradients by which ZeRO-0 allocates the optimizer's state.
+
+    That step decays the weights, and puts Adam's bias correction one step ahead.
     """
     for state in engine.basic_optimizer.state.values():
         for key, value in state.items():
-            if isinstance(value, Tensor | int | float):
-                state[key] = value.zero_() if isinstance(value, Tensor) else 0
+            if isinstance(value, Tensor):
+                value.zero_()
+            elif isinstance(value, int | float):
+                state[key] = 0
     for group in engine.basic_optimizer.param_groups:
         if "step" in group:
             group["step"] = 0
@@ -38,50 +48,37 @@ def _undo_warm_up_step(engine: "DeepSpeedEngine") -> None:
 
 
 def _scale_the_loss(engine: "DeepSpeedEngine") -> None:
-    """ZeRO-0 divides the gradients by the loss scale, but never multiplies the loss by it."""
+    """Multiply the loss by the loss scale. ZeRO-0 divides the gradients by it, but omits this."""
     backward = engine.backward
 
     def scaled_backward(
         loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
-        steps = engine.gradient_accumulation_steps() if scale_wrt_gas else 1
-        seed = engine.optimizer.loss_scale_config.cur_scale / steps
+        gradient = engine.optimizer.loss_scale_config.cur_scale
+        if scale_wrt_gas:
+            gradient /= engine.gradient_accumulation_steps()
         loss = loss.to(torch.float32, copy=True)
-        # Setting the gradient keeps the logged loss true, and stays right if the engine also scales.
-        loss.register_hook(lambda grad: torch.full_like(grad, seed))
+        # Setting the gradient keeps the logged loss true, and stays right if the engine scales too.
+        loss.register_hook(lambda grad: torch.full_like(grad, gradient))
         return backward(loss, retain_graph, scale_wrt_gas)
 
     engine.backward = scaled_backward
 
 
-def _raise_the_scale_last(optimizer: "DeepSpeedOptimizer") -> None:
-    """Every stage raises the loss scale before it divides by it, which halves that step's gradients."""
-    step, update_scale = optimizer.step, optimizer._update_scale
+def _raise_the_scale_last(optimizer: "DeepSpeedOptimizer", reports_scaled_norm: bool) -> None:
+    """Raise the loss scale after the step, and take it out of a norm that still includes it.
+
+    Every stage raises the scale before it divides by it, which halves that step's gradients.
+    """
+    step = optimizer.step
+    update_scale = update_scale_on_overflow_only(optimizer)
 
     def step_then_raise(closure: object = None) -> object:
         result = step(closure)
         if not optimizer.overflow:
-            if (
-                type(optimizer).__name__ == "FP16_UnfusedOptimizer"
-            ):  # it alone leaves the scale in the norm
-                optimizer._global_grad_norm /= optimizer.loss_scale_config.cur_scale
-            update_scale(False)
+            if reports_scaled_norm:
+                divide_reported_norm(optimizer, optimizer.loss_scale_config.cur_scale)
+            update_scale()
         return result
 
-    optimizer.step, optimizer._update_scale = (
-        step_then_raise,
-        lambda skip: skip and update_scale(True),
-    )
-
-
-def _record_the_norm(engine: "DeepSpeedEngine") -> None:
-    """Before 0.20.4, ZeRO-0 in float32 drops the norm that it computed. Later versions keep what is returned."""
-
-    def clip_and_record() -> Tensor:
-        clip = require("deepspeed").runtime.utils.clip_grad_norm_
-        engine._global_grad_norm = clip(
-            engine.module.parameters(), engine.gradient_clipping(), mpu=engine.mpu
-        )
-        return engine._global_grad_norm
-
-    engine.clip_fp32_gradients = clip_and_record
+    optimizer.step = step_then_raise

@@ -1,126 +1,141 @@
-"""`deepspeed=` in `tpa.Trainer`. accelerate would start DeepSpeed without our groups, so it is not told of it.
+"""Adapt `TrainingArguments(deepspeed=...)` to our driver of DeepSpeed.
 
-Trainer's loop then runs as on one device, and the engine stands behind its backward, clipping and optimizer.
+Accelerate would start DeepSpeed without our groups, so it is not told of it. Trainer's loop then
+runs as on one device, and the engine stands behind its backward, clipping and optimizer.
 """
 
-import copy
 import os
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate import DistributedType, PartialState
-from torch import Tensor
-from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
+from torch import nn
+from transformers import TrainingArguments
 
+from ...optional import require_names
 from ...parallel.communication.mesh import Mesh
-from ...zero.config import SCHEDULES, put, read_config, setting
-from ...zero.engine import initialize_deepspeed
-from ..compat import without_zero_init
+from ...zero.config import Config, read_config, setting
+from ...zero.driver import ZeroDriver
+from ...zero.filling import Run, fill_config
 
+_SOURCE = "the DeepSpeed config"
+
+# Trainer's arguments that the config's optimizer or scheduler may repeat, by their names in `Run`.
 _ARGUMENTS = {
-    "learning_rate": "optimizer.params.lr",
-    "weight_decay": "optimizer.params.weight_decay",
-    "adam_beta1": "optimizer.params.betas",
-    "adam_beta2": "optimizer.params.betas",
-    "adam_epsilon": "optimizer.params.eps",
-    "warmup_steps": "scheduler.params.warmup_num_steps",
+    "optimizer": "optim",
+    "learning_rate": "learning_rate",
+    "weight_decay": "weight_decay",
+    "adam_beta1": "adam_beta1",
+    "adam_beta2": "adam_beta2",
+    "adam_epsilon": "adam_epsilon",
+    "schedule": "lr_scheduler_type",
+    "warmup_steps": "warmup_steps",
 }
 
 
-def take_config(args: transformers.TrainingArguments) -> dict[str, Any] | None:
-    """The DeepSpeed config of `args`, which accelerate then knows nothing of."""
+def take_config(args: TrainingArguments) -> Config | None:
+    """Return the DeepSpeed config of `args`, if any, and hide it from Accelerate."""
     if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
         raise ValueError(
-            "tpa.Trainer takes DeepSpeed's config from TrainingArguments(deepspeed=...); start it with torchrun"
+            "tpa.Trainer takes DeepSpeed's config from TrainingArguments(deepspeed=...); "
+            "start it with torchrun"
         )
     if not args.deepspeed:
         return None
-    args.deepspeed_plugin = args.hf_deepspeed_config = None
-    if (state := PartialState()).distributed_type == DistributedType.DEEPSPEED:
-        state.distributed_type = (
-            DistributedType.MULTI_CPU if state.device.type == "cpu" else DistributedType.MULTI_GPU
-        )
+    require_names(args, "deepspeed_plugin", "hf_deepspeed_config")
+    args.deepspeed_plugin = None
+    args.hf_deepspeed_config = None
+    state = PartialState()
+    if state.distributed_type == DistributedType.DEEPSPEED:
+        is_cpu = state.device.type == "cpu"
+        state.distributed_type = DistributedType.MULTI_CPU if is_cpu else DistributedType.MULTI_GPU
     return read_config(args.deepspeed)
 
 
-class Zero(torch.optim.Optimizer):
-    """An engine, in the place of Trainer's optimizer. It has stepped by the time that `step` is called."""
+def start_driver(
+    trainer: transformers.Trainer, config: Config, mesh: Mesh, steps: int
+) -> ZeroDriver:
+    """Start DeepSpeed on the trainer's model, for a run of `steps`. Every rank must call it."""
+    model = trainer.model
+    config = filled_config(config, trainer.args, model, replicas=mesh.dp_size, steps=steps)
+    if "optimizer" in config and trainer.optimizer is not None:
+        raise ValueError("both the DeepSpeed config and optimizers= give an optimizer; keep one")
+    if "scheduler" in config and trainer.lr_scheduler is not None:
+        raise ValueError("both the DeepSpeed config and optimizers= give a scheduler; keep one")
+    return ZeroDriver(
+        model,
+        mesh,
+        config,
+        source=_SOURCE,
+        parameters=[parameter for parameter in model.parameters() if parameter.requires_grad],
+        make_optimizer=trainer.create_optimizer,
+    )
 
-    def __init__(
-        self, trainer: transformers.Trainer, config: dict[str, Any], mesh: Mesh, steps: int
-    ) -> None:
-        config, model = _filled(config, trainer, mesh, steps), trainer.model
-        if "optimizer" in config and trainer.optimizer is not None:
-            raise ValueError(
-                "both the DeepSpeed config and optimizers= give an optimizer; keep one"
-            )
-        if "scheduler" in config and trainer.lr_scheduler is not None:
-            raise ValueError("both the DeepSpeed config and optimizers= give a scheduler; keep one")
-        if "optimizer" in config:
-            own = {
-                "model_parameters": [
-                    parameter for parameter in model.parameters() if parameter.requires_grad
-                ]
-            }
+
+def filled_config(
+    config: Config, args: TrainingArguments, model: nn.Module, *, replicas: int, steps: int
+) -> Config:
+    """Return a copy of `config` that is filled in from Trainer's arguments."""
+    defaults = {each.name: each.default for each in fields(args)}
+    given = {"steps": f"the number of steps is {steps}"}
+    # An argument that the user has set to its default looks like one that was left out.
+    maybe_given: dict[str, str] = {}
+    for name, argument in _ARGUMENTS.items():
+        value = getattr(args, argument)
+        quote = f"{argument} is {_plain(value)}"
+        if value == defaults[argument]:
+            maybe_given[name] = quote
         else:
-            own = {"optimizer": trainer.create_optimizer()}
-        self.engine, self.inner, _, scheduler = initialize_deepspeed(
-            None, model, mesh=mesh, config=config, **own
-        )
-        self.has_scheduler, self.defaults = scheduler is not None, {}
-        self.rate = self.param_groups[0]["lr"]
+            given[name] = quote
+
+    run = Run(
+        micro_batch_size=args.per_device_train_batch_size,
+        accumulation_steps=args.gradient_accumulation_steps,
+        replicas=replicas,
+        max_grad_norm=args.max_grad_norm,
+        precision=_precision(args, config),
+        optimizer=_plain(args.optim),
+        learning_rate=args.learning_rate,
+        weight_decay=args.weight_decay,
+        adam_beta1=args.adam_beta1,
+        adam_beta2=args.adam_beta2,
+        adam_epsilon=args.adam_epsilon,
+        schedule=_plain(args.lr_scheduler_type).removesuffix("_with_warmup"),
+        steps=steps,
+        warmup_steps=args.get_warmup_steps(steps),
+        min_learning_rate=0.0,
+        hidden_size=_hidden_size(model),
+        given=given,
+        maybe_given=maybe_given,
+    )
+    return fill_config(config, run, _SOURCE)
+
+
+class EngineOptimizer(torch.optim.Optimizer):
+    """Takes the place of Trainer's optimizer. The engine has stepped before `step` is called."""
+
+    def __init__(self, driver: ZeroDriver) -> None:
+        self.driver = driver
+        self.defaults = {}
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self.inner.param_groups
-
-    @property
-    def was_skipped(self) -> bool:
-        return self.engine.fp16_enabled() and bool(self.inner.overflow)
-
-    def begin(self, is_last: bool) -> None:
-        """A micro-batch. The last step of an epoch may have fewer than the others."""
-        self.engine.set_gradient_accumulation_boundary(is_last)
-
-    def backward(self, loss: Tensor, is_last: bool) -> None:
-        self.engine.backward(loss, scale_wrt_gas=False)
-        if not is_last:
-            self.engine.step()  # only counts the micro-batch
-
-    def clip_and_step(self) -> Tensor:
-        self.rate = self.param_groups[0]["lr"]
-        self.engine.step()
-        norm = self.engine.get_global_grad_norm()
-        return torch.as_tensor(torch.nan if norm is None else norm)
+        return self.driver.param_groups
 
     def step(self, closure: object = None) -> None:  # type: ignore[override]
         pass
 
-    def save(self, folder: str | Path, step: int, extra: object) -> None:
-        is_adapter = hasattr(self.engine.module, "peft_config")
-        self.engine.save_checkpoint(
-            folder, f"global_step{step}", {"extra": extra}, exclude_frozen_parameters=is_adapter
-        )
 
-    def load(self, folder: str | Path, weights_only: bool = False) -> Any:
-        if not Path(folder, "latest").exists():
-            raise ValueError(
-                f"{folder} was saved without DeepSpeed or its state; load it with tpa.from_pretrained"
-            )
-        return self.engine.load_checkpoint(folder, load_module_only=weights_only)[1].get("extra")
+class EngineScheduler:
+    """Takes the place of Trainer's scheduler, when the engine steps and saves one of its own."""
 
-
-class EngineSchedule:
-    """In the place of Trainer's scheduler, where the engine steps its own."""
-
-    def __init__(self, zero: Zero) -> None:
-        self.zero = zero
+    def __init__(self, driver: ZeroDriver) -> None:
+        self.driver = driver
 
     def get_last_lr(self) -> list[float]:
-        return [self.zero.rate]
+        return [self.driver.last_learning_rate]
 
     def step(self) -> None:
         pass
@@ -132,54 +147,27 @@ class EngineSchedule:
         pass
 
 
-def _filled(
-    config: dict[str, Any], trainer: transformers.Trainer, mesh: Mesh, steps: int
-) -> dict[str, Any]:
-    """With each "auto" as transformers fills it in, if a TP group is one device."""
-    args = trainer.args
-    with without_zero_init():
-        filled = HfTrainerDeepSpeedConfig(_with_arguments(config, args))
-    filled.trainer_config_process(_ByReplica(args, mesh.dp_size))
-    filled.trainer_config_finalize(args, trainer.model, steps)
-    defaults = {
-        "train_micro_batch_size_per_gpu": args.per_device_train_batch_size,
-        "gradient_accumulation_steps": args.gradient_accumulation_steps,
-        "gradient_clipping": args.max_grad_norm,
-        "zero_force_ds_cpu_optimizer": False,
-    }
-    for precision in ("bf16", "fp16"):
-        if getattr(args, precision) and setting(config, f"{precision}.enabled") is None:
-            filled.config[precision] = filled.config.get(precision, {}) | {"enabled": True}
-    return defaults | filled.config | {"steps_per_print": float("inf")}
+def _plain(argument: Any) -> Any:
+    """Return the text of an argument that TrainingArguments has turned into an enum."""
+    return getattr(argument, "value", argument)
 
 
-def _with_arguments(config: dict[str, Any], args: transformers.TrainingArguments) -> dict[str, Any]:
-    """A copy in which no argument that the user has changed goes unheard. transformers refuses those that differ."""
-    config = copy.deepcopy(config)
-    kind, wanted = setting(config, "scheduler.type"), args.lr_scheduler_type.value
-    defaults = {field.name: field.default for field in fields(args)}
-    paths = [path for name, path in _ARGUMENTS.items() if getattr(args, name) != defaults[name]]
-    if kind in ("WarmupLR", "WarmupDecayLR") and args.learning_rate != defaults["learning_rate"]:
-        paths.append("scheduler.params.warmup_max_lr")
-    for path in paths:
-        if path.partition(".")[0] in config and setting(config, path) is None:
-            put(config, path, "auto")
-    if (
-        kind
-        and wanted != defaults["lr_scheduler_type"]
-        and SCHEDULES.get(kind) != wanted.removesuffix("_with_warmup")
-    ):
-        raise ValueError(
-            f"lr_scheduler_type is {wanted}, and DeepSpeed's config has the scheduler {kind}; remove one"
-        )
-    return config
+def _precision(args: TrainingArguments, config: Config) -> str:
+    # As in transformers, `bf16_full_eval` counts too, but only if the config asks.
+    if args.bf16 or (args.bf16_full_eval and setting(config, "bf16.enabled")):
+        return "bfloat16"
+    if args.fp16 or (args.fp16_full_eval and setting(config, "fp16.enabled")):
+        return "float16"
+    return "float32"
 
 
-class _ByReplica:
-    """TrainingArguments with another `world_size`."""
-
-    def __init__(self, args: transformers.TrainingArguments, world_size: int) -> None:
-        self._args, self.world_size = args, world_size
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._args, name)
+def _hidden_size(model: nn.Module) -> int | None:
+    """Return the model's width, or the largest of several, or None if it has no such config."""
+    config = getattr(model, "config", None)
+    sections: list[Any] = [config, getattr(config, "text_config", None)]
+    for section in sections:
+        if hasattr(section, "hidden_size"):
+            return section.hidden_size
+        if hasattr(section, "hidden_sizes"):
+            return max(section.hidden_sizes)
+    return None
