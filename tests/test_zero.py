@@ -15,10 +15,8 @@ from tests.training import CLIP, MICRO_BATCHES, OwnModel, adam, fit, micro_batch
 pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}}
-SLOW_0, STAGES = (
-    pytest.param(0, marks=pytest.mark.slow),
-    [pytest.param(1, marks=pytest.mark.slow), 2, 3],
-)
+SLOW_0 = pytest.param(0, marks=pytest.mark.slow)
+STAGES = [pytest.param(1, marks=pytest.mark.slow), 2, 3]
 
 
 def build(kind):
@@ -30,27 +28,24 @@ def build(kind):
 
 
 def configured(stage, extra=None, **zero):
-    return {
+    sizes = {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 3000}
+    config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": MICRO_BATCHES,
         "gradient_clipping": CLIP,
         "zero_force_ds_cpu_optimizer": False,
-        "zero_optimization": {
-            "stage": stage,
-            "stage3_param_persistence_threshold": 0,
-            "reduce_bucket_size": 3000,
-        }
-        | zero,
-    } | (extra or {})
+        "zero_optimization": {"stage": stage} | sizes | zero,
+    }
+    return config | (extra or {})
 
 
 def start(mesh, model, config, optimizer=adam):
-    config = config | {
-        "zero_optimization": config["zero_optimization"] | {"allgather_bucket_size": 3000}
-    }
-    return tpa.initialize_deepspeed(
+    zero = config["zero_optimization"] | {"allgather_bucket_size": 3000}
+    config = config | {"zero_optimization": zero}
+    engine, *_ = tpa.initialize_deepspeed(
         model=model.train(), mesh=mesh, config=config, optimizer=optimizer(model)
-    )[0]
+    )
+    return engine
 
 
 def fit_engine(engine, steps, mesh, after_backward=lambda: None):
@@ -91,9 +86,8 @@ def test_five_clipped_steps_match_one_process(stage, kind, split):
 
 @pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_an_offloaded_optimizer_matches_one_process(stage):
-    history, state = run_ranks(
-        4, five_steps, (6, 1), configured(stage, offload_optimizer={"device": "cpu"}), tp=2
-    )[0]
+    config = configured(stage, offload_optimizer={"device": "cpu"})
+    history, state = run_ranks(4, five_steps, (6, 1), config, tp=2)[0]
     close(history, one_process((6, 1))[0])
     close(state, one_process((6, 1))[1])
 
@@ -104,9 +98,8 @@ def test_bf16_is_within_one_percent(stage, heads):
     history, state = run_ranks(4, five_steps, heads, configured(stage, BF16), tp=2)[0]
     expected_history, expected = one_process(heads)
     assert (history / expected_history - 1).abs().max() < 0.01
-    assert all(
-        (state[name] - value).norm() < 0.01 * value.norm() for name, value in expected.items()
-    )
+    for name, value in expected.items():
+        assert (state[name] - value).norm() < 0.01 * value.norm(), name
 
 
 def allow_fp16():
@@ -119,23 +112,19 @@ def allow_fp16():
 def overflow(mesh, stage):
     allow_fp16()
     model = tpa.parallelize(build((6, 1)), mesh)
-    faults = [torch.inf] * (mesh.rank == 3)
-    model.model.layers[0].mlp.down_proj.weight.register_hook(
-        lambda g: g * faults.pop() if faults else g
-    )
+    faults = [torch.inf] if mesh.rank == 3 else []
+    weight = model.model.layers[0].mlp.down_proj.weight
+    weight.register_hook(lambda grad: grad * faults.pop() if faults else grad)
     engine = start(mesh, model, configured(stage, FP16))
     before = tpa.full_state_dict(engine)
     for batch in micro_batches(0, mesh):
         engine.backward(engine(**batch).loss)
         engine.step()
-    assert engine.skipped_steps == 1 and all(
-        map(torch.equal, before.values(), tpa.full_state_dict(engine).values())
-    )
+    assert engine.skipped_steps == 1
+    assert all(map(torch.equal, before.values(), tpa.full_state_dict(engine).values()))
     scale = engine.optimizer.loss_scale
     history = fit_engine(engine, range(3), mesh)
-    assert (
-        engine.optimizer.loss_scale > scale
-    )  # so these steps include one at which the scale rises
+    assert engine.optimizer.loss_scale > scale  # so it has risen during one of these steps
     return history
 
 
@@ -147,9 +136,8 @@ def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(stage):
 
 def unclipped_fp16(mesh, stage):
     allow_fp16()
-    config = configured(
-        stage, FP16 | {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
-    )
+    unclipped = {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
+    config = configured(stage, FP16 | unclipped)
     engine = start(mesh, tpa.parallelize(build((6, 1)), mesh), config, sgd)
     fit_engine(engine, range(3), mesh)
     assert engine.optimizer.loss_scale > 2**4
@@ -163,9 +151,9 @@ def sgd(model):
 @pytest.mark.parametrize("stage", [SLOW_0, *STAGES])
 def test_fp16_steps_keep_their_size_as_the_loss_scale_rises(stage):
     model = build((6, 1))
-    optimizer, weight = sgd(model), model.model.layers[0].self_attn.o_proj.weight
+    weight = model.model.layers[0].self_attn.o_proj.weight
     initial = weight.detach().clone()
-    fit(model, optimizer, range(3), clip=torch.inf)
+    fit(model, sgd(model), range(3), clip=torch.inf)
     actual = run_ranks(4, unclipped_fp16, stage, tp=2)[0]["model.layers.0.self_attn.o_proj.weight"]
     assert abs((actual - initial).norm() / (weight - initial).norm() - 1) < 0.01
 
@@ -193,9 +181,8 @@ def resume(mesh, folder, stage, saves):
 def test_a_checkpoint_resumes_exactly_at_its_layout_only_and_whole_weights_can_be_exported(
     stage, tmp_path
 ):
-    unbroken, resumed = (
-        run_ranks(4, resume, tmp_path, stage, saves, tp=2)[0] for saves in (True, False)
-    )
+    unbroken = run_ranks(4, resume, tmp_path, stage, True, tp=2)[0]
+    resumed = run_ranks(4, resume, tmp_path, stage, False, tp=2)[0]
     assert all(torch.equal(unbroken[name], resumed[name]) for name in unbroken)
     close(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "whole").state_dict()), unbroken)
     close(torch.load(tmp_path / "pytorch_model.bin"), unbroken)
@@ -203,15 +190,15 @@ def test_a_checkpoint_resumes_exactly_at_its_layout_only_and_whole_weights_can_b
 
 
 def helpers(mesh, folder, stage):
-    model, reference = tpa.parallelize(build((6, 1)), mesh), build((6, 1)).train()
+    model = tpa.parallelize(build((6, 1)), mesh)
+    reference = build((6, 1)).train()
     for parameter in model.parameters():
         parameter.data.zero_()
     engine = start(mesh, model, configured(stage))
     tpa.load_full_state_dict(engine, reference.state_dict())
     tpa.save_checkpoint(folder, engine)
-    tpa.load_full_state_dict(
-        engine, {name: 2 * value for name, value in reference.state_dict().items()}
-    )
+    doubled = {name: 2 * value for name, value in reference.state_dict().items()}
+    tpa.load_full_state_dict(engine, doubled)
     tpa.load_checkpoint(folder, engine)
     sum(reference(**batch).loss for batch in micro_batches(0)).backward()
     fit_engine(engine, [0], mesh, lambda: close(tpa.full_gradients(engine), gradients(reference)))
@@ -234,18 +221,13 @@ def by_hand(mesh, path):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     model = tpa.parallelize(build((6, 1)), mesh)
     tpa.mark_for_deepspeed(model)
+    arguments = {"model": model, "mpu": tpa.DeepSpeedMPU(mesh), "config": str(path)}
     with pytest.raises(ValueError, match="Adafactor works on whole tensors"):
-        factored = torch.optim.Adafactor(model.parameters())
-        deepspeed.initialize(
-            model=model, optimizer=factored, mpu=tpa.DeepSpeedMPU(mesh), config=str(path)
-        )
-    engine = deepspeed.initialize(
-        model=model, optimizer=adam(model), mpu=tpa.DeepSpeedMPU(mesh), config=str(path)
-    )[0]
-    model, args = (
-        tpa.parallelize(build((6, 1)), mesh),
-        argparse.Namespace(deepspeed_config=str(path), local_rank=mesh.rank),
-    )
+        deepspeed.initialize(optimizer=torch.optim.Adafactor(model.parameters()), **arguments)
+    engine, *_ = deepspeed.initialize(optimizer=adam(model), **arguments)
+
+    model = tpa.parallelize(build((6, 1)), mesh)
+    args = argparse.Namespace(deepspeed_config=str(path), local_rank=mesh.rank)
     other, _, loader, _ = tpa.initialize_deepspeed(
         args=args,
         model=model,
@@ -288,3 +270,19 @@ def test_the_mpu_and_the_marks_work_by_hand_and_deepspeeds_own_arguments_pass_th
 def test_settings_that_would_compute_something_wrong_are_refused_by_name(change, message):
     with pytest.raises(ValueError, match=message):
         tpa.initialize_deepspeed(model=OwnModel(), config=configured(0, change))
+
+
+def with_other_releases(mesh):
+    import deepspeed
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deepspeed, "__version_minor__", 19)
+        with pytest.raises(ImportError, match=r"needs deepspeed 0\.20\.4 or later"):
+            start(mesh, OwnModel(), configured(0))
+    del deepspeed.DeepSpeedEngine._copy_recovery_script
+    with pytest.raises(ImportError, match=r"deepspeed .* no DeepSpeedEngine\._copy_recovery"):
+        start(mesh, OwnModel(), configured(0))
+
+
+def test_a_deepspeed_that_is_too_old_or_lacks_a_private_name_is_refused():
+    run_ranks(1, with_other_releases)

@@ -7,11 +7,12 @@ import tp_attention as tpa
 from tests.models import VOCABULARY, close, tokens
 from tp_attention.parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 
-MICRO_BATCHES, CLIP = 3, 0.05
+MICRO_BATCHES = 3
+CLIP = 0.05
 
 
 def micro_batches(step, mesh=None):
-    """This replica's rows of three batches of two, each with its own length and count of labels."""
+    """This replica's rows of three batches of two, which differ in length and count of labels."""
     batches = []
     for index in range(MICRO_BATCHES):
         ids = tokens(2, 7 + 2 * index, step * MICRO_BATCHES + index)
@@ -25,47 +26,56 @@ def micro_batches(step, mesh=None):
 
 
 def adam(model, fused=None):
-    # With the usual epsilon, Adam would blow the rounding noise of a zero gradient up to a full step.
-    return torch.optim.AdamW(
-        [p for p in model.parameters() if p.requires_grad], lr=1e-2, eps=1e-3, fused=fused
-    )
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # With the usual epsilon, Adam would blow the rounding of a zero gradient up to a full step.
+    return torch.optim.AdamW(trained, lr=1e-2, eps=1e-3, fused=fused)
 
 
 def fit(model, optimizer, steps, mesh=None, clip=CLIP, dtype=None):
-    """Each step's loss and gradient norm. Without a mesh this uses nothing of ours. bfloat16 is autocast."""
-    history, device = [], next(model.parameters()).device
+    """Return each step's loss and gradient norm.
+
+    Without a mesh this uses nothing of ours. bfloat16 is autocast.
+    """
+    history = []
+    device = next(model.parameters()).device
+    replicas = mesh.dp_size if mesh else 1
     for step in steps:
         total = 0
         for batch in micro_batches(step, mesh):
             batch = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
             with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
                 loss = model.train()(**batch)["loss"]
-            (loss * (mesh.dp_size if mesh else 1)).backward()
+            (loss * replicas).backward()
             total += loss.detach()
-        norm = (
-            tpa.clip_grad_norm_(model, clip)
-            if mesh
-            else nn.utils.clip_grad_norm_(model.parameters(), clip)
-        )
+        if mesh:
+            norm = tpa.clip_grad_norm_(model, clip)
+            total = mesh.dp.all_reduce(total)
+        else:
+            norm = nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
         optimizer.zero_grad()
-        history.append([mesh.dp.all_reduce(total) if mesh else total, norm])
+        history.append([total, norm])
     return torch.tensor(history)
 
 
 def assert_trained_alike(target, found, reference, initial):
-    """`found` and `reference(dtype)` are a history and a state dict. Rounded runs are compared by their updates."""
+    """`found` and `reference(dtype)` are each a history and a state dict.
+
+    Runs that round are compared by their updates, from the `initial` state dict.
+    """
+    exact_history, exact_state = reference(None)
     if target.dtype is None:
-        close(found[0], reference(None)[0])
-        return close(found[1], reference(None)[1])
+        close(found[0], exact_history)
+        close(found[1], exact_state)
+        return
+
+    def updates(state):
+        return torch.cat([(state[name] - x).flatten() for name, x in initial.items()])
 
     def effect(history, state):
-        updates = torch.cat([(state[name] - x).flatten() for name, x in initial.items()])
-        return {"history": history / reference(None)[0], "updates": updates / scale}
+        scale = updates(exact_state).norm()
+        return {"history": history / exact_history, "updates": updates(state) / scale}
 
-    scale = torch.cat(
-        [(reference(None)[1][name] - x).flatten() for name, x in initial.items()]
-    ).norm()
     target.check(effect(*found), lambda dtype: effect(*reference(dtype)))
 
 
@@ -85,8 +95,10 @@ class Gate(nn.Module):
 class Layer(nn.Module):
     def __init__(self, pe):
         super().__init__()
-        self.norm, self.attention = nn.LayerNorm(24), tpa.MultiHeadAttention(24, 6, 0.0, pe=pe)
-        self.up, self.down = ColumnParallelLinear(24, 31), RowParallelLinear(31, 24)
+        self.norm = nn.LayerNorm(24)
+        self.attention = tpa.MultiHeadAttention(24, 6, 0.0, pe=pe)
+        self.up = ColumnParallelLinear(24, 31)
+        self.down = RowParallelLinear(31, 24)
 
     def forward(self, x):
         normed = self.norm(x)
@@ -110,7 +122,5 @@ class OwnModel(nn.Module):
 
     def forward(self, input_ids, labels, num_items_in_batch):
         logits = self.head(self.layers(self.embedding(input_ids)))[:, :-1].float()
-        return {
-            "loss": nn.functional.cross_entropy(logits.mT, labels[:, 1:], reduction="sum")
-            / num_items_in_batch
-        }
+        total = nn.functional.cross_entropy(logits.mT, labels[:, 1:], reduction="sum")
+        return {"loss": total / num_items_in_batch}

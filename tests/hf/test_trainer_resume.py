@@ -1,4 +1,4 @@
-"""`tpa.Trainer` goes on from transformers' own checkpoints, and from the same row at any layout."""
+"""`tpa.Trainer` goes on from transformers' own checkpoints, and from the same row in any layout."""
 
 from functools import partial
 from importlib.util import find_spec
@@ -10,10 +10,10 @@ from torch.utils.data import IterableDataset
 
 import tp_attention as tpa
 from tests.architectures import small_config, small_model
-from tests.hf.test_trainer import ROWS, collate
+from tests.hf.test_trainer import ROWS, collate, needs_deepspeed
 from tests.models import close, tiny_model
 from tests.ranks import run_ranks
-from tests.targets import cases
+from tests.targets import Slow, cases
 from tests.training import OwnModel
 
 pytestmark = pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
@@ -67,8 +67,9 @@ def train(mesh, folder, kind="llama", is_ours=True, resume=None, rows=ROWS[:22],
     }
     model = build(mesh if is_ours else None, kind)
     arguments = transformers.TrainingArguments(str(folder), **options | changes)
-    trainer = (tpa.Trainer if is_ours else transformers.Trainer)(model, arguments, collate, rows)
-    trainer.train(resume and str(resume))
+    trainer_class = tpa.Trainer if is_ours else transformers.Trainer
+    trainer = trainer_class(model, arguments, collate, rows)
+    trainer.train(str(resume) if resume else None)
     return tpa.full_state_dict(model) | {"flos": torch.tensor(trainer.state.total_flos)}
 
 
@@ -78,16 +79,21 @@ def on_target(mesh, target, *args):
 
 @cases(
     "kind ranks",
-    [("phi3", 2), ("qwen3_moe", 2), ("phi3 lora", 3), ("qwen3 adafactor", 2), ("own", 2)],
+    [
+        ("phi3", 2),
+        Slow(("qwen3_moe", 2)),
+        ("phi3 lora", 3),
+        ("qwen3 adafactor", 2),
+        Slow(("own", 2)),
+    ],
     gpu_float32=[("phi3", 2)],
 )
 def test_a_checkpoint_of_transformers_own_trainer_goes_on_as_it_would_there(
     target, kind, ranks, tmp_path
 ):
     expected = run_ranks(1, train, tmp_path / "theirs", kind, False)[0]
-    found = target.run(
-        ranks, on_target, tmp_path / "ours", kind, True, tmp_path / "theirs" / "checkpoint-2"
-    )[-1]
+    checkpoint = tmp_path / "theirs" / "checkpoint-2"
+    found = target.run(ranks, on_target, tmp_path / "ours", kind, True, checkpoint)[-1]
     close(found, expected, 2e-4)
 
 
@@ -95,11 +101,9 @@ def with_other_steps(mesh, folder, source, rows):
     for checkpoint in source:
         with pytest.raises(ValueError, match="another number of rows in a step"):
             train(mesh, folder, resume=checkpoint, rows=rows, gradient_accumulation_steps=2)
-    same = (
-        {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1}
-        if isinstance(rows, Stream)
-        else {}
-    )
+    same = {}
+    if isinstance(rows, Stream):
+        same = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1}
     return [train(mesh, folder, resume=checkpoint, rows=rows, **same) for checkpoint in source]
 
 
@@ -119,16 +123,14 @@ def with_another_optimizer(mesh, folder):
 
 
 def test_the_state_of_another_optimizer_is_refused(tmp_path):
-    run_ranks(1, train, tmp_path, "llama", False)
+    run_ranks(1, partial(train, max_steps=2), tmp_path, "llama", False)
     run_ranks(2, with_another_optimizer, tmp_path)
 
 
 def test_neftunes_noise_and_the_count_of_operations_are_one_devices_under_cp(tmp_path):
     noisy = partial(train, neftune_noise_alpha=5.0, max_steps=1)
-    close(
-        run_ranks(2, noisy, tmp_path / "ours", tp=1, cp=2)[0],
-        run_ranks(1, noisy, tmp_path, "llama", False)[0],
-    )
+    expected = run_ranks(1, noisy, tmp_path, "llama", False)[0]
+    close(run_ranks(2, noisy, tmp_path / "ours", tp=1, cp=2)[0], expected)
 
 
 def predicted(mesh, folder, workers):
@@ -148,45 +150,43 @@ def predicted(mesh, folder, workers):
 
 
 @pytest.mark.skipif(not find_spec("datasets"), reason="needs datasets")
-@pytest.mark.parametrize(("tp", "dp", "workers"), [(1, 2, 0), (2, 1, 0), (1, 3, 2)])
+@pytest.mark.parametrize(
+    ("tp", "dp", "workers"),
+    [
+        (1, 2, 0),
+        pytest.param(2, 1, 0, marks=pytest.mark.slow),
+        pytest.param(1, 3, 2, marks=pytest.mark.slow),
+    ],
+)
 def test_a_streamed_set_is_evaluated_as_a_list_is(tp, dp, workers, tmp_path):
     run_ranks(tp * dp, predicted, tmp_path, workers, tp=tp)
 
 
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+@needs_deepspeed
 @pytest.mark.parametrize(
     "stage", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(0, marks=pytest.mark.slow)]
 )
 def test_under_zero_a_lora_checkpoint_holds_no_frozen_weight_and_resumes(stage, tmp_path):
-    under_zero = partial(
-        train, deepspeed={"zero_optimization": {"stage": stage, "reduce_bucket_size": 3000}}
-    )
-    expected = run_ranks(2, under_zero, tmp_path, "qwen3 lora")[0]
+    config = {"zero_optimization": {"stage": stage, "reduce_bucket_size": 3000}}
+    under_zero = partial(train, kind="qwen3 lora", deepspeed=config)
+    expected = run_ranks(2, under_zero, tmp_path)[0]
     files = list(tmp_path.glob("checkpoint-2/*/*model_states.pt"))
-    for saved in (torch.load(file, weights_only=False) for file in files):
-        assert (
-            all("lora_" in name for name in saved["module"]) and not saved["frozen_param_fragments"]
-        )
     assert len(files) == 2
-    close(
-        run_ranks(2, under_zero, tmp_path / "again", "qwen3 lora", True, tmp_path / "checkpoint-2")[
-            0
-        ],
-        expected,
-    )
+    for file in files:
+        saved = torch.load(file, weights_only=False)
+        assert all("lora_" in name for name in saved["module"])
+        assert not saved["frozen_param_fragments"]
+    resuming = partial(under_zero, resume=tmp_path / "checkpoint-2")
+    close(run_ranks(2, resuming, tmp_path / "again")[0], expected)
 
 
 def with_two_schedules(mesh, folder):
     scheduler = {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}
+    config = {"scheduler": scheduler, "zero_optimization": {}}
     with pytest.raises(ValueError, match=r"lr_scheduler_type is cosine.*WarmupLR"):
-        train(
-            mesh,
-            folder,
-            deepspeed={"scheduler": scheduler, "zero_optimization": {}},
-            lr_scheduler_type="cosine",
-        )
+        train(mesh, folder, deepspeed=config, lr_scheduler_type="cosine")
 
 
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+@needs_deepspeed
 def test_a_schedule_that_deepspeeds_config_would_overrule_is_refused(tmp_path):
     run_ranks(2, with_two_schedules, tmp_path)

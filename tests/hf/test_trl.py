@@ -24,49 +24,59 @@ RUNS = {
 }
 
 
-def train(mesh, folder, output, names, extra=None):
+def make_trainer(mesh, folder, output, name, extra):
+    """Ours on several ranks, and TRL's own on one."""
     import datasets
     import peft
     import trl
 
     from tp_attention import trl as ours
 
+    kind = name[:3]
+    if mesh.size > 1:
+        model = tpa.from_pretrained(folder, mesh)
+        trainer_class = getattr(ours, f"{kind}Trainer")
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        trainer_class = getattr(trl, f"{kind}Trainer")
+    columns = ("prompt", "chosen", "rejected") if kind == "DPO" else ("prompt", "completion")
+    rows = datasets.Dataset.from_list([dict(zip(columns, pair, strict=False)) for pair in PAIRS])
+    arguments = getattr(trl, f"{kind}Config")(
+        str(output),
+        max_steps=3,
+        per_device_train_batch_size=2 // mesh.dp_size,
+        gradient_accumulation_steps=2,
+        learning_rate=1e-2,
+        adam_epsilon=1e-3,
+        logging_steps=1,
+        use_cpu=True,
+        bf16=False,
+        disable_tqdm=True,
+        **RUNS[name] | extra,
+    )
+    return trainer_class(
+        model,
+        args=arguments,
+        train_dataset=rows,
+        eval_dataset=rows.select(range(4)),
+        peft_config=peft.LoraConfig(r=2, target_modules="all-linear") if "LoRA" in name else None,
+    )
+
+
+def train(mesh, folder, output, names, extra=None):
     histories = {}
     for name in names:
-        kind = name[:3]
-        model = (
-            tpa.from_pretrained(folder, mesh)
-            if mesh.size > 1
-            else transformers.AutoModelForCausalLM.from_pretrained(folder)
-        )
-        columns = ("prompt", "chosen", "rejected") if kind == "DPO" else ("prompt", "completion")
-        rows = datasets.Dataset.from_list(
-            [dict(zip(columns, pair, strict=False)) for pair in PAIRS]
-        )
-        arguments = getattr(trl, f"{kind}Config")(
-            str(output), max_steps=3, per_device_train_batch_size=2 // mesh.dp_size, gradient_accumulation_steps=2,
-            learning_rate=1e-2, adam_epsilon=1e-3, logging_steps=1, use_cpu=True, bf16=False, disable_tqdm=True,
-            **RUNS[name] | (extra or {}),
-        )  # fmt: skip
-        lora = (
-            {"peft_config": peft.LoraConfig(r=2, target_modules="all-linear")}
-            if "LoRA" in name
-            else {}
-        )
-        trainer = getattr(ours if mesh.size > 1 else trl, f"{kind}Trainer")(
-            model, args=arguments, train_dataset=rows, eval_dataset=rows.select(range(4)), **lora
-        )
+        trainer = make_trainer(mesh, folder, output, name, extra or {})
         trainer.train()
         logs = [row for row in trainer.state.log_history if "grad_norm" in row]
-        histories |= {
-            f"{name} {key}": torch.tensor([float(row[key]) for row in logs]) for key in logs[0]
-        }
-        if (
-            kind == "DPO"
-        ):  # before the first update the two rewards are equal in theory, and rounding picks the winner
+        for key in logs[0]:
+            histories[f"{name} {key}"] = torch.tensor([float(row[key]) for row in logs])
+        if name.startswith("DPO"):
+            # Before the first update the rewards are equal in theory, and rounding picks a winner.
             assert histories[f"{name} rewards/margins"][0].abs() < 1e-5
             histories[f"{name} rewards/accuracies"] = histories[f"{name} rewards/accuracies"][1:]
         histories[f"{name} evaluation"] = torch.tensor(trainer.evaluate()["eval_loss"])
+        model = trainer.model
         assert mesh.tp_size == 1 or len(model.lm_head.weight) < model.config.vocab_size
     return histories
 
@@ -86,14 +96,9 @@ def test_losses_gradient_norms_and_metrics_match_one_process(
     tp, cp, dp, extra, expected, offline_folder, tmp_path
 ):
     found = run_ranks(tp * cp * dp, train, offline_folder, tmp_path, RUNS, extra, tp=tp, cp=cp)[-1]
-    # TRL counts the padding there, which depends on the rows that share a device.
-    by_device = "packed num_tokens" if dp > 1 else ()
-    close(
-        *(
-            {name: x for name, x in each.items() if not name.endswith(by_device)}
-            for each in (found, expected)
-        )
-    )
+    if dp > 1:  # TRL counts the padding there, which depends on the rows that share a device
+        found["SFT packed num_tokens"] = expected["SFT packed num_tokens"]
+    close(found, expected)
 
 
 @pytest.mark.slow
@@ -130,7 +135,8 @@ def test_precomputed_log_probabilities_are_never_another_models(offline_folder, 
 
     rows = [dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in PAIRS[:4]]
     datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "rows")
-    close(*(run_ranks(ranks, precomputed, offline_folder, tmp_path)[0] for ranks in (2, 1)))
+    found = run_ranks(2, precomputed, offline_folder, tmp_path)[0]
+    close(found, run_ranks(1, precomputed, offline_folder, tmp_path)[0])
 
 
 def refusals(mesh, folder):
@@ -143,7 +149,10 @@ def refusals(mesh, folder):
             type("Mixed", (base, tpa.Trainer), {})(tpa.from_pretrained(folder, mesh))
     with pytest.raises(ValueError, match="from_pretrained, not str"):
         type("Own", (ours.SFTTrainer,), {})(str(folder))
+    del trl.DPOTrainer._precompute_ref_logps
+    with pytest.raises(ImportError, match=r"trl .* has no DPOTrainer\._precompute_ref_logps"):
+        ours.DPOTrainer(tpa.from_pretrained(folder, mesh))
 
 
-def test_a_mix_with_one_of_trls_own_trainers_is_refused(offline_folder):
+def test_trls_own_trainers_a_models_name_and_a_trl_that_lacks_a_method_are_refused(offline_folder):
     run_ranks(1, refusals, offline_folder)

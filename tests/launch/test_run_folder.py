@@ -17,10 +17,12 @@ from safetensors.torch import load_file, save_file
 
 from tests.launch.commands import command, metrics, wait_for
 from tests.launch.faults import plant
-from tests.launch.test_train import needs_deepspeed, needs_peft, weights
+from tests.launch.test_train import assert_same_weights, needs_deepspeed, needs_peft, weights
 from tests.models import close
 from tp_attention.launch import lock
+from tp_attention.launch.commands import train
 from tp_attention.launch.training import loop
+from tp_attention.launch.training.run_folder import RunFolder
 from tp_attention.zero import checkpoint
 
 ZERO = pytest.param("deepspeed=zero1.json", marks=needs_deepspeed)
@@ -28,14 +30,12 @@ ZERO = pytest.param("deepspeed=zero1.json", marks=needs_deepspeed)
 
 @pytest.fixture
 def training(training, offline_folder):
-    return [
-        *training,
-        f"model={offline_folder}",
-        "eval_data=",
-        "steps=2",
-        "schedule=constant",
-        "--json",
-    ]
+    overrides = [f"model={offline_folder}", "eval_data=", "steps=2", "schedule=constant"]
+    return [*training, *overrides, "--json"]
+
+
+def logged(output, key):
+    return [row[key] for row in metrics(output)]
 
 
 def contents(folder):
@@ -55,28 +55,17 @@ def test_a_second_job_is_refused_and_a_killed_one_blocks_nothing(training, tmp_p
         wait_for((tmp_path / "fault").exists)
         before = contents(tmp_path / "out")
         assert "another job is running in" in command(*training, before=impatient).err
-        assert (
-            "another job"
-            in command("export", tmp_path / "out", tmp_path / "model", before=impatient).err
-        )
+        export = command("export", tmp_path / "out", tmp_path / "model", before=impatient)
+        assert "another job" in export.err
         assert contents(tmp_path / "out") == before
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
 
     training += ["steps=5"]
-    command(
-        *training,
-        ranks=2,
-        before=partial(plant, "backward", "stalls", tmp_path / "fault"),
-        meanwhile=second_job,
-    )
-    assert command(*training).json and [row["step"] for row in metrics(tmp_path / "out")] == [
-        1,
-        2,
-        3,
-        4,
-        5,
-    ]
+    stall = partial(plant, "backward", "stalls", tmp_path / "fault")
+    command(*training, ranks=2, before=stall, meanwhile=second_job)
+    assert command(*training).json
+    assert logged(tmp_path / "out", "step") == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("engine", ["fsdp=false", ZERO])
@@ -89,11 +78,9 @@ def test_a_run_without_a_checkpoint_moves_what_it_finds_aside_and_says_so(
         (out / "checkpoint" / name).unlink(missing_ok=True)
     before = set(contents(out).values())
     outcome = command(*training, engine)
-    assert (
-        outcome.json
-        and "starts anew; moved checkpoint/s" in outcome.err
-        and "final was not written" in outcome.err
-    )
+    assert outcome.json
+    assert "starts anew; moved checkpoint/s" in outcome.err
+    assert "final was not written" in outcome.err
     assert before <= set(contents(out).values()) and len(metrics(out)) == 2
     assert "moved" not in command(*training, engine, "steps=3").err
 
@@ -110,31 +97,51 @@ def test_a_full_fine_tune_leaves_no_earlier_adapter_in_final(training, tmp_path)
 def test_the_last_checkpoints_are_kept_with_the_users_own_and_a_run_can_go_back(
     engine, training, tmp_path
 ):
-    saves, is_zero = tmp_path / "out" / "checkpoint", "deepspeed" in engine
+    saves = tmp_path / "out" / "checkpoint"
+    is_zero = "deepspeed" in engine
     training += [engine, "save_every=1", "keep_checkpoints=2"]
     assert command(*training, "steps=1").json
-    shutil.copytree(
-        saves / "step-1" if is_zero else next(saves.glob("shards-*")), saves / "step-1-best"
-    )
+    (first,) = saves.glob("step-1" if is_zero else "shards-*")
+    shutil.copytree(first, saves / "step-1-best")
     (saves / "step-9").mkdir()
     (saves / "step-9" / "notes.txt").write_text("mine")
     assert command(*training, "steps=4").json
-    assert sorted(path.stem for path in saves.glob("step-*")) == [
-        "step-1-best",
-        "step-3",
-        "step-4",
-        "step-9",
-    ]
+    kept = sorted(path.stem for path in saves.glob("step-*"))
+    assert kept == ["step-1-best", "step-3", "step-4", "step-9"]
     assert len(list(saves.glob("shards-*"))) == (0 if is_zero else 2)
     expected = {name: x.clone() for name, x in weights(tmp_path / "out").items()}
     if is_zero:
         (saves / "latest").write_text("step-3\n")
     else:
         shutil.copy(saves / "step-3.json", saves / "checkpoint.json")
-    outcome = command(*training, "steps=4")
-    assert "3/4" in outcome.err and all(
-        map(torch.equal, expected.values(), weights(tmp_path / "out").values())
-    )
+    assert "3/4" in command(*training, "steps=4").err
+    assert_same_weights(weights(tmp_path / "out"), expected)
+
+
+def storing_the_tensorboard_key():
+    """Store the settings as the releases did that had `tensorboard: true`."""
+    find_progress = train.find_progress
+
+    def with_the_key(*args):
+        progress = find_progress(*args)
+        given = [*progress["settings"]["given"], "tensorboard"]
+        progress["settings"] |= {"tensorboard": True, "report_to": None, "given": given}
+        return progress
+
+    train.find_progress = with_the_key
+
+
+def test_a_run_that_stored_the_tensorboard_key_exports_and_resumes(training, tmp_path):
+    pytest.importorskip("tensorboard")
+    out = tmp_path / "out"
+    training += ["report_to=tensorboard"]
+    assert command(*training, before=storing_the_tensorboard_key).json
+    assert RunFolder(out).progress()["settings"]["tensorboard"] is True
+    assert command("export", out, tmp_path / "model", "--json").json["step"] == 2
+    before = metrics(out)
+    assert command(*training, "steps=3").json["step"] == 3
+    assert metrics(out)[:2] == before
+    assert len(list(out.glob("tensorboard/events*"))) == 2
 
 
 def failing_evaluation():
@@ -143,16 +150,12 @@ def failing_evaluation():
 
 def test_a_failure_in_evaluation_loses_no_step_and_the_restart_evaluates(training, tmp_path):
     training += ["eval_data=sample-eval.jsonl"]
-    assert (
-        command(*training, before=failing_evaluation).status
-        and "eval_loss" not in metrics(tmp_path / "out")[-1]
-    )
-    before = metrics(tmp_path / "out")
+    assert command(*training, before=failing_evaluation).status
+    first, second = metrics(tmp_path / "out")
+    assert "eval_loss" not in second
     expected = command(*training, f"output={tmp_path / 'unbroken'}").json["eval_loss"]
-    assert command(*training).json and metrics(tmp_path / "out") == [
-        before[0],
-        before[1] | {"eval_loss": expected},
-    ]
+    assert command(*training).json
+    assert metrics(tmp_path / "out") == [first, second | {"eval_loss": expected}]
 
 
 def altered(source, folder, change):
@@ -165,15 +168,11 @@ def altered(source, folder, change):
 
 @needs_peft
 def test_a_run_knows_its_model_by_content_and_not_by_path(training, offline_folder, tmp_path):
-    training += [
-        "lora.r=2",
-        f"model={altered(offline_folder, tmp_path / 'a' / 'final', torch.clone)}",
-    ]
+    same = altered(offline_folder, tmp_path / "a" / "final", torch.clone)
+    training += ["lora.r=2", f"model={same}"]
     assert command(*training).json
-    other, before = (
-        altered(offline_folder, tmp_path / "b" / "final", lambda x: x.flip(0)),
-        contents(tmp_path / "out"),
-    )
+    other = altered(offline_folder, tmp_path / "b" / "final", lambda x: x.flip(0))
+    before = contents(tmp_path / "out")
     for change, message in [
         (f"model={other}", "its weights differ"),
         ("lora.lora_alpha=4", "lora_alpha"),
@@ -192,19 +191,14 @@ def test_a_changed_weight_decay_applies_under_deepspeed_as_without(training, tmp
 
 
 def other_schedule_on_rank_1():
-    from tp_attention.launch.commands import train
-
     read = train.read_settings
-    train.read_settings = lambda name, more: read(
-        name, more + ["schedule=linear"] * int(os.environ["RANK"])
-    )
+    if os.environ["RANK"] == "1":
+        train.read_settings = lambda name, overrides: read(name, [*overrides, "schedule=linear"])
 
 
 def test_ranks_compare_settings_that_are_words(training):
-    assert (
-        "ranks disagree on schedule"
-        in command(*training, ranks=2, before=other_schedule_on_rank_1).err
-    )
+    outcome = command(*training, ranks=2, before=other_schedule_on_rank_1)
+    assert "ranks disagree on schedule" in outcome.err
 
 
 @pytest.mark.parametrize("engine", ["fsdp=false", ZERO])
@@ -213,11 +207,8 @@ def test_a_nan_loss_fails_the_run_and_nothing_is_saved_or_logged(
 ):
     broken = altered(offline_folder, tmp_path / "broken", lambda x: x * torch.nan)
     outcome = command(*training, engine, f"model={broken}", "max_grad_norm=0")
-    assert (
-        outcome.status == 1
-        and "the loss at step 1 is nan" in outcome.err
-        and "Traceback" not in outcome.err
-    )
+    assert outcome.status == 1
+    assert "the loss at step 1 is nan" in outcome.err and "Traceback" not in outcome.err
     assert not outcome.out
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [".lock", "data"]
 
@@ -225,9 +216,8 @@ def test_a_nan_loss_fails_the_run_and_nothing_is_saved_or_logged(
 def test_a_step_that_leaves_a_weight_infinite_does_not_replace_the_checkpoint(training, tmp_path):
     assert command(*training, "steps=1").json
     before = contents(tmp_path / "out" / "checkpoint")
-    assert (
-        "a weight after step 2 is" in command(*training, "learning_rate=1e38", "weight_decay=3").err
-    )
+    outcome = command(*training, "learning_rate=1e38", "weight_decay=3")
+    assert "a weight after step 2 is" in outcome.err
     assert contents(tmp_path / "out" / "checkpoint") == before
 
 
@@ -239,14 +229,11 @@ def killed_in_deepspeeds_save():
 def test_what_a_killed_deepspeed_save_leaves_is_gone_before_the_next_step(training, tmp_path):
     training += ["deepspeed=zero1.json"]
     saves = tmp_path / "out" / "checkpoint"
-    assert (
-        command(*training, "steps=1").json
-        and command(*training, before=killed_in_deepspeeds_save).status
-    )
+    assert command(*training, "steps=1").json
+    assert command(*training, before=killed_in_deepspeeds_save).status
     assert any((saves / "step-2").iterdir())
-    assert command(*training, "steps=1").json and [path.name for path in saves.glob("step-*")] == [
-        "step-1"
-    ]
+    assert command(*training, "steps=1").json
+    assert [path.name for path in saves.glob("step-*")] == ["step-1"]
 
 
 def full_disk(size):
@@ -260,10 +247,8 @@ def test_a_full_disk_gets_one_line_with_the_file_and_the_run_goes_on_once_there_
     def fails(place, *argv):
         outcome = command(*argv, before=partial(full_disk, 4000))
         assert outcome.status == 1 and "Traceback" not in outcome.err, outcome.err
-        assert re.match(
-            f"tp-attention: cannot write {tmp_path / place}.*too large",
-            outcome.err.splitlines()[-1],
-        )
+        last_line = outcome.err.splitlines()[-1]
+        assert re.match(f"tp-attention: cannot write {tmp_path / place}.*too large", last_line)
 
     fails("out/data/tokens", *training)
     assert command(*training, "steps=1").json
@@ -272,10 +257,8 @@ def test_a_full_disk_gets_one_line_with_the_file_and_the_run_goes_on_once_there_
     fails("out/final", *training, "steps=1")
     fails("model", "export", tmp_path / "out", tmp_path / "model")
     assert [saved, final] == [contents(tmp_path / "out" / name) for name in ("checkpoint", "final")]
-    assert (
-        command(*training).json["step"] == 2
-        and command("export", tmp_path / "out", tmp_path / "model").status == 0
-    )
+    assert command(*training).json["step"] == 2
+    assert command("export", tmp_path / "out", tmp_path / "model").status == 0
 
 
 def test_verify_prints_valid_json_for_a_model_with_nan(offline_folder, tmp_path):
@@ -288,21 +271,12 @@ def test_generate_refuses_nan_logits_and_replaces_no_file_but_a_cache(offline_fo
     broken = altered(offline_folder, tmp_path / "broken", lambda x: x * torch.nan)
     outcome = command("generate", "--model", broken, "--prompt", "Hi")
     assert outcome.status == 1 and "are NaN" in outcome.err and not outcome.out
-    (report := tmp_path / "report.txt").write_text("A long document.")
-    argv = [
-        "generate",
-        "--model",
-        offline_folder,
-        "--max-new-tokens",
-        1,
-        "--prompt-file",
-        report,
-        "--save-cache",
-    ]
-    assert (
-        "is no saved cache" in command(*argv, report).err
-        and report.read_text() == "A long document."
-    )
+    report = tmp_path / "report.txt"
+    report.write_text("A long document.")
+    argv = ["generate", "--model", offline_folder, "--max-new-tokens", 1]
+    argv += ["--prompt-file", report, "--save-cache"]
+    assert "is no saved cache" in command(*argv, report).err
+    assert report.read_text() == "A long document."
     assert [command(*argv, tmp_path / "kv").status for _ in range(2)] == [0, 0]
 
 
@@ -326,7 +300,8 @@ def test_export_gives_what_the_run_itself_would_write(layout, training, tmp_path
     assert command(*training, "tp=3", "steps=1", *layout.split(), ranks=6).json
     final = (tmp_path / "out" / "final").rename(tmp_path / "expected")
     assert command("export", tmp_path / "out", tmp_path / "model", "--json").json["step"] == 1
-    found, expected = contents(tmp_path / "model"), contents(final)
+    found = contents(tmp_path / "model")
+    expected = contents(final)
     assert found.keys() == expected.keys() - {".tp-attention-run"}
     for name in found:
         if name == "adapter_config.json":  # its targets are a set
@@ -336,18 +311,16 @@ def test_export_gives_what_the_run_itself_would_write(layout, training, tmp_path
     assert transformers.pipeline("text-generation", str(tmp_path / "model"))("Hi", max_new_tokens=1)
     assert "is not empty" in command("export", tmp_path / "out", tmp_path / "model").err
     if "deepspeed" in layout and "zero0" not in layout:
-        script = subprocess.run(
-            [sys.executable, tmp_path / "out/checkpoint/zero_to_fp32.py"], capture_output=True
-        )
-        assert script.returncode and b"tp-attention export" in script.stderr
+        script = tmp_path / "out/checkpoint/zero_to_fp32.py"
+        result = subprocess.run([sys.executable, script], capture_output=True)
+        assert result.returncode and b"tp-attention export" in result.stderr
 
 
 def test_export_keeps_a_head_that_loading_has_untied(training, offline_folder, tmp_path):
     path = shutil.copytree(offline_folder, tmp_path / "untied") / "model.safetensors"
     tensors = load_file(offline_folder / path.name)
-    save_file(
-        tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, path, {"format": "pt"}
-    )
+    tensors["lm_head.weight"] = -tensors["model.embed_tokens.weight"]
+    save_file(tensors, path, {"format": "pt"})
     assert command(*training, f"model={path.parent}", "steps=1").json
     assert command("export", tmp_path / "out", tmp_path / "model", "--json").json
     found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").lm_head.weight
@@ -360,14 +333,13 @@ def test_the_deepspeed_files_learning_rate_counts_and_auto_needs_no_warm_up(
     scheduler, training, tmp_path
 ):
     config = {"optimizer": {"type": "AdamW", "params": {"lr": 3e-3, "torch_adam": True}}}
-    automatic = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
-    config |= {"scheduler": {"type": scheduler, "params": automatic}} if scheduler else {}
+    if scheduler:
+        automatic = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
+        config["scheduler"] = {"type": scheduler, "params": automatic}
     (tmp_path / "ds.json").write_text(json.dumps(config))
     training += ["deepspeed=ds.json", "warmup_steps=0"]
     outcome = command(*training, f"output={tmp_path / 'both'}")
     assert outcome.status == 1 and "sets optimizer.params.lr to 0.003" in outcome.err
     training[1].write_text(training[1].read_text().replace("learning_rate", "# learning_rate"))
-    assert (
-        command(*training).json
-        and [row["learning_rate"] for row in metrics(tmp_path / "out")] == [3e-3] * 2
-    )
+    assert command(*training).json
+    assert logged(tmp_path / "out", "learning_rate") == [3e-3, 3e-3]
