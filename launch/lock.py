@@ -1,6 +1,7 @@
-"""One job at a time on an output. The kernel holds the lock, and frees it however the process ends.
+"""Let only one job at a time write to an output.
 
-Where a file system has no locks, a job keeps changing a marker file instead, and one that stands still is a dead job's.
+The kernel holds the lock, and frees it however the process ends. Where a file system has no locks,
+a job keeps changing a marker file instead, and a marker that stands still is a dead job's.
 """
 
 import fcntl
@@ -8,29 +9,32 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 _PATIENCE = 5.0  # seconds for the ranks of a killed job to go
-_BEAT, _SILENCE = 1.0, 30.0  # seconds between two changes of a marker, and until it counts as dead
+_BEAT = 1.0  # seconds between two changes of a marker
+_SILENCE = 30.0  # seconds without a change, after which a marker's job counts as dead
 
 
 @contextmanager
 def locked(file: IO, place: str) -> Iterator[None]:
-    """`file` must stay open meanwhile."""
+    """Hold the lock on `file`, which must stay open meanwhile.
+
+    If another job holds it, raise an OSError that names the `place`.
+    """
     busy = OSError(f"another job is running {place}; wait for it to end, or use another output")
+    if _take_kernel_lock(file, busy):
+        yield
+        return
     path = Path(file.name)
-    with (
-        nullcontext()
-        if _lock(file, busy)
-        else _beating(path.with_name(f".{path.name}.running"), busy)
-    ):
+    with _heartbeat(path.with_name(f".{path.name}.running"), busy):
         yield
 
 
-def _lock(file: IO, busy: OSError) -> bool:
-    """False if the file system has no locks."""
+def _take_kernel_lock(file: IO, busy: OSError) -> bool:
+    """Lock the file, or return False if its file system has no locks."""
     deadline = time.monotonic() + _PATIENCE
     while True:
         try:
@@ -46,9 +50,10 @@ def _lock(file: IO, busy: OSError) -> bool:
 
 
 @contextmanager
-def _beating(marker: Path, busy: OSError) -> Iterator[None]:
+def _heartbeat(marker: Path, busy: OSError) -> Iterator[None]:
+    """Make the marker, and keep changing it from a thread until the block ends."""
     if marker.exists():
-        _wait_for_silence(marker, busy)
+        _remove_if_dead(marker, busy)
     try:
         marker.touch(exist_ok=False)
     except FileExistsError:
@@ -70,10 +75,11 @@ def _beating(marker: Path, busy: OSError) -> Iterator[None]:
         marker.unlink(missing_ok=True)
 
 
-def _wait_for_silence(marker: Path, busy: OSError) -> None:
-    """It compares contents and not times, since the clocks of two hosts may differ."""
+def _remove_if_dead(marker: Path, busy: OSError) -> None:
+    """Watch another job's marker. Raise `busy` if it changes, and remove it if it does not."""
     deadline = time.monotonic() + _SILENCE
     with suppress(FileNotFoundError):
+        # Compare contents and not times, since the clocks of two hosts may differ.
         first = marker.read_text()
         while time.monotonic() < deadline:
             time.sleep(_BEAT)

@@ -28,15 +28,29 @@ from ..parallel.communication.mesh import Mesh
 from ..parallel.sharding.heads import plan_heads
 from .shapes import SHAPES
 
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
 
 def checked_config(model: str, tp: int, **changes: object) -> PretrainedConfig:
+    """Read the model's config, and refuse it if its heads cannot be split over `tp` ranks."""
     config = read_config(fetch(model, TEXT_FILES), **changes)
     plan_heads(*heads_of(config), tp)
     return config
 
 
+def model_or_shape(args: Namespace, tp: int, default_shape: str) -> PretrainedConfig:
+    """Return the config that --model or --shape names, checked for `tp` ranks."""
+    if args.model and args.shape:
+        raise ValueError("give --model or --shape, not both")
+    if args.model:
+        return checked_config(args.model, tp)
+    config = transformers.LlamaConfig(**SHAPES[args.shape or default_shape])
+    plan_heads(config.num_attention_heads, config.num_key_value_heads, tp)
+    return config
+
+
 def fetch_weights(model: str, adapter: str | None = None) -> None:
-    """Download once for all ranks, and refuse a broken file now."""
+    """Download the weights once for all ranks, and refuse a broken file now."""
     if adapter:
         from ..hf.training.lora import read_adapter
 
@@ -46,7 +60,7 @@ def fetch_weights(model: str, adapter: str | None = None) -> None:
 
 
 def files_of(model: str, adapter: str | None) -> list[Path]:
-    """Those that decide which tokens follow a prompt's. Call `fetch_weights` first."""
+    """List the files that decide which tokens follow a prompt's. Call `fetch_weights` first."""
     folder = fetch_with_weights(model)
     files = [
         *weight_files(folder),
@@ -58,64 +72,61 @@ def files_of(model: str, adapter: str | None) -> list[Path]:
         from ..hf.training.lora import ADAPTER_FILES
 
         names = [*ADAPTER_FILES, "generation_config.json", "tokenizer.json"]
-        files += [fetch(adapter, names) / name for name in names]
+        adapter_folder = fetch(adapter, names)
+        files += [adapter_folder / name for name in names]
     return [file for file in files if file.exists()]
 
 
 def load_model(
     mesh: Mesh, name: str, dtype: torch.dtype, adapter: str | None, config_changes: dict[str, Any]
 ) -> PreTrainedModel:
-    """For generating: the adapter is merged, and its end tokens count."""
+    """Load this rank's share for generating. An adapter is merged, and its end tokens count."""
     model = from_pretrained(name, mesh, dtype, model_class=AutoModelForCausalLM, **config_changes)
-    if adapter:
-        from ..hf.training.lora import load_adapter
+    if not adapter:
+        return model
+    from ..hf.training.lora import load_adapter
 
-        model = load_adapter(model, adapter).merge_and_unload()
-        if ((folder := fetch(adapter, TEXT_FILES)) / "generation_config.json").exists():
-            model.generation_config.eos_token_id = GenerationConfig.from_pretrained(
-                folder
-            ).eos_token_id
+    model = load_adapter(model, adapter).merge_and_unload()
+    folder = fetch(adapter, TEXT_FILES)
+    if (folder / "generation_config.json").exists():
+        model.generation_config.eos_token_id = GenerationConfig.from_pretrained(folder).eos_token_id
     return model
 
 
 def generation_settings(name: str) -> dict[str, Any]:
-    """The `choice_settings` that the loaded model will have."""
+    """Return the `choice_settings` that the model will have once it is loaded."""
     return choice_settings(read_generation_config(fetch(name, TEXT_FILES)))
-
-
-def model_or_shape(args: Namespace, tp: int, default: str) -> PretrainedConfig:
-    if args.model and args.shape:
-        raise ValueError("give --model or --shape, not both")
-    if args.model:
-        return checked_config(args.model, tp)
-    config = transformers.LlamaConfig(**SHAPES[args.shape or default])
-    plan_heads(config.num_attention_heads, config.num_key_value_heads, tp)
-    return config
 
 
 def load_tokenizer(name_or_folder: str) -> PreTrainedTokenizerBase:
     folder = fetch(name_or_folder, TEXT_FILES)
-    if not any(
-        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    ):
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
         raise FileNotFoundError(f"{name_or_folder} has no tokenizer")
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def tokenizer_for(model: str, adapter: str | None) -> PreTrainedTokenizerBase:
-    """An adapter's own, if it has one: its chat template is the one that it was trained with."""
-    return load_tokenizer(
-        adapter if adapter and (fetch(adapter, TEXT_FILES) / "tokenizer.json").exists() else model
-    )
+    """Load the adapter's tokenizer if it has one, since it was trained with that chat template."""
+    if adapter and (fetch(adapter, TEXT_FILES) / "tokenizer.json").exists():
+        return load_tokenizer(adapter)
+    return load_tokenizer(model)
 
 
 def default_dtype(config: PretrainedConfig, device: str) -> torch.dtype:
-    return torch.float32 if device == "cpu" else config.dtype or torch.bfloat16
+    if device == "cpu":
+        return torch.float32
+    return config.dtype or torch.bfloat16
 
 
 def dtypes(args: Namespace, default: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
-    """Of the weights and of the cache."""
+    """Return the dtypes of the weights and of the cache, from --dtype and --kv-dtype."""
     dtype = getattr(torch, args.dtype) if args.dtype else default
-    return dtype, getattr(
-        torch, args.kv_dtype.replace("fp8", "float8_e4m3fn")
-    ) if args.kv_dtype else dtype
+    if not args.kv_dtype:
+        return dtype, dtype
+    if args.kv_dtype == "fp8":
+        return dtype, torch.float8_e4m3fn
+    return dtype, getattr(torch, args.kv_dtype)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,13 +1,34 @@
 """Named Llama shapes, for planning and timing without a checkpoint."""
 
-_KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-_ROWS = {
-    "smollm2-135m": (576, 1536, 30, 9, 3, 49152),
-    "llama-3-8b": (4096, 14336, 32, 32, 8, 128256),
-    "llama-3-70b": (8192, 28672, 80, 64, 8, 128256),
-}
 SHAPES = {
-    name: dict(zip(_KEYS.split(), row, strict=True))
-    | {"tie_word_embeddings": name == "smollm2-135m", "max_position_embeddings": 131072}
-    for name, row in _ROWS.items()
+    "smollm2-135m": {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "vocab_size": 49152,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 131072,
+    },
+    "llama-3-8b": {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "tie_word_embeddings": False,
+        "max_position_embeddings": 131072,
+    },
+    "llama-3-70b": {
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "tie_word_embeddings": False,
+        "max_position_embeddings": 131072,
+    },
 }
