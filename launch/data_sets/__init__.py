@@ -1,1 +1,1 @@
-"""Training data: from files and hub names to rows, to tokens, to the packed file that all ranks map."""
+"""Training data: from files and hub names to rows, to tokens, to the file that all ranks map."""

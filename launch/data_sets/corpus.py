@@ -1,7 +1,8 @@
-"""The token file: packed rows that all ranks map.
+"""The token file, whose packed rows all ranks map into memory.
 
-Each token is an int32: its id and two flags. After the last row come notes in JSON, their size, and a checksum of all.
-Format 1 had the checksum alone. Format 2 has this layout, and was made by readers that misread some files.
+Each token is one int32 word with its id and two flags. After the last row come notes in JSON, their
+size in words, and a checksum of all that. Format 1 has only the checksum after its rows. Format 2
+has today's layout, and was made by readers that misread some files.
 """
 
 import hashlib
@@ -20,134 +21,176 @@ from torch import Tensor
 
 from ...parallel.saving.files import replacing
 from .packing import ID, LEARNED, STARTS, Packer, Recipe
+from .rows import IGNORED
 from .sources import version_of
+
+_FORMAT = 3
+_EARLIER_FORMATS = (1, 2)
+_WORD_BYTES = 4
+_ROWS_AT_ONCE = 256  # when counting, to bound the memory
 
 
 class Corpus:
+    """A token file that is open for reading, as rows of `length` tokens."""
+
     def __init__(self, path: Path, length: int) -> None:
         words = np.memmap(path, np.int32, "r")
+        # These stand for the notes that a file of format 1 lacks.
         self.notes: dict[str, Any] = {
             "checksum": int(words[-1]),
             "tokens": len(words) - 1,
             "warnings": [],
+            "day": None,
+            "largest_id": 0,
+            "endings": [],
         }
-        self.notes |= {"day": None, "largest_id": 0, "endings": []}
-        end = -1 if path.name.startswith("tokens-1-") else -2 - int(words[-2])
-        self.notes |= json.loads(words[end:-2].tobytes() or "{}")
-        self.path, self.rows, self.checksum = (
-            path,
-            words[:end].reshape(-1, length),
-            self.notes["checksum"],
-        )
+        if path.name.startswith("tokens-1-"):
+            rows_end = -1
+        else:
+            notes_size = int(words[-2])
+            rows_end = -2 - notes_size
+            self.notes |= json.loads(words[rows_end:-2].tobytes() or "{}")
+        self.path = path
+        self.rows = words[:rows_end].reshape(-1, length)
+        self.checksum: int = self.notes["checksum"]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def shuffled(self, start: int, count: int, seed: int) -> list[int]:
-        """The rows at these places of an endless order, which visits each row once an epoch."""
-        places = (divmod(place, len(self)) for place in range(start, start + count))
-        return [int(_order(len(self), seed, epoch)[index]) for epoch, index in places]
+        """Return `count` rows' numbers from an endless order that has each row once an epoch."""
+        numbers = []
+        for position in range(start, start + count):
+            epoch, index = divmod(position, len(self))
+            numbers.append(int(_order_of_epoch(len(self), seed, epoch)[index]))
+        return numbers
 
     def batch(self, rows: list[int]) -> dict[str, Tensor]:
-        """Positions restart with each document, and no token is predicted from another document."""
+        """Return a model's inputs for these rows, each of shape (rows, length).
+
+        Positions restart with each document, and no token is predicted from another document.
+        """
         words = torch.from_numpy(self.rows[rows].astype(np.int64))
-        words[:, 0] |= STARTS
-        columns, ids = torch.arange(words.shape[1]), words & ID
-        positions = columns - (columns * (words & STARTS > 0)).cummax(1).values
+        words[:, 0] |= STARTS  # a document that flows over from the last row begins anew
+        ids = words & ID
+        columns = torch.arange(words.shape[1])
+        starts_document = (words & STARTS) != 0
+        document_start = torch.where(starts_document, columns, 0).cummax(1).values
         return {
             "input_ids": ids,
-            "position_ids": positions,
-            "labels": ids.where(words & ~ID == LEARNED, -100),
+            "position_ids": columns - document_start,
+            "labels": ids.where(_is_label(words), IGNORED),
         }
 
     def counts(self, batch_size: int) -> dict[str, int]:
-        blocks = (self.rows[start : start + 256, 1:] for start in range(0, len(self), 256))
-        learned = sum(int((block & ~ID == LEARNED).sum()) for block in blocks)
-        found = {"rows": len(self), "tokens": self.notes["tokens"], "learned_tokens": learned}
-        return found | {"steps_per_epoch": -(-len(self) // batch_size)}
+        learned = 0
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            block = self.rows[start : start + _ROWS_AT_ONCE, 1:]
+            learned += int(_is_label(block).sum())
+        return {
+            "rows": len(self),
+            "tokens": self.notes["tokens"],
+            "learned_tokens": learned,
+            "steps_per_epoch": (len(self) + batch_size - 1) // batch_size,
+        }
 
     def summary(self, batch_size: int) -> str:
-        return "{} rows, {} tokens, {} learned tokens, {} steps in an epoch".format(
-            *self.counts(batch_size).values()
+        counts = self.counts(batch_size)
+        return (
+            f"{counts['rows']} rows, {counts['tokens']} tokens, "
+            f"{counts['learned_tokens']} learned tokens, "
+            f"{counts['steps_per_epoch']} steps in an epoch"
         )
 
 
+def _is_label(words: Tensor | np.ndarray) -> Any:
+    """Return a mask of the tokens that are learned and are not the first of their document."""
+    flags = words & ~ID
+    return flags == LEARNED
+
+
 @lru_cache(maxsize=2)
-def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(
-        rows
-    )  # the one generator that numpy never changes
+def _order_of_epoch(rows: int, seed: int, epoch: int) -> np.ndarray:
+    # RandomState is the one generator whose numbers numpy never changes.
+    return np.random.RandomState([seed, epoch]).permutation(rows)
 
 
 def pack(sources: list[str], recipe: Recipe, folder: Path, resumed: int | None = None) -> Path:
-    """The token file for these inputs. The first caller writes it, a document at a time, and others wait for it.
+    """Return the token file in `folder` for these inputs, and write it if there is none.
 
-    `resumed` is the checksum of the tokens that the run has had so far.
+    The first caller writes it, a document at a time, and the others wait. `resumed` is the checksum
+    of the tokens that the run has had so far.
     """
-    path = _named(folder, 3, sources, recipe)
+    path = _path_for(folder, _FORMAT, sources, recipe)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        # Earlier formats learned other tokens of some files, and a run that began on those goes on with them.
-        for version in (1, 2):
-            if resumed is not None and any(folder.glob(f"tokens-{version}-*.bin")):
-                earlier = _named(folder, version, sources, recipe)
-                if (
-                    earlier.exists()
-                    and _is_intact(earlier)
-                    and Corpus(earlier, recipe.length).checksum == resumed
-                ):
-                    return earlier
-        if (
-            path.exists() and os.environ.get("LOCAL_RANK", "0") == "0" and not _is_intact(path)
-        ):  # once a host
-            print(
-                f"warning: {path} is damaged: its checksum is wrong, so it is made anew",
-                file=sys.stderr,
-            )
+        if resumed is not None:
+            earlier = _find_in_earlier_format(folder, sources, recipe, resumed)
+            if earlier:
+                return earlier
+        is_first_on_host = os.environ.get("LOCAL_RANK", "0") == "0"
+        if is_first_on_host and path.exists() and not _is_intact(path):
+            warning = f"warning: {path} is damaged: its checksum is wrong, so it is made anew"
+            print(warning, file=sys.stderr)
             path.unlink()
         if not path.exists():
             _write(path, sources, recipe)
     return path
 
 
-def _named(folder: Path, version: int, sources: list[str], recipe: Recipe) -> Path:
-    """After all that decides the tokens."""
-    versions = [version_of(source, as_released=version < 3) for source in sources]
+def _find_in_earlier_format(
+    folder: Path, sources: list[str], recipe: Recipe, checksum: int
+) -> Path | None:
+    """Earlier formats learned other tokens of some files. A run that began on one keeps it."""
+    for version in _EARLIER_FORMATS:
+        if not any(folder.glob(f"tokens-{version}-*.bin")):
+            continue
+        path = _path_for(folder, version, sources, recipe)
+        if path.exists() and _is_intact(path) and Corpus(path, recipe.length).checksum == checksum:
+            return path
+    return None
+
+
+def _path_for(folder: Path, version: int, sources: list[str], recipe: Recipe) -> Path:
+    """Name the token file of that format after all that decides its tokens."""
+    as_released = version in _EARLIER_FORMATS
+    source_versions = [version_of(source, as_released) for source in sources]
+    identity: list[object] = [source_versions, recipe.control_tokens]
+    if version == 1:
+        identity = [[each[0] for each in source_versions]]
     tokenizer = recipe.tokenizer
-    shared = (
+    identity += [
         recipe.length,
         tokenizer.backend_tokenizer.to_str(),
         tokenizer.chat_template,
         tokenizer.eos_token_id,
-    )
-    identity = (
-        ([each[0] for each in versions], *shared)
-        if version == 1
-        else (versions, recipe.control_tokens, *shared)
-    )
-    return (
-        folder / f"tokens-{version}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.bin"
-    )
+    ]
+    digest = hashlib.sha256(repr(tuple(identity)).encode()).hexdigest()
+    return folder / f"tokens-{version}-{digest[:16]}.bin"
 
 
 def _write(path: Path, sources: list[str], recipe: Recipe) -> None:
-    packer, checksum = Packer(recipe), 0
+    packer = Packer(recipe)
+    checksum = 0
     with replacing(path) as draft, draft.open("wb") as out:
         for words in packer.pack(sources):
             out.write(words)
             checksum = zlib.crc32(words, checksum)
-        if not out.tell():
+        if out.tell() == 0:
             raise ValueError(f"{', '.join(sources[:3])}: there is no text to learn from")
-        notes = json.dumps(
-            packer.notes() | {"checksum": int(np.uint32(checksum).view(np.int32))}
-        ).encode()
-        notes += b" " * (-len(notes) % 4)
-        notes += np.int32(len(notes) // 4).tobytes()
-        out.write(notes + np.uint32(zlib.crc32(notes, checksum)).tobytes())
+
+        signed_checksum = int(np.uint32(checksum).view(np.int32))
+        notes = json.dumps(packer.notes() | {"checksum": signed_checksum}).encode()
+        notes += b" " * (-len(notes) % _WORD_BYTES)
+        trailer = notes + np.int32(len(notes) // _WORD_BYTES).tobytes()
+        out.write(trailer)
+        out.write(np.uint32(zlib.crc32(trailer, checksum)).tobytes())
 
 
 def _is_intact(path: Path) -> bool:
-    if path.stat().st_size <= 4:
+    """Return whether the file's last word is the checksum of all before it."""
+    if path.stat().st_size <= _WORD_BYTES:
         return False
     data = np.memmap(path, np.uint8, "r")
-    return np.uint32(zlib.crc32(data[:-4].data)).tobytes() == data[-4:].tobytes()
+    checksum = np.uint32(zlib.crc32(data[:-_WORD_BYTES].data))
+    return checksum.tobytes() == data[-_WORD_BYTES:].tobytes()

@@ -1,4 +1,4 @@
-"""The files that a `data` entry stands for."""
+"""Find the files that a `data` entry stands for."""
 
 import glob
 import re
@@ -13,32 +13,31 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 _ROW_SUFFIXES = JSON_SUFFIXES + TABLE_SUFFIXES + PARQUET_SUFFIXES
 _DOCUMENT_SUFFIXES = (".txt", ".md")
 
-_ABOUT = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?|_success", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?|_success", re.IGNORECASE)
 _LEFTOVER = re.compile(
-    r".*\.(bak|backup|old|orig|tmp|swp|part|crdownload|lock|pyc)|.*~|~\$.*|#.*#|desktop\.ini|thumbs\.db|.*:zone\.identifier",
+    r".*\.(bak|backup|old|orig|tmp|swp|part|crdownload|lock|pyc)"
+    r"|.*~|~\$.*|#.*#"  # from editors
+    r"|desktop\.ini|thumbs\.db|.*:zone\.identifier",  # from Windows
     re.IGNORECASE,
 )
+_MOST_LISTED = 8  # names in one message
 
 
 def locate(name: str, key: str, *folders: Path) -> list[str]:
-    """The files that `name` stands for, in the first of `folders` that has any; or itself, if it is a hub name."""
+    """Return the absolute paths that a file's name, a folder's name or a pattern stands for.
+
+    They come from the working directory, or else from the first of `folders` that has any. A name
+    on the hub is returned as it is. `key` is the setting that holds the name, for messages.
+    """
     given = Path(name).expanduser()
     for folder in (Path(), *folders):
         if (folder / given).is_file():
             return [str((folder / given).resolve())]
-        matches = (
-            [given]
-            if (folder / given).exists()
-            else sorted(glob.glob(str(given), root_dir=folder, recursive=True))
-        )
-        if found := list(
-            dict.fromkeys(file for match in matches for file in _files_in(folder / match))
-        ):
-            return list(
-                dict.fromkeys(
-                    str(file.resolve()) for file in _data_among(found, f"{key} names {name}")
-                )
-            )
+        files = _files_matching(given, folder)
+        if files:
+            data = _data_among(files, origin=f"{key} names {name}")
+            resolved = [str(file.resolve()) for file in data]
+            return list(dict.fromkeys(resolved))
     if HUB_NAME.fullmatch(name):
         return [name]
     raise FileNotFoundError(
@@ -47,39 +46,63 @@ def locate(name: str, key: str, *folders: Path) -> list[str]:
 
 
 def suffix_of(path: Path) -> str:
+    """Return the suffix that says how to read the file: in lower case, and before any `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def _files_matching(given: Path, folder: Path) -> list[Path]:
+    """List each file once. A name that exists is no pattern, even if it has brackets."""
+    if (folder / given).exists():
+        return _files_in(folder / given)
+    files = []
+    for match in sorted(glob.glob(str(given), root_dir=folder, recursive=True)):
+        files += _files_in(folder / match)
+    return list(dict.fromkeys(files))
+
+
 def _files_in(path: Path) -> list[Path]:
-    """A folder from `save_to_disk` counts as one."""
-    if not path.is_dir() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
+    """List the files at or under `path`. A folder from `save_to_disk` counts as one file."""
+    if not path.is_dir():
+        return [path]
+    if (path / "state.json").exists() and any(path.glob("*.arrow")):
         return [path]
     if (path / "dataset_dict.json").exists():
         raise ValueError(
             f"{path} holds several splits; name the folder of one, such as {path / 'train'}"
         )
-    inside = [
-        each for each in sorted(path.iterdir()) if not each.name.startswith((".", "__MACOSX"))
-    ]
-    return [file for each in inside for file in _files_in(each)]
+    files = []
+    for child in sorted(path.iterdir()):
+        if not child.name.startswith((".", "__MACOSX")):
+            files += _files_in(child)
+    return files
 
 
 def _data_among(files: list[Path], origin: str) -> list[Path]:
-    """Backups and the system's own files are no data. Beside files of rows, only those and plain documents are."""
+    """Keep the files that are data, and name the others.
+
+    Backups and the system's own files are never data. Where some files hold rows, only those and
+    plain documents are.
+    """
     kept = [file for file in files if not _LEFTOVER.fullmatch(file.name)]
-    candidates = [file for file in kept if not _ABOUT.fullmatch(file.name)]
-    if any(file.is_dir() or suffix_of(file) in _ROW_SUFFIXES for file in candidates):
+    candidates = [file for file in kept if not _ABOUT_THE_DATA.fullmatch(file.name)]
+    if any(_holds_rows(file) for file in candidates):
         kept = [
             file
             for file in candidates
-            if file.is_dir() or suffix_of(file) in _ROW_SUFFIXES + _DOCUMENT_SUFFIXES
+            if _holds_rows(file) or suffix_of(file) in _DOCUMENT_SUFFIXES
         ]
 
-    is_kept = set(kept)
-    skipped = [file.name for file in files if file not in is_kept]
-    listed = ", ".join(skipped[:8]) + (f" and {len(skipped) - 8} more" if len(skipped) > 8 else "")
+    kept_set = set(kept)
+    skipped = [file.name for file in files if file not in kept_set]
+    listed = ", ".join(skipped[:_MOST_LISTED])
+    if len(skipped) > _MOST_LISTED:
+        listed += f" and {len(skipped) - _MOST_LISTED} more"
     if not kept:
         raise ValueError(f"{origin}, which has only {listed}; name each file that is data")
     if skipped:
         say(f"{origin}; skipped {listed}. Name a file by itself if it is data")
     return kept
+
+
+def _holds_rows(path: Path) -> bool:
+    return path.is_dir() or suffix_of(path) in _ROW_SUFFIXES

@@ -1,31 +1,33 @@
-"""The shapes in which rows come, reduced to four: text, a prompt with its completion, a conversation, and tokens."""
+"""Reduce the shapes in which rows come to three: a text, a conversation, and tokens."""
 
 import json
 from typing import Any, NamedTuple
 
-from ..chat import Message
-from .columns import MASKS, OF_A_MESSAGE, OF_A_ROW, SHAPES, with_plain_names
+from ..chat_marks import Message
+from .columns import (
+    EMPTY,
+    MASKS,
+    OF_A_ROW,
+    SHAPES,
+    Row,
+    objects_in,
+    structure_in,
+    text_in,
+    with_plain_names,
+)
+from .messages import messages_in
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_OTHER_NAMES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bard": "assistant",
-    "bing": "assistant",
-}
-_OTHER_NAMES |= {"model": "assistant", "bot": "assistant", "function_call": "assistant"}
-_OTHER_NAMES |= {"observation": "tool", "function": "tool", "ipython": "tool"}
+IGNORED = -100  # the label of a token that is not learned
 
 
 class Text(NamedTuple):
-    prompt: str  # not learned
+    prompt: str  # stands before the text, and is not learned
     text: str
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
-    options: dict[str, Any]  # for the template
+    options: dict[str, Any]  # for the chat template
 
 
 class Tokens(NamedTuple):
@@ -33,223 +35,173 @@ class Tokens(NamedTuple):
     learned: list[bool]
 
 
-def _shapes_of(row: dict[str, Any]) -> list[tuple[str, ...]]:
-    """Those that the row has. An empty cell counts only where nothing else does."""
-    shapes = [shape for shape in SHAPES if all(row.get(name) is not None for name in shape)]
-    return [shape for shape in shapes if any(row[name] != "" for name in shape)] or shapes
+_NOTHING = Text("", "")
 
 
 def understand(given: object) -> Text | Conversation | Tokens:
+    """Say what a row of data teaches, or raise a ValueError that says what is wrong with it."""
     row = with_plain_names(given, OF_A_ROW) if isinstance(given, dict) else {}
-    if not any(row.keys() >= set(shape) for shape in SHAPES):
-        found = f"has {', '.join(map(repr, list(row)[:8]))}" if row else "has none"
-        raise ValueError(
-            'a row needs "text", "messages", "conversations", "prompt" and "completion", "instruction" and "output", '
-            f'or "input_ids"; this one {found}'
-        )
+    _check_has_a_shape(row)
     _check_unicode(row)
-    match (_shapes_of(row) or [()])[0]:
+    shapes = _shapes_of(row)
+    if not shapes:
+        return _NOTHING
+    match shapes[0]:
         case ("text",):
-            if not isinstance(row["text"], str):
-                raise ValueError('"text" must be a string')
-            _check_text_loses_nothing(row)
-            return Text("", row["text"])
+            return _read_text(row, other_shapes=shapes[1:])
         case ("input_ids",):
-            return _tokens(row)
-        case ("prompt", "completion") if not any(
-            isinstance(row[name], list) for name in ("prompt", "completion")
-        ):
-            return Text(_text(row, "prompt"), _text(row, "completion"))
+            return _read_tokens(row)
         case ("prompt", "completion"):
-            prompt, reply = (
-                _messages(row, name)
-                if isinstance(row[name], list)
-                else [{"role": role, "content": _text(row, name)}]
-                for name, role in (("prompt", "user"), ("completion", "assistant"))
-            )
-            return _conversation(row, [message | {"weight": 0} for message in prompt] + reply)
-        case ("instruction", answer):
-            question = "\n\n".join(
-                filter(str.strip, (_text(row, key) for key in ("instruction", "input", "context")))
-            )
-            pairs = [*_structure(row, "history", list), (question, _text(row, answer))]
-            if not all(
-                isinstance(p, list | tuple) and [type(text) for text in p] == [str, str]
-                for p in pairs
-            ):
-                raise ValueError('"history" must be a list of pairs of strings')
-            turns = [
-                {"role": _ROLES[2 + side], "content": pair[side]}
-                for pair in pairs
-                for side in (0, 1)
-            ]
-            return _conversation(row, turns) if pairs[-1][1].strip() else Text("", "")
-        case (name,) if row[name] != "":
-            messages = _messages(row, name)
-            if name == "messages" and not any(
-                message["role"] == "assistant" for message in messages[1:]
-            ):
-                raise ValueError(
-                    '"messages" has no reply, with the role "assistant", to learn from'
-                )
-            return _conversation(row, messages)
-    return Text("", "")
+            return _read_completion(row)
+        case ("instruction", answer_column):
+            return _read_instruction(row, answer_column)
+        case (column,) if row[column] != "":
+            return _read_chat(row, column)
+    return _NOTHING
 
 
-def conversation_of(row: dict[str, Any]) -> Conversation:
-    """Of a row with "messages", which need not end in a reply."""
+def conversation_of(row: Row) -> Conversation:
+    """Read a row with "messages" as a prompt, which need not end in a reply."""
     _check_unicode(row)
-    return _conversation(row, _messages(row, "messages"))
+    return _conversation(row, messages_in(row, "messages"))
 
 
-def _check_text_loses_nothing(row: dict[str, Any]) -> None:
-    """Many sets have a "text" that is made of their other columns. Any other leaves it open what to learn."""
-    for shape in _shapes_of(row)[1:]:
-        other = understand({name: value for name, value in row.items() if name != "text"})
-        if isinstance(other, Tokens):
-            is_covered = all(other.learned)
-        elif isinstance(other, Text):
-            is_covered = other.text.strip() in row["text"]
-        else:
-            replies = (
-                message["content"] for message in other.messages if message["role"] == "assistant"
-            )
-            is_covered = all(reply.strip() in row["text"] for reply in replies)
-        if not is_covered:
+def has_reply(messages: list[Message]) -> bool:
+    """Return whether the assistant answers something. A greeting that comes first is no reply."""
+    return any(message["role"] == "assistant" for message in messages[1:])
+
+
+def _check_has_a_shape(row: Row) -> None:
+    if any(row.keys() >= set(shape) for shape in SHAPES):
+        return
+    names = ", ".join(repr(name) for name in list(row)[:8])
+    raise ValueError(
+        'a row needs "text", "messages", "conversations", "prompt" and "completion", '
+        f'"instruction" and "output", or "input_ids"; this one has {names or "none"}'
+    )
+
+
+def _check_unicode(row: Row) -> None:
+    """Refuse half a surrogate pair, which would crash the tokenizer."""
+    json.dumps(row, ensure_ascii=False, default=str).encode()
+
+
+def _shapes_of(row: Row) -> list[tuple[str, ...]]:
+    """List the shapes that the row has. One with only empty cells counts if no other does."""
+    present = [shape for shape in SHAPES if all(row.get(name) is not None for name in shape)]
+    filled = [shape for shape in present if any(row[name] != "" for name in shape)]
+    return filled or present
+
+
+def _read_text(row: Row, other_shapes: list[tuple[str, ...]]) -> Text:
+    text = row["text"]
+    if not isinstance(text, str):
+        raise ValueError('"text" must be a string')
+    # Many sets have a "text" that is made of their other columns. Any other text leaves it open
+    # what to learn.
+    if other_shapes:
+        rest = understand({name: value for name, value in row.items() if name != "text"})
+        if not _is_covered_by(text, rest):
+            column = other_shapes[0][-1]
             raise ValueError(
-                f'"text" and "{shape[-1]}" give different things to learn; rename or remove one'
+                f'"text" and "{column}" give different things to learn; rename or remove one'
             )
+    return Text("", text)
 
 
-def _check_unicode(row: dict[str, Any]) -> None:
-    json.dumps(
-        row, ensure_ascii=False, default=str
-    ).encode()  # half a surrogate pair would crash the tokenizer
+def _is_covered_by(text: str, other: Text | Conversation | Tokens) -> bool:
+    """Return whether learning `text` also teaches what `other` does."""
+    if isinstance(other, Tokens):
+        return all(other.learned)
+    if isinstance(other, Text):
+        return other.text.strip() in text
+    replies = [message for message in other.messages if message["role"] == "assistant"]
+    return all(reply["content"].strip() in text for reply in replies)
 
 
-def _conversation(row: dict[str, Any], messages: list[Message]) -> Conversation:
-    if (system := _text(row, "system")).strip() and not any(
-        m["role"] == "system" for m in messages[:1]
-    ):
+def _read_completion(row: Row) -> Text | Conversation:
+    """Two texts are joined as they are. If either column has messages, the row is a chat."""
+    if not isinstance(row["prompt"], list) and not isinstance(row["completion"], list):
+        return Text(text_in(row, "prompt"), text_in(row, "completion"))
+    prompt = _as_messages(row, "prompt", "user")
+    completion = _as_messages(row, "completion", "assistant")
+    unlearned_prompt = [message | {"weight": 0} for message in prompt]
+    return _conversation(row, unlearned_prompt + completion)
+
+
+def _as_messages(row: Row, column: str, role: str) -> list[Message]:
+    if isinstance(row[column], list):
+        return messages_in(row, column)
+    return [{"role": role, "content": text_in(row, column)}]
+
+
+def _read_instruction(row: Row, answer_column: str) -> Text | Conversation:
+    """Read Alpaca's format, in which "history" may hold earlier questions and answers."""
+    parts = [text_in(row, name) for name in ("instruction", "input", "context")]
+    question = "\n\n".join(part for part in parts if part.strip())
+    history = structure_in(row, "history", list)
+    answer = text_in(row, answer_column)
+    if not all(_is_pair_of_texts(pair) for pair in history):
+        raise ValueError('"history" must be a list of pairs of strings')
+    if not answer.strip():
+        return _NOTHING
+
+    messages: list[Message] = []
+    for asked, answered in [*history, (question, answer)]:
+        messages.append({"role": "user", "content": asked})
+        messages.append({"role": "assistant", "content": answered})
+    return _conversation(row, messages)
+
+
+def _is_pair_of_texts(value: object) -> bool:
+    return isinstance(value, list | tuple) and [type(item) for item in value] == [str, str]
+
+
+def _read_chat(row: Row, column: str) -> Conversation:
+    messages = messages_in(row, column)
+    if column == "messages" and not has_reply(messages):
+        raise ValueError('"messages" has no reply, with the role "assistant", to learn from')
+    return _conversation(row, messages)
+
+
+def _conversation(row: Row, messages: list[Message]) -> Conversation:
+    """Add the row's system message, tools and template arguments to its messages."""
+    system = text_in(row, "system")
+    has_own_system = bool(messages) and messages[0]["role"] == "system"
+    if system.strip() and not has_own_system:
         messages = [{"role": "system", "content": system}, *messages]
-    tools = [
-        tool if "function" in tool else {"type": "function", "function": tool}
-        for tool in _objects(row, "tools")
-    ]
-    return Conversation(
-        messages,
-        _structure(row, "chat_template_kwargs", dict) | ({"tools": tools} if tools else {}),
-    )
+
+    tools = []
+    for tool in objects_in(row, "tools"):
+        if "function" not in tool:
+            tool = {"type": "function", "function": tool}
+        tools.append(tool)
+    options = dict(structure_in(row, "chat_template_kwargs", dict))
+    if tools:
+        options["tools"] = tools
+    return Conversation(messages, options)
 
 
-def _messages(row: dict[str, Any], name: str) -> list[Message]:
-    return [_message(given, name != "messages") for given in _objects(row, name)]
-
-
-def _message(given: dict[str, Any], takes_other_names: bool) -> Message:
-    given = with_plain_names(given, OF_A_MESSAGE)
-    message = {key: value for key, value in given.items() if value is not None}
-    if "from" in message:  # ShareGPT
-        message["role"], message["content"], takes_other_names = (
-            message.pop("from"),
-            message.pop("value", ""),
-            True,
-        )
-    role = str(message.get("role"))
-    if role == "function_call":
-        calls = _structure(message, "content", dict | list)
-        message |= {"content": "", "tool_calls": calls if isinstance(calls, list) else [calls]}
-    if takes_other_names or role in _OTHER_NAMES:
-        role = _OTHER_NAMES.get(role.lower(), role.lower())
-    if role not in _ROLES:
-        raise ValueError(f"unknown role {message.get('role')!r}; use {', '.join(_ROLES)}")
-    if not {"content", "value", "tool_calls"} & given.keys():
-        raise ValueError(f'a message of the {role} has no "content"')
-    if message.get("weight", 1) not in (0, 1):
-        raise ValueError(f'"weight" must be 0 or 1, got {message["weight"]!r}')
-    calls = list(map(_call, _objects(message, "tool_calls")))
-    message.pop("tool_calls", None)
-    return (
-        message
-        | {"role": role, "content": _content(message, role)}
-        | ({"tool_calls": calls} if calls else {})
-    )
-
-
-def _content(message: Message, role: str) -> str:
-    content = message.get("content")
-    parts: list[Any] = content if isinstance(content, list) else [None]
-    if all(
-        type(part) is str or (type(part) is dict and type(part.get("text")) is str)
-        for part in parts
-    ):
-        return "".join(part if isinstance(part, str) else part["text"] for part in parts)
-    if role == "tool" and not isinstance(content, str | None):
-        return json.dumps(content, ensure_ascii=False)
-    if isinstance(content, list):
-        raise ValueError('"content" has a part that is not text')
-    return _text(message, "content")
-
-
-def _call(call: dict[str, Any]) -> dict[str, Any]:
-    """Templates take the arguments as an object, and the OpenAI format has them as a string."""
-    function = call.get("function", call)
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError('a tool call has no "name"')
-    function = {"name": function["name"], "arguments": _structure(function, "arguments", dict)}
-    return {key: call[key] for key in ("id",) if call.get(key)} | {
-        "type": "function",
-        "function": function,
-    }
-
-
-def _tokens(row: dict[str, Any]) -> Tokens:
-    names = ("input_ids", *MASKS)
+def _read_tokens(row: Row) -> Tokens:
+    """Read a tokenized row without its padding. A token is learned if every mask says so."""
     columns = {
-        name: _structure(row, name, list) for name in names if row.get(name) not in (None, "")
+        name: structure_in(row, name, list)
+        for name in ("input_ids", *MASKS)
+        if row.get(name) not in EMPTY
     }
     ids = columns.get("input_ids", [])
     for name, values in columns.items():
         if len(values) != len(ids) or not all(isinstance(value, int) for value in values):
             raise ValueError(f'"{name}" must be a list of whole numbers, one for each token')
-    if any(
-        label not in (token, -100)
-        for token, label in zip(ids, columns.get("labels", ids), strict=True)
-    ):
+    labels = columns.get("labels", ids)
+    if any(label not in (token, IGNORED) for token, label in zip(ids, labels, strict=True)):
         raise ValueError('each of "labels" must be its token or -100; do not shift them')
-    masks = [
-        [label != -100 for label in columns.get("labels", ids)],
-        *filter(None, map(columns.get, names[2:4])),
-    ]
-    real = [
-        index for index, kept in enumerate(columns.get("attention_mask", [1] * len(ids))) if kept
-    ]
+
+    masks = [[label != IGNORED for label in labels]]
+    masks += [columns[name] for name in ("completion_mask", "assistant_masks") if name in columns]
+    attention_mask = columns.get("attention_mask", [1] * len(ids))
+    real = [index for index, is_real in enumerate(attention_mask) if is_real]
     return Tokens(
-        [ids[index] for index in real], [all(mask[index] for mask in masks) for index in real]
+        ids=[ids[index] for index in real],
+        learned=[all(mask[index] for mask in masks) for index in real],
     )
-
-
-def _text(row: dict[str, Any], name: str) -> str:
-    if type(value := row.get(name)) not in (str, int, type(None)):
-        raise ValueError(f'"{name}" must be a string')
-    return "" if value is None else str(value)
-
-
-def _objects(row: dict[str, Any], name: str) -> list[dict[str, Any]]:
-    items = _structure(row, name, list)
-    if not all(isinstance(item, dict) for item in items):
-        raise ValueError(f'"{name}" must be a list of objects')
-    return items
-
-
-def _structure(row: dict[str, Any], name: str, kind: Any) -> Any:
-    """A list or an object, which a table's cell holds as JSON."""
-    if (value := row.get(name)) in (None, ""):
-        return [] if kind is list else {}
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise ValueError(f'"{name}" is a string, and not JSON ({error.msg})') from None
-    if not isinstance(value, kind):
-        raise ValueError(f'"{name}" must be {"a list" if kind is list else "an object"}')
-    return value
