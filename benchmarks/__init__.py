@@ -1,1 +1,1 @@
-"""Comparisons behind the figures in docs/performance.md. Run one with `python -m benchmarks NAME`."""
+"""The comparisons behind docs/performance.md. Run one with `python -m benchmarks NAME`."""

@@ -1,3 +1,5 @@
+"""Run the benchmark that the first argument names."""
+
 import sys
 from importlib import import_module
 

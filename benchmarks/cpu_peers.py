@@ -1,6 +1,7 @@
-"""Two CPU ranks of one thread each against transformers' tensor parallelism, DeepSpeed AutoTP and one thread.
+"""Two CPU ranks against transformers' tensor parallelism, DeepSpeed AutoTP and a single thread.
 
-All load the same weights in the same processes, and take turns in every round.
+Each rank has one thread. All contenders load the same weights in the same processes, and take turns
+in every round.
 """
 
 import argparse
@@ -28,12 +29,15 @@ from tp_attention.launch.measuring.timing import DECODE_STEPS, time_decode, time
 from tp_attention.launch.shapes import SHAPES
 from tp_attention.launch.table import table
 
-OURS, ALONE, THEIR_TP, AUTO_TP = (
-    "tp-attention",
-    "transformers, 1 thread",
-    "transformers TP",
-    "DeepSpeed AutoTP",
-)
+OURS = "tp-attention"
+ALONE = "transformers, 1 thread"
+THEIR_TP = "transformers TP"
+AUTO_TP = "DeepSpeed AutoTP"
+PEERS = (ALONE, THEIR_TP, AUTO_TP)
+
+VOCABULARY = 49152
+KV_HEADS = 4
+HEAD_DIM = 72
 
 
 def main(argv: list[str]) -> int:
@@ -43,25 +47,27 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", help="write decode time against context to this image")
     args = parser.parse_args(argv)
-    shape = SHAPES["smollm2-135m"] | {"num_attention_heads": 8, "num_key_value_heads": 4}
+    shape = SHAPES["smollm2-135m"] | {"num_attention_heads": 8, "num_key_value_heads": KV_HEADS}
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape)).save_pretrained(folder)
         os.environ["LOCAL_SIZE"] = "2"  # AutoTP's shared-memory all-reduce needs it
-        if status := on_cpu_ranks(2, 1, compare, folder, args):
+        status = on_cpu_ranks(2, 1, compare, folder, args)
+        if status:
             return status
         results = json.loads(Path(folder, "results.json").read_text())
-    rows = [["work", f"{OURS} ms", *(f"{peer} ms" for peer in (ALONE, THEIR_TP, AUTO_TP))]]
+    rows = [["work", *(f"{name} ms" for name in (OURS, *PEERS))]]
     for work, times in results.items():
-        peers = (
-            f"{times[peer] * 1e3:.1f} ({times[peer] / times[OURS]:.2f}x)"
-            for peer in (ALONE, THEIR_TP, AUTO_TP)
-        )
+        peers = [beside_ours(times, peer) for peer in PEERS]
         rows.append([work, f"{times[OURS] * 1e3:.1f}", *peers])
     print(table(rows))
     if args.chart:
         draw(results, args.contexts, args.chart)
     return 0
+
+
+def beside_ours(times: dict[str, float], name: str) -> str:
+    return f"{times[name] * 1e3:.1f} ({times[name] / times[OURS]:.2f}x)"
 
 
 def compare(mesh: tpa.Mesh, folder: str, args: argparse.Namespace) -> None:
@@ -83,7 +89,7 @@ def compare(mesh: tpa.Mesh, folder: str, args: argparse.Namespace) -> None:
             f"decode at {context}": decode(mesh, models, context, args.rounds)
             for context in args.contexts
         }
-        ids = torch.randint(49152, (1, args.tokens))
+        ids = torch.randint(VOCABULARY, (1, args.tokens))
         results[f"prefill of {args.tokens}"] = race(
             mesh, models, partial(prefill, ids), args.rounds
         )
@@ -101,7 +107,7 @@ def prefill(ids: torch.Tensor, model: Any) -> torch.Tensor:
 
 
 def train(ids: torch.Tensor, model: Any) -> torch.Tensor:
-    """Forward and backward. Returns a gradient that every contender holds whole."""
+    """Run forward and backward, and return a gradient that every contender holds whole."""
     model.train().zero_grad()
     model(ids, labels=ids, use_cache=False).loss.backward()
     gradient = model.model.layers[0].input_layernorm.weight.grad
@@ -111,6 +117,8 @@ def train(ids: torch.Tensor, model: Any) -> torch.Tensor:
 def race(
     mesh: tpa.Mesh, models: dict[str, Any], work: Callable[[Any], torch.Tensor], rounds: int
 ) -> dict[str, float]:
+    """Check that all models agree on `work`, and return the median seconds of each."""
+
     def once(name: str) -> list[float]:
         return [timed(partial(work, models[name]), tpa.Mesh() if name == ALONE else mesh)]
 
@@ -121,11 +129,16 @@ def race(
 
 
 def decode(mesh: tpa.Mesh, models: dict[str, Any], context: int, rounds: int) -> dict[str, float]:
-    """Through `generate`, after `context` tokens of the same random K and V. Each peer gets its faster cache."""
-    ids, states = torch.randint(49152, (1, context + 1)), torch.randn(2, 1, 4, context, 72)
+    """Time a step of `generate` after `context` tokens of the same random K and V.
+
+    Each peer gets the faster of transformers' two caches.
+    """
+    ids = torch.randint(VOCABULARY, (1, context + 1))
+    states = torch.randn(2, 1, KV_HEADS, context, HEAD_DIM)
+    capacity = context + DECODE_STEPS + 3
 
     def filled(name: str, kind: str) -> Any:
-        model, capacity = models[name], context + DECODE_STEPS + 3
+        model = models[name]
         k, v = states if name == ALONE else states.chunk(2, 2)[mesh.rank]
         if kind == "sharded":
             cache = tpa.ShardedCache(model, capacity)
@@ -139,16 +152,14 @@ def decode(mesh: tpa.Mesh, models: dict[str, Any], context: int, rounds: int) ->
         return cache
 
     def once(name: str, kind: str) -> list[float]:
-        with torch.inference_mode(
-            name in (OURS, ALONE, AUTO_TP)
-        ):  # DTensors do not run in that mode
+        # transformers' parallelism uses DTensors, which do not run in inference mode.
+        with torch.inference_mode(name in (OURS, ALONE, AUTO_TP)):
             return time_decode(models[name], ids, filled(name, kind))
 
-    entries = [
-        (name, kind)
-        for name in models
-        for kind in (["sharded"] if name == OURS else ["dynamic", "static"])
-    ]
+    entries = []
+    for name in models:
+        kinds = ["sharded"] if name == OURS else ["dynamic", "static"]
+        entries += [(name, kind) for kind in kinds]
     with torch.no_grad():
         logits = [
             models[name](ids[:, -1:], past_key_values=filled(name, kind)).logits
@@ -162,7 +173,10 @@ def decode(mesh: tpa.Mesh, models: dict[str, Any], context: int, rounds: int) ->
 def in_turns(
     mesh: tpa.Mesh, timers: dict[tuple[str, str], Callable[[], list[float]]], rounds: int
 ) -> dict[str, float]:
-    """Each contender's median, at the best of its settings. A setting that trails by half is dropped after a round."""
+    """Return each contender's median, at the best of its settings.
+
+    `timers` has one for each contender and setting. A setting that trails by half is dropped.
+    """
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     best: dict[str, float] = {}
     for _ in range(rounds):
@@ -170,9 +184,8 @@ def in_turns(
             if name != ALONE or mesh.rank == 0:
                 times[name, setting] += timer()
             dist.barrier()  # sleeps, so that one thread has the machine to itself
-        medians = mesh.world.gather_objects(
-            {key: statistics.median(each) for key, each in times.items()}
-        )[0]
+        own_medians = {key: statistics.median(each) for key, each in times.items()}
+        medians = mesh.world.gather_objects(own_medians)[0]
         best = {
             name: min(value for key, value in medians.items() if key[0] == name)
             for name, _ in medians
@@ -186,13 +199,9 @@ def draw(results: dict[str, dict[str, float]], contexts: list[int], path: str) -
 
     figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
-    for name in (ALONE, THEIR_TP, AUTO_TP, OURS):
-        axes.plot(
-            contexts,
-            [1e3 * results[f"decode at {context}"][name] for context in contexts],
-            "o-",
-            label=name,
-        )
+    for name in (*PEERS, OURS):
+        ms = [1e3 * results[f"decode at {context}"][name] for context in contexts]
+        axes.plot(contexts, ms, "o-", label=name)
     axes.set(
         xlabel="tokens of context", ylabel="ms per token", ylim=0, title="Decode on two CPU ranks"
     )

@@ -1,4 +1,4 @@
-"""A small Qwen3-MoE on two CPU ranks of one thread each, against transformers' tensor and expert parallelism."""
+"""A small Qwen3-MoE on two CPU ranks, against transformers' tensor and expert parallelism."""
 
 import argparse
 import tempfile
@@ -10,14 +10,21 @@ from transformers.distributed import DistributedConfig
 
 import tp_attention as tpa
 from benchmarks.common import on_cpu_ranks
-from benchmarks.cpu_peers import ALONE, OURS, THEIR_TP, decode, prefill, race, train
+from benchmarks.cpu_peers import ALONE, OURS, THEIR_TP, beside_ours, decode, prefill, race, train
 from tp_attention.launch.table import table
 
 THEIR_EP = "transformers EP"
 SHAPE = {
-    "hidden_size": 576, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 72,
-    "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "vocab_size": 49152,
-}  # fmt: skip
+    "hidden_size": 576,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 72,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "vocab_size": 49152,
+}
 
 
 def main(argv: list[str]) -> int:
@@ -44,9 +51,8 @@ def compare(mesh: tpa.Mesh, folder: str, args: argparse.Namespace) -> None:
         "prefill": race(mesh, models, partial(prefill, ids), args.rounds),
         "training": race(mesh, models, partial(train, ids), args.rounds),
     }
-    rows = [
-        [work, *(f"{times[name] * 1e3:.1f} ({times[name] / times[OURS]:.2f}x)" for name in models)]
-        for work, times in results.items()
-    ]
+    rows = [["ms", *models]]
+    for work, times in results.items():
+        rows.append([work, *(beside_ours(times, name) for name in models)])
     if mesh.rank == 0:
-        print(table([["ms", *models], *rows]))
+        print(table(rows))

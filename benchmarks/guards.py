@@ -1,4 +1,4 @@
-"""What the guards cost: steps with and without them take turns, on two CPU ranks of one thread each."""
+"""What the guards cost: steps with and without them take turns, on two CPU ranks."""
 
 import argparse
 import statistics
@@ -24,7 +24,9 @@ _GUARDS = (
     "tp_attention.inference.sharded_cache.ShardedCache.refresh",
     "tp_attention.parallel.training.guards.steps._compare_ranks",
 )
-CONTEXT, NEW_TOKENS, TRAINED_TOKENS = 128, 128, 512
+CONTEXT = 128
+NEW_TOKENS = 128
+TRAINED_TOKENS = 512
 
 
 def main(argv: list[str]) -> int:
@@ -37,7 +39,8 @@ def compare(mesh: tpa.Mesh, rounds: int) -> None:
     shape = SHAPES["smollm2-135m"] | {"num_attention_heads": 8, "num_key_value_heads": 4}
     model = from_config(transformers.LlamaConfig(**shape), mesh, torch.float32)
     model.generation_config.eos_token_id = None
-    ids, cache = torch.arange(TRAINED_TOKENS)[None], tpa.ShardedCache(model, CONTEXT + NEW_TOKENS)
+    ids = torch.arange(TRAINED_TOKENS)[None]
+    cache = tpa.ShardedCache(model, CONTEXT + NEW_TOKENS)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 
     def generate() -> None:
@@ -65,6 +68,7 @@ def compare(mesh: tpa.Mesh, rounds: int) -> None:
 
 
 def ratios(mesh: tpa.Mesh, work: Callable[[], None], rounds: int) -> list[str]:
+    """Return the median and the quartiles of the time with the guards over that without."""
     work()
     found = []
     for _ in range(rounds):

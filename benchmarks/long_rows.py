@@ -1,4 +1,4 @@
-"""Training on long rows, on CPU ranks with one thread each: the loss, context parallelism, and what `plan` predicts."""
+"""Training on long rows, on CPU ranks: the loss, context parallelism, and what `plan` predicts."""
 
 import argparse
 import copy
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import tp_attention as tpa
@@ -20,12 +21,15 @@ from benchmarks.common import check, on_cpu_ranks, peak_memory
 from benchmarks.training_memory import saved_bytes
 from tp_attention.hf.compat import enable_recomputation
 from tp_attention.hf.running.loss import forward_with_split_logits
-from tp_attention.launch.planning.peak import Share, Step
+from tp_attention.launch.planning.peak import TrainingStep
+from tp_attention.launch.planning.sizes import RankSizes
 from tp_attention.launch.training.engines import DeepSpeedEngine, TorchEngine
 from tp_attention.launch.training.model import build_model, config_for
-from tp_attention.launch.training.settings import read_settings
+from tp_attention.launch.training.settings import Settings, read_settings
 
 PARTS = ("loss", "saved", "speed", "growth", "plan")
+# Short rows through a wide model, so that the weights and their state make the peak.
+_WIDE = "dp=2 sequence_length=256 model_config.hidden_size=1024"
 PLANS = (
     "tp=2",
     "tp=2 activation_checkpointing=true precision=bfloat16",
@@ -36,10 +40,10 @@ PLANS = (
     "tp=2 cp=2 sequence_parallel=true activation_checkpointing=true fsdp=true precision=bfloat16",
     "cp=4 activation_checkpointing=true deepspeed=zero3.json precision=bfloat16",
     "cp=2 model_config.model_type=qwen3",
-    "dp=2 sequence_length=256 model_config.hidden_size=1024",
-    "dp=2 sequence_length=256 model_config.hidden_size=1024 fsdp=true",
-    "dp=2 sequence_length=256 model_config.hidden_size=1024 deepspeed=zero2.json",
-    "dp=2 sequence_length=256 model_config.hidden_size=1024 deepspeed=zero3.json precision=bfloat16",
+    _WIDE,
+    f"{_WIDE} fsdp=true",
+    f"{_WIDE} deepspeed=zero2.json",
+    f"{_WIDE} deepspeed=zero3.json precision=bfloat16",
 )
 
 
@@ -52,15 +56,13 @@ def main(argv: list[str]) -> int:
     )
     args = parser.parse_args(argv)
     jobs = {
-        "loss": [(2, 1, 1, loss, args.rounds)],
-        "saved": [(1, 4, 1, saved), (2, 2, 1, saved)],
-        "speed": [(1, 2, 1, speed, args.rounds)],
-        "growth": [(1, 2, 1, growth)],
-        "plan": [(*_layout(pairs.split()), planned, pairs.split()) for pairs in args.plans],
+        "loss": [partial(on_cpu_ranks, 2, 1, loss, args.rounds)],
+        "saved": [partial(on_cpu_ranks, tp, 1, saved, cp=4 // tp) for tp in (1, 2)],
+        "speed": [partial(on_cpu_ranks, 1, 1, speed, args.rounds, cp=2)],
+        "growth": [partial(on_cpu_ranks, 1, 1, growth, cp=2)],
+        "plan": [partial(_start_planned, pairs.split()) for pairs in args.plans],
     }
-    return max(
-        on_cpu_ranks(tp, dp, *work, cp=cp) for part in args.only for tp, cp, dp, *work in jobs[part]
-    )
+    return max(job() for part in args.only for job in jobs[part])
 
 
 def llama(**changes: int) -> LlamaConfig:
@@ -69,8 +71,10 @@ def llama(**changes: int) -> LlamaConfig:
         "intermediate_size": 1792,
         "num_hidden_layers": 4,
         "vocab_size": 8000,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 2**17,
     }
-    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 2**17}
     return LlamaConfig(**sizes | changes, use_cache=False)
 
 
@@ -89,7 +93,7 @@ def fullest(mesh: tpa.Mesh, work: Callable[[], Any]) -> int:
 
 
 def medians(mesh: tpa.Mesh, steps: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Seconds. They take turns, after one round that does not count."""
+    """Return each step's median seconds. They take turns, after one round that does not count."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds + 1):
         for name, step in steps.items():
@@ -117,51 +121,50 @@ def loss(mesh: tpa.Mesh, rounds: int) -> None:
         "intermediate_size": 64,
         "tie_word_embeddings": True,
     }
-    model, ids = tpa.parallelize(whole_model(**sizes), mesh), torch.randint(128256, (1, 4096))
+    model = tpa.parallelize(whole_model(**sizes), mesh)
+    ids = torch.randint(128256, (1, 4096))
+    with_all_logits = partial(forward_with_split_logits, model)
     steps = {
         "in chunks": partial(train_step, model, ids),
-        "from all of a rank's logits": partial(
-            train_step, model, ids, partial(forward_with_split_logits, model)
-        ),
+        "from all of a rank's logits": partial(train_step, model, ids, with_all_logits),
     }
     check("the loss", *(step() for step in steps.values()), 1e-5)
-    times, gradients = medians(mesh, steps, rounds), sum(each.nbytes for each in model.parameters())
+    times = medians(mesh, steps, rounds)
+    gradients = sum(each.nbytes for each in model.parameters())
     for name, step in steps.items():
         model.zero_grad()
         extra = (fullest(mesh, step) - gradients) / 1e6
-        say(
-            mesh,
-            f"loss {name}: {extra:.0f} MB beyond weights and gradients, {times[name]:.2f} s a step",
-        )
+        memory = f"{extra:.0f} MB beyond weights and gradients"
+        say(mesh, f"loss {name}: {memory}, {times[name]:.2f} s a step")
 
 
 def saved(mesh: tpa.Mesh) -> None:
-    whole, ids = whole_model(), torch.randint(8000, (1, 2048))
-    own = max(
-        mesh.world.gather_objects(
-            saved_bytes(tpa.parallelize(copy.deepcopy(whole), mesh, True), ids)
-        )
-    )
-    ours, theirs = (
-        saved_bytes(tpa.parallelize(copy.deepcopy(whole), tpa.Mesh()), ids),
-        saved_bytes(whole, ids),
-    )
-    layout = f"tp {mesh.tp_size} x cp {mesh.cp_size}"
+    whole = whole_model()
+    ids = torch.randint(8000, (1, 2048))
+    sharded = tpa.parallelize(copy.deepcopy(whole), mesh, sequence_parallel=True)
+    own = max(mesh.world.gather_objects(saved_bytes(sharded, ids)))
+    ours = saved_bytes(tpa.parallelize(copy.deepcopy(whole), tpa.Mesh()), ids)
+    theirs = saved_bytes(whole, ids)
     say(
         mesh,
-        f"saved at {layout}: {own / ours:.1%} of one rank's, {own / theirs:.1%} of transformers' on one device",
+        f"saved at tp {mesh.tp_size} x cp {mesh.cp_size}: {own / ours:.1%} of one rank's, "
+        f"{own / theirs:.1%} of transformers' on one device",
     )
 
 
 def speed(mesh: tpa.Mesh, rounds: int) -> None:
-    whole, ids = whole_model(num_hidden_layers=2), torch.randint(8000, (1, 8192))
-    one, ours = (
-        tpa.parallelize(copy.deepcopy(whole), tpa.Mesh()),
-        tpa.parallelize(copy.deepcopy(whole), mesh),
-    )
+    whole = whole_model(num_hidden_layers=2)
+    ids = torch.randint(8000, (1, 8192))
+    one = tpa.parallelize(copy.deepcopy(whole), tpa.Mesh())
+    ours = tpa.parallelize(copy.deepcopy(whole), mesh)
+
+    def on_one_rank() -> None:
+        if mesh.rank == 0:
+            train_step(one, ids)
+
     steps = {
         "cp 2": partial(train_step, tpa.data_parallel(ours, mesh), ids),
-        "one rank": lambda: train_step(one, ids) if mesh.rank == 0 else None,
+        "one rank": on_one_rank,
     }
     with redirect_stdout(sys.stderr):
         steps["DeepSpeed's Ulysses"] = _ulysses(mesh, copy.deepcopy(whole), ids)
@@ -174,30 +177,28 @@ def speed(mesh: tpa.Mesh, rounds: int) -> None:
 
 
 def _ulysses(mesh: tpa.Mesh, model: Any, ids: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Its attention around SDPA, in transformers' model under DDP."""
+    """Return a step of transformers' model under DDP, with Ulysses' attention around SDPA."""
     import deepspeed
     from deepspeed.sequence.layer import DistributedAttention
     from transformers import AttentionInterface
 
     def local(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         heads = (x.transpose(1, 2) for x in (q, k, v))
-        return torch.nn.functional.scaled_dot_product_attention(
-            *heads, is_causal=True, enable_gqa=True
-        ).transpose(1, 2)
+        out = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        return out.transpose(1, 2)
 
     deepspeed.init_distributed("gloo")
-    attention = DistributedAttention(
-        local, torch.distributed.group.WORLD, scatter_idx=2, gather_idx=1
-    )
-    AttentionInterface.register(
-        "ulysses",
-        lambda _, q, k, v, *__, **___: (
-            attention(*(x.transpose(1, 2) for x in (q, k, v)), 0),
-            None,
-        ),
-    )
+    world = torch.distributed.group.WORLD
+    attention = DistributedAttention(local, world, scatter_idx=2, gather_idx=1)
+
+    def ulysses(module: Any, q: Any, k: Any, v: Any, *_: Any, **__: Any) -> tuple[Any, None]:
+        by_token = (x.transpose(1, 2) for x in (q, k, v))
+        return attention(*by_token, 0), None
+
+    AttentionInterface.register("ulysses", ulysses)
     model.config._attn_implementation = "ulysses"
-    wrapped, labels = torch.nn.parallel.DistributedDataParallel(model), ids.roll(-1, 1)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    labels = ids.roll(-1, 1)
     labels[:, -1] = -100
     whole = {
         "input_ids": ids,
@@ -220,54 +221,63 @@ def growth(mesh: tpa.Mesh) -> None:
         whole_model(hidden_size=256, intermediate_size=896, num_hidden_layers=2), mesh
     )
     enable_recomputation(model)
-    peaks = [
-        fullest(mesh, partial(train_step, model, torch.randint(8000, (1, n))))
-        for n in (2048, 2048, 20480)
-    ]
-    say(mesh, f"a step's peak at 20K over that at 2K, cp 2: {peaks[2] / peaks[1]:.1f}x")
+
+    def peak_at(length: int) -> int:
+        return fullest(mesh, partial(train_step, model, torch.randint(8000, (1, length))))
+
+    peak_at(2048)  # warms up
+    short = peak_at(2048)
+    long = peak_at(20480)
+    say(mesh, f"a step's peak at 20K over that at 2K, cp 2: {long / short:.1f}x")
 
 
-def _layout(pairs: list[str]) -> list[int]:
+def _start_planned(pairs: list[str]) -> int:
     given = dict(pair.split("=") for pair in pairs)
-    return [int(given.get(axis, 1)) for axis in ("tp", "cp", "dp")]
+    tp, cp, dp = (int(given.get(axis, 1)) for axis in ("tp", "cp", "dp"))
+    return on_cpu_ranks(tp, dp, planned, pairs, cp=cp)
 
 
 def planned(mesh: tpa.Mesh, pairs: list[str]) -> None:
-    """The resident memory that building the model and three steps of `train` add to a process that has warmed up."""
+    """Compare `plan` with the resident memory that a model and three steps of `train` add."""
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        kind = next((pair.partition("=")[2] for pair in pairs if "model_type" in pair), "llama")
-        text = llama(head_dim=64).to_json_string().replace('"llama"', f'"{kind}"')
-        (path := Path(folder, "config.json")).write_text(text)
-        usual = [
-            f"model={path}",
-            "sequence_length=4096",
-            "micro_batch_size=2",
-            f"batch_size={2 * mesh.dp_size}",
-            "steps=3",
-        ]
-        settings = read_settings(None, usual + [pair for pair in pairs if "model_type" not in pair])
+        settings = _settings_for(pairs, mesh, Path(folder, "config.json"))
         warm_up = copy.copy(settings)
-        warm_up.sequence_length, warm_up.model_config = (
-            64,
-            {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64},
-        )
+        warm_up.sequence_length = 64
+        warm_up.model_config = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
+        _build_and_train(mesh, warm_up)
+        measured = fullest(mesh, partial(_build_and_train, mesh, settings))
+        sizes = RankSizes(settings, config_for(settings, mesh.tp_size), mesh.tp_size)
+    step = TrainingStep(sizes, settings, cp=mesh.cp_size, dp=mesh.dp_size, device="cpu")
+    error = step.peak(settings.sequence_length).total / measured - 1
+    say(mesh, f"plan {error:+.0%} against {measured / 1e6:.0f} MB: {' '.join(pairs)}")
 
-        def run(settings: Any) -> None:
-            model = build_model(settings, mesh)[0].train()
-            engine = (DeepSpeedEngine if settings.deepspeed else TorchEngine)(model, mesh, settings)
-            ids = torch.randint(model.config.vocab_size, (2, settings.sequence_length))
-            for _ in range(3):  # DDP's final buckets are first written in the second
-                engine.accumulate(
-                    {"input_ids": ids, "labels": ids, "num_items_in_batch": ids.numel()},
-                    is_last=True,
-                )
-                engine.step(1e-4)
 
-        run(warm_up)
-        measured = fullest(mesh, partial(run, settings))
-        share = Share(settings, config_for(settings, mesh.tp_size), mesh.tp_size)
-    peak = Step(share, settings, mesh.cp_size, mesh.dp_size, "cpu").peak(settings.sequence_length)
-    say(
-        mesh,
-        f"plan {peak.total / measured - 1:+.0%} against {measured / 1e6:.0f} MB: {' '.join(pairs)}",
-    )
+def _settings_for(pairs: list[str], mesh: tpa.Mesh, config_path: Path) -> Settings:
+    """Write the model's config, which has to hold any `model_type`, and read the other pairs."""
+    overrides = [
+        f"model={config_path}",
+        "sequence_length=4096",
+        "micro_batch_size=2",
+        f"batch_size={2 * mesh.dp_size}",
+        "steps=3",
+    ]
+    model_type = "llama"
+    for pair in pairs:
+        if "model_type" in pair:
+            model_type = pair.partition("=")[2]
+        else:
+            overrides.append(pair)
+    config = llama(head_dim=64).to_json_string()
+    config_path.write_text(config.replace('"llama"', f'"{model_type}"'))
+    return read_settings(None, overrides)
+
+
+def _build_and_train(mesh: tpa.Mesh, settings: Settings) -> None:
+    model = build_model(settings, mesh)[0].train()
+    engine_class = DeepSpeedEngine if settings.deepspeed else TorchEngine
+    engine = engine_class(model, mesh, settings)
+    ids = torch.randint(model.config.vocab_size, (2, settings.sequence_length))
+    batch = {"input_ids": ids, "labels": ids, "num_items_in_batch": ids.numel()}
+    for _ in range(3):  # DDP's final buckets are first written in the second step
+        engine.accumulate(dict(batch), is_last=True)
+        engine.step(1e-4)

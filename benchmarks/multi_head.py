@@ -17,9 +17,8 @@ from tp_attention.launch.table import table
 def written_out(attention: tpa.MultiHeadAttention, x: Tensor) -> Tensor:
     q, k, v = (attention.split_heads(getattr(attention, f"{name}_proj")(x)) for name in "qkv")
     q, k = attention.pe.apply_to_qk(q, k)
-    return attention.out_proj(
-        ((q @ k.mT / attention.scale).softmax(-1) @ v).transpose(1, 2).flatten(2)
-    )
+    weights = (q @ k.mT / attention.scale).softmax(-1)
+    return attention.out_proj((weights @ v).transpose(1, 2).flatten(2))
 
 
 def main(argv: list[str]) -> None:
@@ -28,7 +27,8 @@ def main(argv: list[str]) -> None:
     x = torch.randn(1, parser.parse_args(argv).tokens, 512)
     attention = tpa.MultiHeadAttention(512, 8, dropout=0.0, pe=tpa.RotaryPE(64))
     forms = (partial(attention, x, x, x), partial(written_out, attention, x))
-    check("MultiHeadAttention", *(torch.no_grad()(form)() for form in forms))
+    with torch.no_grad():
+        check("MultiHeadAttention", attention(x, x, x), written_out(attention, x))
     works = {
         "forward": [torch.no_grad()(form) for form in forms],
         "forward and backward": [lambda form=form: form().sum().backward() for form in forms],

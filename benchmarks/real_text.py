@@ -1,4 +1,4 @@
-"""SmolLM2-135M on a long real text: its greedy tokens on 4 and 6 ranks, and its perplexity with an fp8 cache."""
+"""SmolLM2-135M on a long real text: greedy tokens on 4 and 6 ranks, and perplexity in fp8."""
 
 import argparse
 from pathlib import Path
@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tp_attention as tpa
 from benchmarks.common import on_cpu_ranks
 
-MODEL, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = 32
 
 
 def main(argv: list[str]) -> int:
@@ -25,44 +26,44 @@ def main(argv: list[str]) -> int:
     )
     args = parser.parse_args(argv)
     text = args.text.read_text("utf-8-sig") if args.text else topics["specialnames"]
-    ids = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt")["input_ids"][
-        :, : args.tokens
-    ]
-    expected = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).generate(
-        ids, max_new_tokens=NEW_TOKENS
-    )
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    ids = tokenizer(text, return_tensors="pt")["input_ids"][:, : args.tokens]
+    reference = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    expected = reference.generate(ids, max_new_tokens=NEW_TOKENS)
+    del reference
     statuses = [on_cpu_ranks(tp, 1, continuation, ids.tolist(), expected.tolist()) for tp in (4, 6)]
     return max(*statuses, on_cpu_ranks(2, 1, perplexity, ids.tolist(), args.chunk))
 
 
 def continuation(mesh: tpa.Mesh, ids: list[list[int]], expected: list[list[int]]) -> int:
     model = tpa.from_pretrained(MODEL, mesh, torch.float32)
-    cache = tpa.ShardedCache(model, len(ids[0]) + NEW_TOKENS)
-    same = (
-        model.generate(torch.tensor(ids), past_key_values=cache, max_new_tokens=NEW_TOKENS).tolist()
-        == expected
-    )
+    prompt_length = len(ids[0])
+    cache = tpa.ShardedCache(model, prompt_length + NEW_TOKENS)
+    found = model.generate(torch.tensor(ids), past_key_values=cache, max_new_tokens=NEW_TOKENS)
+    same = found.tolist() == expected
     if mesh.rank == 0:
+        count = len(expected[0]) - prompt_length
         verdict = "equal" if same else "DIFFER FROM"
-        print(
-            f"tp={mesh.tp_size}: {len(expected[0]) - len(ids[0])} tokens after {len(ids[0])} {verdict} transformers'"
-        )
+        print(f"tp={mesh.tp_size}: {count} tokens after {prompt_length} {verdict} transformers'")
     return 0 if same else 3
 
 
 @torch.inference_mode()
 def perplexity(mesh: tpa.Mesh, rows: list[list[int]], chunk: int) -> None:
-    model, ids, found = tpa.from_pretrained(MODEL, mesh, torch.float32), torch.tensor(rows), []
-    for dtype in (torch.float32, torch.float8_e4m3fn):
-        cache, total = tpa.ShardedCache(model, ids.shape[1], dtype=dtype), 0
-        for inputs, targets in zip(
-            ids[:, :-1].split(chunk, 1), ids[0, 1:].split(chunk), strict=True
-        ):
-            total += F.cross_entropy(
-                model(inputs, past_key_values=cache).logits[0], targets, reduction="sum"
-            )
-        found.append(float((total / (ids.shape[1] - 1)).exp()))
+    model = tpa.from_pretrained(MODEL, mesh, torch.float32)
+    ids = torch.tensor(rows)
+    input_chunks = ids[:, :-1].split(chunk, 1)
+    target_chunks = ids[0, 1:].split(chunk)
+
+    def with_cache_in(dtype: torch.dtype) -> float:
+        cache = tpa.ShardedCache(model, ids.shape[1], dtype=dtype)
+        total = torch.zeros(())
+        for inputs, targets in zip(input_chunks, target_chunks, strict=True):
+            logits = model(inputs, past_key_values=cache).logits[0]
+            total += F.cross_entropy(logits, targets, reduction="sum")
+        return float((total / (ids.shape[1] - 1)).exp())
+
+    exact = with_cache_in(torch.float32)
+    fp8 = with_cache_in(torch.float8_e4m3fn)
     if mesh.rank == 0:
-        print(
-            f"perplexity {found[0]:.3f} in float32 and {found[1]:.3f} in fp8: {found[1] / found[0] - 1:+.2%}"
-        )
+        print(f"perplexity {exact:.3f} in float32 and {fp8:.3f} in fp8: {fp8 / exact - 1:+.2%}")

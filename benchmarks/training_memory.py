@@ -1,4 +1,4 @@
-"""Saved activations at TP 4, and optimizer state under ZeRO-1 at TP 2 x DP 2, as shares of one device's."""
+"""Saved activations at TP 4, and Adam's state under ZeRO-1 at TP 2 x DP 2, against one device."""
 
 import argparse
 import copy
@@ -22,20 +22,22 @@ def main(argv: list[str]) -> int:
 
 def measure(mesh: tpa.Mesh, tokens: int) -> None:
     config = LlamaConfig(
-        hidden_size=512, intermediate_size=1792, num_hidden_layers=4, vocab_size=8000,
-        num_attention_heads=16, num_key_value_heads=4, use_cache=False,
-    )  # fmt: skip
+        hidden_size=512,
+        intermediate_size=1792,
+        num_hidden_layers=4,
+        vocab_size=8000,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        use_cache=False,
+    )
     torch.manual_seed(0)
-    whole, ids = AutoModelForCausalLM.from_config(config).train(), torch.randint(8000, (1, tokens))
+    whole = AutoModelForCausalLM.from_config(config).train()
+    ids = torch.randint(8000, (1, tokens))
     one = saved_bytes(whole, ids)
     report(mesh, "activations, transformers on one device", one, one)
     for name, split in (("TP 4", False), ("TP 4 with sequence parallelism", True)):
-        report(
-            mesh,
-            f"activations, {name}",
-            saved_bytes(tpa.parallelize(copy.deepcopy(whole), mesh, split), ids),
-            one,
-        )
+        sharded = tpa.parallelize(copy.deepcopy(whole), mesh, split)
+        report(mesh, f"activations, {name}", saved_bytes(sharded, ids), one)
 
     model = tpa.parallelize(copy.deepcopy(whole), tpa.init(tp=2, device="cpu"))
     settings = {
@@ -51,16 +53,12 @@ def measure(mesh: tpa.Mesh, tokens: int) -> None:
     plain = torch.optim.AdamW(whole.parameters())
     whole(ids, labels=ids).loss.backward()
     plain.step()
-    report(
-        mesh,
-        "Adam's state, ZeRO-1 at TP 2 x DP 2",
-        state_bytes(engine.basic_optimizer),
-        state_bytes(plain),
-    )
+    own_state = state_bytes(engine.basic_optimizer)
+    report(mesh, "Adam's state, ZeRO-1 at TP 2 x DP 2", own_state, state_bytes(plain))
 
 
 def saved_bytes(model: Any, ids: torch.Tensor) -> int:
-    """Of the distinct storages that autograd keeps, weights aside."""
+    """Return the size of the distinct storages that autograd keeps, weights aside."""
     storages = {}
 
     def note(x: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,21 @@
-"""`tp-attention export`: a stopped run's last checkpoint as a transformers folder, in one process and without a GPU."""
+"""`tp-attention export`: turn a stopped run's last checkpoint into a transformers folder.
+
+It runs as one process, and needs no GPU.
+"""
 
 import json
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from transformers import PretrainedConfig
 
 from ...hf.weights.hub import TEXT_FILES, fetch
 from ...hf.weights.loading import read_generation_config
@@ -30,21 +32,141 @@ from ..training.model import config_for, outline, save_text_files, stop_at_endin
 from ..training.run_folder import RunFolder
 from ..training.settings import Settings, read_settings
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
+
+ReadWhole = Callable[[str], Tensor]  # returns a whole weight by its name, or raises KeyError
+
+
+def run(args: Namespace) -> int:
+    folder = RunFolder(args.run)
+    output = Path(args.output)
+    if output.exists() and any(path.name != DRAFT for path in output.iterdir()):
+        raise FileExistsError(f"{output} is not empty; export into a new folder")
+    if not folder.checkpoint.is_dir():
+        raise FileNotFoundError(
+            f"{folder.path} is no output of `tp-attention train`: it has no checkpoint/"
+        )
+
+    with ExitStack() as stack:
+        if os.access(folder.path, os.W_OK):  # a read-only folder cannot be locked
+            stack.enter_context(folder.locked())
+        stack.enter_context(redirect_stdout(sys.stderr))  # DeepSpeed talks on stdout
+        progress = folder.progress()
+        if progress is None:
+            raise FileNotFoundError(f"{folder.checkpoint} holds no complete checkpoint")
+        _export(folder.checkpoint, progress, _settings_of_run(args, progress), output)
+
+    if args.json:
+        print(json.dumps({"step": progress["step"], "folder": str(output)}))
+    else:
+        print(output)
+    return 0
+
+
+def _settings_of_run(args: Namespace, progress: dict[str, Any]) -> Settings:
+    if args.config:
+        file, *overrides = args.config
+        return read_settings(file, overrides)
+    if "settings" not in progress:
+        raise ValueError(
+            f"{args.run} does not record its settings; "
+            "add --config with its YAML file and any key=value"
+        )
+    known = {field.name for field in fields(Settings)}
+    return Settings(**{key: value for key, value in progress["settings"].items() if key in known})
+
+
+def _export(folder: Path, progress: dict[str, Any], settings: Settings, output: Path) -> None:
+    config = config_for(settings, 1)
+    config.name_or_path = settings.model
+    checkpoint = _open_checkpoint(folder)
+
+    # The first release recorded only the model's name, and later ones record its settings.
+    recorded = progress["run"]["model"]
+    has_settings = isinstance(recorded, dict)
+    # Loading unties a head that differs from the embedding, whatever the config says.
+    if has_settings:
+        config.tie_word_embeddings = recorded.get("tie_word_embeddings", config.tie_word_embeddings)
+    elif checkpoint.has_own_head and settings.lora is None:
+        config.tie_word_embeddings = False
+
+    model = outline(settings, config, 1)
+    if has_settings:
+        reason = difference(recorded, settings_of(model))
+        if reason:
+            raise ValueError(
+                f"{settings.model} is not the model that this run began with: {reason}"
+            )
+    if not settings.from_scratch:
+        text_files = fetch(settings.model, TEXT_FILES)
+        model.generation_config = read_generation_config(text_files, settings.model_config)
+    stop_at_endings(model, progress)
+
+    state_of(model).engine_access = _StoredWeights(
+        folder=folder,
+        entries={id(entry.tensor): entry for entry in entries(model, ties=False)},
+        read_whole=checkpoint.reader(settings, config),
+    )
+    with drafting(output) as draft:
+        save_text_files(model, tokenizer_for(settings), draft)
+        model.save_pretrained(draft)
+
+
+class _TorchCheckpoint:
+    """The checkpoint of a run without DeepSpeed, whose index describes whole tensors."""
+
+    def __init__(self, folder: Path) -> None:
+        self._shards = folder / checked_manifest(folder, Group())["shards"]
+        self._stored = tensors_in(read_index(self._shards))
+        self.has_own_head = f"model/{_HEAD}" in self._stored
+
+    def reader(self, settings: Settings, config: PretrainedConfig) -> ReadWhole:
+        def read(name: str) -> Tensor:
+            key = f"model/{name}"
+            metadata = self._stored[key]
+            value = torch.empty(metadata.size, dtype=metadata.properties.dtype)
+            read_pieces({key: TensorBox.all_of(value)}, self._shards)
+            return value
+
+        return read
+
+
+class _DeepSpeedCheckpoint:
+    """DeepSpeed's checkpoint, which holds each TP rank's shards and does not say how they join."""
+
+    def __init__(self, folder: Path) -> None:
+        self._engine = StoredEngine(folder)
+        self.has_own_head = not self._engine.are_tied(_HEAD, _EMBEDDING)
+
+    def reader(self, settings: Settings, config: PretrainedConfig) -> ReadWhole:
+        as_trained = outline(settings, config, self._engine.tp_size)
+        by_name = {entry.name: entry for entry in entries(as_trained)}
+        return lambda name: self._engine.whole(by_name[name])
+
+
+def _open_checkpoint(folder: Path) -> _TorchCheckpoint | _DeepSpeedCheckpoint:
+    tag = latest_tag(folder)
+    if tag:
+        return _DeepSpeedCheckpoint(folder / tag)
+    return _TorchCheckpoint(folder)
 
 
 @dataclass
-class _Stored(Access):
-    """Stands in for the weights of a model on the meta device, so that only one output file is ever in memory."""
+class _StoredWeights(Access):
+    """Stands in for the weights of a model on the meta device.
+
+    Saving asks for each as it needs it, so that only one output file is ever in memory.
+    """
 
     folder: Path
-    names: dict[int, Entry]
-    whole: Callable[[Entry], Tensor]
+    entries: dict[int, Entry]  # by the `id` of the model's tensor
+    read_whole: ReadWhole
 
     def read(self, tensor: Tensor) -> Tensor:
-        entry = self.names[id(tensor)]
+        entry = self.entries[id(tensor)]
         try:
-            value = self.whole(entry)
+            value = self.read_whole(entry.name)
         except KeyError:
             raise ValueError(
                 f"{self.folder} is another model's checkpoint: it lacks {entry.name}"
@@ -54,82 +176,3 @@ class _Stored(Access):
                 f"{entry.name} has shape {tuple(value.shape)} in {self.folder}, not {entry.shape}"
             )
         return value.to(tensor.dtype)
-
-
-def run(args: Namespace) -> int:
-    folder, output = RunFolder(args.run), Path(args.output)
-    if output.exists() and any(path.name != DRAFT for path in output.iterdir()):
-        raise FileExistsError(f"{output} is not empty; export into a new folder")
-    if not folder.checkpoint.is_dir():
-        raise FileNotFoundError(
-            f"{folder.path} is no output of `tp-attention train`: it has no checkpoint/"
-        )
-    with (
-        folder.locked() if os.access(folder.path, os.W_OK) else nullcontext(),
-        redirect_stdout(sys.stderr),
-    ):
-        if (progress := folder.progress()) is None:
-            raise FileNotFoundError(f"{folder.checkpoint} holds no complete checkpoint")
-        _export(folder.checkpoint, progress, _settings(args, progress), output)
-    print(json.dumps({"step": progress["step"], "folder": str(output)}) if args.json else output)
-    return 0
-
-
-def _settings(args: Namespace, progress: dict[str, Any]) -> Settings:
-    if args.config:
-        return read_settings(args.config[0], args.config[1:])
-    if "settings" not in progress:
-        raise ValueError(
-            f"{args.run} does not record its settings; add --config with its YAML file and any key=value"
-        )
-    known = {each.name for each in fields(Settings)}
-    return Settings(**{key: value for key, value in progress["settings"].items() if key in known})
-
-
-def _export(checkpoint: Path, progress: dict[str, Any], settings: Settings, output: Path) -> None:
-    config, known = config_for(settings, 1), progress["run"]["model"]
-    config.name_or_path = settings.model
-    if tag := latest_tag(checkpoint):
-        engine = StoredEngine(checkpoint / tag)
-        has_head = not engine.are_tied(_HEAD, _EMBEDDING)
-    else:
-        shards = checkpoint / checked_manifest(checkpoint, Group())["shards"]
-        stored = tensors_in(read_index(shards))
-        has_head = f"model/{_HEAD}" in stored
-    # Loading unties a head that differs from the embedding, whatever the config says.
-    if isinstance(known, dict):
-        config.tie_word_embeddings = known.get("tie_word_embeddings", config.tie_word_embeddings)
-    elif has_head and settings.lora is None:
-        config.tie_word_embeddings = False
-
-    model = outline(settings, config, 1)
-    if isinstance(known, dict) and (reason := difference(known, settings_of(model))):
-        raise ValueError(f"{settings.model} is not the model that this run began with: {reason}")
-    if not settings.from_scratch:
-        model.generation_config = read_generation_config(
-            fetch(settings.model, TEXT_FILES), settings.model_config
-        )
-    stop_at_endings(model, progress)
-
-    if tag:
-        whole = partial(
-            _joined, engine, {e.name: e for e in entries(outline(settings, config, engine.tp_size))}
-        )
-    else:
-        whole = partial(_read, shards, stored)
-    names = {id(entry.tensor): entry for entry in entries(model, ties=False)}
-    state_of(model).engine_access = _Stored(checkpoint, names, whole)
-    with drafting(output) as draft:
-        save_text_files(model, tokenizer_for(settings), draft)
-        model.save_pretrained(draft)
-
-
-def _joined(engine: StoredEngine, as_cut: dict[str, Entry], entry: Entry) -> Tensor:
-    return engine.whole(as_cut[entry.name])
-
-
-def _read(shards: Path, stored: dict[str, TensorStorageMetadata], entry: Entry) -> Tensor:
-    key = f"model/{entry.name}"
-    value = torch.empty(stored[key].size, dtype=stored[key].properties.dtype)
-    read_pieces({key: TensorBox.all_of(value)}, shards)
-    return value

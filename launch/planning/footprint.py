@@ -1,12 +1,12 @@
-"""The bytes that each rank holds and sends, from the shard description of a model without weights."""
+"""The bytes that each rank holds and sends in inference, from a model without weights."""
 
 import math
 import os
 from bisect import bisect_right
 from collections import Counter
-from itertools import groupby
 
 import torch
+from torch import nn
 from transformers import PretrainedConfig
 
 from ...cache.layer import slots_needed
@@ -18,8 +18,14 @@ from ...parallel.layers.block import Block
 from ...parallel.sharding.inventory import entries
 from ..ranks import Layout, host_memory
 
+FLOAT32 = 4  # bytes
+ALL_LENGTHS = range(1, 2**40)  # in tokens, to search for the longest that fits
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
 
 class Footprint:
+    """The memory and the traffic of each of `tp` ranks, for `batch` rows. All sizes are bytes."""
+
     def __init__(
         self,
         config: PretrainedConfig,
@@ -29,93 +35,119 @@ class Footprint:
         batch: int = 1,
         cp: int = 1,
     ) -> None:
-        model = skeleton(config, Mesh(tp), dtype)
-        self.config, self.tp, self.dtype, self.kv_dtype, self.batch = (
-            config,
-            tp,
-            dtype,
-            kv_dtype,
-            batch,
-        )
-        self.attentions, self.cp = attentions_of(model), cp
-        self.shape = self.attentions[0].cache_shape()
-        self.plan = self.shape.heads.plan
-        self._norms = sum(isinstance(module, FullWidthNorm) for module in model.modules())
-        self._blocks = sum(
-            isinstance(part, Block)
-            for layer in model.base_model.layers
-            for part in layer.children()
-        )
-        self._holders = {
-            kv: [each.q for each in ranks] for kv, ranks in groupby(self.plan, lambda each: each.kv)
-        }
-        self._windows = Counter(each.window for each in self.attentions)
-        self.weights = [0] * tp
-        for entry in entries(model, ties=False):
-            size = math.prod(entry.shape) * entry.tensor.itemsize
-            for rank in range(tp):
-                shard = entry.shard
-                self.weights[rank] += (
-                    size * len(shard.slices[rank]) // shard.slices[-1].stop if shard else size
-                )
+        self._config = config
+        self._tp = tp
+        self._cp = cp
+        self._dtype = dtype
+        self._kv_dtype = kv_dtype
+        self._batch = batch
 
-    def holders(self, rank: int) -> list[range]:
-        """The query heads of each rank that has this one's KV heads."""
-        return self._holders[self.plan[rank].kv]
+        model = skeleton(config, Mesh(tp), dtype)
+        attentions = attentions_of(model)
+        self._cache_shape = attentions[0].cache_shape()
+        self._layers_by_window = Counter(attention.window for attention in attentions)
+        self._full_width_norms = sum(isinstance(each, FullWidthNorm) for each in model.modules())
+        parts = [part for layer in model.base_model.layers for part in layer.children()]
+        self._blocks = sum(isinstance(part, Block) for part in parts)
+
+        self.weights = _weight_bytes(model, tp)  # by rank
+        self.plan = self._cache_shape.heads.plan  # the heads, by rank
+        # For each range of KV heads, the query heads of each rank that holds it.
+        self._holders: dict[range, list[range]] = {}
+        for heads in self.plan:
+            self._holders.setdefault(heads.kv, []).append(heads.q)
 
     def cache(self, rank: int, tokens: int) -> int:
-        ranks = len(self.holders(rank)) * self.cp
-        slots = sum(n * slots_needed(tokens, window, ranks) for window, n in self._windows.items())
-        return self.batch * len(self.plan[rank].kv) * slots * self.shape.token_bytes(self.kv_dtype)
+        """Return the size of this rank's cache for `tokens` tokens in each row."""
+        kv_heads = self.plan[rank].kv
+        sharing_ranks = len(self._holders[kv_heads]) * self._cp
+        slots = sum(
+            layers * slots_needed(tokens, window, sharing_ranks)
+            for window, layers in self._layers_by_window.items()
+        )
+        return self._batch * len(kv_heads) * slots * self._cache_shape.token_bytes(self._kv_dtype)
 
     def sent(self, rank: int, tokens: int) -> int:
-        """What this rank hands to collectives in one decode step."""
-        config, size, holders, total = self.config, self.dtype.itemsize, self.holders(rank), 0
-        if self.tp > 1:
-            total += (
-                config.hidden_size + -(-config.vocab_size // self.tp)
-            ) * size  # the embedding and the logits
-            total += self._blocks * config.hidden_size * size + 4 * self._norms
-        widest, keys = max(map(len, holders)), self.shape.head_dim
-        result = ((self.shape.latent or keys) + 1) * 4  # of one head, in float32
-        dealt = sum(n for window, n in self._windows.items() if not (window and window < tokens))
-        if len(holders) > 1:  # queries out, and results back
-            total += dealt * widest * (keys * size + len(holders) * result)
-        if self.cp > 1:
-            total += dealt * len(self.plan[rank].q) * result + config.hidden_size * size
-        return total * self.batch
+        """Return what this rank hands to collectives in one decode step after `tokens` tokens."""
+        itemsize = self._dtype.itemsize
+        hidden_state = self._config.hidden_size * itemsize
+        total = 0
+        if self._tp > 1:
+            total += hidden_state  # the embedding
+            total += self._blocks * hidden_state
+            total += self._full_width_norms * FLOAT32  # a sum of squares each
+            total += math.ceil(self._config.vocab_size / self._tp) * itemsize  # the logits
+
+        # A layer's tokens are spread over the ranks that hold its KV head, unless its window is
+        # shorter than the row.
+        spread_layers = sum(
+            layers
+            for window, layers in self._layers_by_window.items()
+            if not window or window >= tokens
+        )
+        head_dim = self._cache_shape.head_dim
+        query = head_dim * itemsize
+        result = ((self._cache_shape.latent or head_dim) + 1) * FLOAT32  # with its log-sum-exp
+        holders = self._holders[self.plan[rank].kv]
+        if len(holders) > 1:  # queries go out, and results come back
+            most_heads = max(len(q_heads) for q_heads in holders)
+            total += spread_layers * most_heads * (query + len(holders) * result)
+        if self._cp > 1:
+            total += spread_layers * len(self.plan[rank].q) * result + hidden_state
+        return total * self._batch
 
     def longest_context(self, memory: int) -> int | None:
-        """The most tokens a row that fit beside the weights on every rank; None if windows leave no limit."""
+        """Return the longest row that fits on every rank, or None if windows leave no limit."""
 
-        def fullest(tokens: int) -> int:
-            return max(self.weights[rank] + self.cache(rank, tokens) for rank in range(self.tp))
+        def on_fullest_rank(tokens: int) -> int:
+            return max(self.weights[rank] + self.cache(rank, tokens) for rank in range(self._tp))
 
-        lengths = range(1, 2**40)
-        longest = bisect_right(lengths, memory, key=fullest)
-        return None if longest == len(lengths) else longest
+        longest = bisect_right(ALL_LENGTHS, memory, key=on_fullest_rank)
+        if longest == len(ALL_LENGTHS):
+            return None
+        return longest
 
     def check_fits(self, layout: Layout, tokens: int = 0, advice: str = "more ranks") -> None:
         """Refuse weights and a cache that exceed the machine, whatever else a job needs."""
-        needs = [
-            (self.weights[rank], self.cache(rank, tokens)) for rank in range(layout.tp)
-        ] * layout.cp
+        tp_ranks = list(range(layout.tp)) * layout.cp  # of each process of one replica
         if layout.device == "cuda":
-            (weights, cache), memory = (
-                max(needs, key=sum),
-                torch.cuda.get_device_properties(0).total_memory,
-            )
+            memory = torch.cuda.get_device_properties(0).total_memory
+            ranks = [max(tp_ranks, key=lambda rank: self.weights[rank] + self.cache(rank, tokens))]
         else:  # the ranks of a host share its memory
-            here = int(os.environ.get("LOCAL_WORLD_SIZE", len(needs)))
-            (weights, cache), memory = map(sum, zip(*needs[:here], strict=True)), host_memory()
-        if weights + cache > memory:
-            what = f"a cache of {tokens} tokens ({readable(cache)}) and " * bool(tokens)
-            raise ValueError(
-                f"{what}the weights ({readable(weights)}) do not fit in {readable(memory)}; try {advice} "
-                "(see `tp-attention plan`)"
-            )
+            memory = host_memory()
+            ranks = tp_ranks[: int(os.environ.get("LOCAL_WORLD_SIZE", len(tp_ranks)))]
+
+        weights = sum(self.weights[rank] for rank in ranks)
+        cache = sum(self.cache(rank, tokens) for rank in ranks)
+        if weights + cache <= memory:
+            return
+        what = f"the weights ({readable(weights)})"
+        if tokens:
+            what = f"a cache of {tokens} tokens ({readable(cache)}) and {what}"
+        raise ValueError(
+            f"{what} do not fit in {readable(memory)}; try {advice} (see `tp-attention plan`)"
+        )
+
+
+def _weight_bytes(model: nn.Module, tp: int) -> list[int]:
+    """Return the size of each rank's weights, from the model's description of its shards."""
+    totals = [0] * tp
+    for entry in entries(model, ties=False):
+        whole = math.prod(entry.shape) * entry.tensor.itemsize
+        for rank in range(tp):
+            if entry.shard:
+                slices = entry.shard.slices
+                totals[rank] += whole * len(slices[rank]) // slices[-1].stop
+            else:
+                totals[rank] += whole
+    return totals
 
 
 def readable(size: float) -> str:
-    power = min(4, max(0, int(size).bit_length() - 1) // 10)
-    return f"{size / 1024**power:.{2 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    """Write a number of bytes as, for example, "1.50 GiB"."""
+    power = 0
+    while power < len(_UNITS) - 1 and size >= 1024 ** (power + 1):
+        power += 1
+    if power == 0:
+        return f"{size:.0f} B"
+    return f"{size / 1024**power:.2f} {_UNITS[power]}"

@@ -1,4 +1,4 @@
-"""`tp-attention plan --train`: a rank's peak memory, and the layout of as many ranks that fits the longest rows."""
+"""`tp-attention plan --train`: a rank's peak memory, and the layout that fits the longest rows."""
 
 import json
 from argparse import Namespace
@@ -12,126 +12,167 @@ from transformers import PretrainedConfig
 from ..table import table
 from ..training.model import config_for
 from ..training.settings import SHIPPED, Settings, read_settings
-from .footprint import readable
-from .peak import Share, Step
+from .footprint import ALL_LENGTHS, readable
+from .peak import TrainingStep
+from .sizes import RankSizes
 
 SPARE = 0.1  # of the memory, for the CUDA context, NCCL and the allocator's gaps
 
 
 def run(args: Namespace, config_from_flags: Callable[[int], PretrainedConfig]) -> int:
-    settings = _settings(args)
-    tp, cp, dp = (
-        getattr(args, axis) or getattr(settings, axis) or 1 for axis in ("tp", "cp", "dp")
-    )
-    by_flags = args.model or args.shape or args.heads or not settings.model
-    config = config_from_flags(tp) if by_flags else config_for(settings, tp)
-    if not (settings.model or args.dtype or "precision" in settings.given):
-        settings.precision = "bfloat16"
-    is_set = settings.model or "sequence_length" in settings.given
-    length = args.context or (
-        settings.sequence_length if is_set else config.max_position_embeddings
-    )
-    step, usable = (
-        Step(Share(settings, config, tp), settings, cp, dp, "cuda"),
-        int(args.gpu_memory * (1 - SPARE)),
-    )
+    """Print the plan. `config_from_flags(tp)` gives the model unless only the run names one."""
+    settings = _read_settings(args)
+    tp = args.tp or settings.tp or 1
+    cp = args.cp or settings.cp or 1
+    dp = args.dp or settings.dp or 1
+    if args.model or args.shape or args.heads or not settings.model:
+        config = config_from_flags(tp)
+    else:
+        config = config_for(settings, tp)
+
+    # With no run to plan for, the defaults are those of training on GPUs, and not `train`'s.
+    length = settings.sequence_length
+    if not settings.model:
+        if not args.dtype and "precision" not in settings.given:
+            settings.precision = "bfloat16"
+        if not args.context and "sequence_length" not in settings.given:
+            length = config.max_position_embeddings
+    length = args.context or length
+
+    step = TrainingStep(RankSizes(settings, config, tp), settings, cp=cp, dp=dp, device="cuda")
     peak = step.peak(length)
-    result = {"tp": tp, "cp": cp, "dp": dp, "context": length, "batch": settings.micro_batch_size}
-    result |= {f"{name}_bytes": size for name, size in peak._asdict().items()} | {
-        "peak_bytes": peak.total
+    usable = int(args.gpu_memory * (1 - SPARE))
+    candidates = list(_thrifty_layouts(settings, config, ranks=tp * cp * dp))
+    result = {
+        "tp": tp,
+        "cp": cp,
+        "dp": dp,
+        "context": length,
+        "batch": settings.micro_batch_size,
+        "state_bytes": peak.state,
+        "kept_bytes": peak.kept,
+        "working_bytes": peak.working,
+        "on_host_bytes": peak.on_host,
+        "peak_bytes": peak.total,
+        "gpu_memory": args.gpu_memory,
+        "longest_context": _longest_row(step, usable),
+        "best": _best(candidates, usable, offloads=False),
+        "best_with_offload": _best(candidates, usable, offloads=True),
     }
-    result |= {"gpu_memory": args.gpu_memory, "longest_context": _longest(step, usable)}
-    steps = list(_layouts(settings, config, tp * cp * dp))
-    for name, offloads in (("best", False), ("best_with_offload", True)):
-        longest, _, best = max(
-            (_longest(each, usable), -index, each)
-            for index, each in enumerate(steps)
-            if each.settings.offload_activations == offloads
-        )
-        result[name] = {
-            "longest_context": longest,
-            "on_host_bytes": best.peak(longest).on_host,
-            "settings": _keys(best),
-        }
     print(json.dumps(result) if args.json else _report(result, settings))
     return 0
 
 
-def _settings(args: Namespace) -> Settings:
-    has_file = bool(args.train) and "=" not in args.train[0]
-    flags = {"precision": args.dtype, "micro_batch_size": args.batch}
-    pairs = args.train[has_file:] + [f"{key}={value}" for key, value in flags.items() if value]
-    return read_settings(
-        args.train[0] if has_file else None, pairs, needs_steps=False, needs_data=False
-    )
+def _read_settings(args: Namespace) -> Settings:
+    """Read --train's optional file and its key=value pairs, which --dtype and --batch override."""
+    file = None
+    pairs = list(args.train)
+    if pairs and "=" not in pairs[0]:
+        file = pairs.pop(0)
+    if args.dtype:
+        pairs.append(f"precision={args.dtype}")
+    if args.batch:
+        pairs.append(f"micro_batch_size={args.batch}")
+    return read_settings(file, pairs, needs_steps=False, needs_data=False)
 
 
-def _layouts(settings: Settings, config: PretrainedConfig, ranks: int) -> Iterator[Step]:
-    """All ranks share each row, and save memory in every way. Of equals, the first needs least."""
-    engines: list[dict[str, Any]] = [{"fsdp": True, "deepspeed": None}] * (
-        settings.precision != "float16"
-    )
-    engines += [
-        {"fsdp": False, "deepspeed": each}
-        for each in (settings.deepspeed, str(SHIPPED / "zero3.json"))
-        if each
-    ]
+def _thrifty_layouts(
+    settings: Settings, config: PretrainedConfig, ranks: int
+) -> Iterator[TrainingStep]:
+    """Yield the layouts in which all ranks share each row and save memory in every way.
+
+    Those that ask less of the user come first: more TP before more CP, and FSDP2 before DeepSpeed.
+    """
+    engines = []
+    if settings.precision != "float16":
+        engines.append(replace(settings, fsdp=True, deepspeed=None))
+    if settings.deepspeed:
+        engines.append(replace(settings, fsdp=False))
+    engines.append(replace(settings, fsdp=False, deepspeed=str(SHIPPED / "zero3.json")))
+
     for tp in range(min(ranks, config.num_attention_heads), 0, -1):
         if ranks % tp:
             continue
-        share = Share(settings, config, tp)
+        sizes = RankSizes(settings, config, tp)
         for engine in engines:
             for offloads in (False, True):
-                saving: dict[str, Any] = {
-                    "sequence_parallel": tp > 1,
-                    "activation_checkpointing": True,
-                    "offload_activations": offloads,
-                }
-                yield Step(share, replace(settings, **engine | saving), ranks // tp, 1, "cuda")
+                thrifty = replace(
+                    engine,
+                    sequence_parallel=tp > 1,
+                    activation_checkpointing=True,
+                    offload_activations=offloads,
+                )
+                yield TrainingStep(sizes, thrifty, cp=ranks // tp, dp=1, device="cuda")
 
 
-def _longest(step: Step, memory: int) -> int:
-    return bisect_right(range(1, 2**40), memory, key=lambda length: step.peak(length).total)
+def _longest_row(step: TrainingStep, memory: int) -> int:
+    return bisect_right(ALL_LENGTHS, memory, key=lambda length: step.peak(length).total)
 
 
-def _keys(step: Step) -> dict[str, object]:
-    settings = step.settings
-    engine = settings.deepspeed and settings.deepspeed.removeprefix(f"{SHIPPED}/")
-    keys = {"tp": step.share.tp, "cp": step.cp, "dp": 1, "fsdp": settings.fsdp, "deepspeed": engine}
-    return keys | {
-        key: vars(settings)[key]
-        for key in ("sequence_parallel", "activation_checkpointing", "offload_activations")
+def _best(candidates: list[TrainingStep], memory: int, offloads: bool) -> dict[str, Any]:
+    """Describe the first of the layouts that fit the longest row, with or without offloading."""
+    steps = [step for step in candidates if step.settings.offload_activations == offloads]
+    best = max(steps, key=lambda step: _longest_row(step, memory))
+    longest = _longest_row(best, memory)
+    settings = best.settings
+    deepspeed = settings.deepspeed
+    if deepspeed:
+        deepspeed = deepspeed.removeprefix(f"{SHIPPED}/")
+    return {
+        "longest_context": longest,
+        "on_host_bytes": best.peak(longest).on_host,
+        "settings": {
+            "tp": best.sizes.tp,
+            "cp": best.cp,
+            "dp": 1,
+            "fsdp": settings.fsdp,
+            "deepspeed": deepspeed,
+            "sequence_parallel": settings.sequence_parallel,
+            "activation_checkpointing": settings.activation_checkpointing,
+            "offload_activations": settings.offload_activations,
+        },
     }
 
 
 def _report(plan: dict[str, Any], settings: Settings) -> str:
-    def layout(best: dict[str, Any]) -> str:
-        keys = " ".join(
-            f"{key}={'true' if x is True else x}" for key, x in best["settings"].items() if x
-        )
-        host = f", and {readable(best['on_host_bytes'])} of host memory a rank" * bool(
-            best["on_host_bytes"]
-        )
-        return (
-            f"  {best['longest_context']:,} tokens{host}: {keys}"
-            if best["longest_context"]
-            else "  nothing"
-        )
+    rows = [
+        ["weights, gradients, optimizer", readable(plan["state_bytes"])],
+        ["activations kept", readable(plan["kept_bytes"])],
+        ["activations in use", readable(plan["working_bytes"])],
+        ["peak", readable(plan["peak_bytes"])],
+    ]
+    if plan["on_host_bytes"]:
+        rows.append(["in host memory", readable(plan["on_host_bytes"])])
 
-    names = {
-        "state": "weights, gradients, optimizer",
-        "kept": "activations kept",
-        "working": "activations in use",
-    }
-    names |= {"peak": "peak"} | ({"on_host": "in host memory"} if plan["on_host_bytes"] else {})
-    return "\n".join(
-        [
-            "{batch} x {context:,} tokens at tp={tp} cp={cp} dp={dp}, ".format(**plan)
-            + f"in {settings.precision}. On the fullest rank:\n",
-            table([[text, readable(plan[f"{name}_bytes"])] for name, text in names.items()]),
-            f"\nLongest row in {readable(plan['gpu_memory'])}, of which {SPARE:.0%} stay free: "
-            f"{plan['longest_context']:,} tokens",
-            "The layouts of as many ranks that fit the longest, without and with offloading:",
-            *dict.fromkeys(layout(plan[name]) for name in ("best", "best_with_offload")),
-        ]
-    )
+    layout = f"tp={plan['tp']} cp={plan['cp']} dp={plan['dp']}"
+    lines = [
+        f"{plan['batch']} x {plan['context']:,} tokens at {layout}, in {settings.precision}. "
+        "On the fullest rank:",
+        "",
+        table(rows),
+        "",
+        f"Longest row in {readable(plan['gpu_memory'])}, of which {SPARE:.0%} stay free: "
+        f"{plan['longest_context']:,} tokens",
+        "The layouts of as many ranks that fit the longest, without and with offloading:",
+        _describe_best(plan["best"]),
+    ]
+    with_offload = _describe_best(plan["best_with_offload"])
+    if with_offload != lines[-1]:
+        lines.append(with_offload)
+    return "\n".join(lines)
+
+
+def _describe_best(best: dict[str, Any]) -> str:
+    """Return a line that ends in the key=value pairs to give to `train`."""
+    if not best["longest_context"]:
+        return "  nothing"
+    pairs = []
+    for key, value in best["settings"].items():
+        if value is True:
+            pairs.append(f"{key}=true")
+        elif value:
+            pairs.append(f"{key}={value}")
+    needs = f"{best['longest_context']:,} tokens"
+    if best["on_host_bytes"]:
+        needs += f", and {readable(best['on_host_bytes'])} of host memory a rank"
+    return f"  {needs}: {' '.join(pairs)}"

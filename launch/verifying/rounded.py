@@ -1,4 +1,7 @@
-"""Judge the works of a model in its own dtype: they may be off by about as much as transformers is in that dtype."""
+"""Judge the workloads of a model in its own dtype.
+
+They may differ from float32 by about as much as transformers' own model does in that dtype.
+"""
 
 import copy
 import math
@@ -13,14 +16,17 @@ from transformers import PreTrainedModel
 from ...hf.weights.streamed import streamed
 from ...parallel.communication.mesh import Mesh
 from ...parallel.sharding.shards import Sliceable
-from .works import SCORED, SHORT, Outcome, logprobs_of
+from .workloads import SCORED, SHORT, Outcome, logprobs_of
 
-TIMES_THEIRS = 3
-FLOAT32_ERROR = 1e-3
+TIMES_THEIRS = 3  # our error may be this many times that of transformers
+FLOAT32_ERROR = 1e-3  # and this much is always allowed
+_PADDING = -1
 
 
 @dataclass
 class WorkResult:
+    """The verdict on one workload. Its fields are keys of `verify --json`."""
+
     work: str
     error: float  # the mean distance of the log-probabilities from those in float32
     limit: float | None  # None where the cache loses digits by design
@@ -37,69 +43,74 @@ def judge(
     weights: Mapping[str, Sliceable],
     mesh: Mesh,
 ) -> list[WorkResult]:
-    """Every rank must call it, and each gets the worst of all ranks' errors."""
+    """Return each workload's error on the worst rank. Every rank must call it."""
+    texts = [sample.text for outcome in outcomes for sample in outcome.samples]
+    sample_counts = [len(outcome.samples) for outcome in outcomes]
 
-    def by_reference(dtype: torch.dtype) -> list[Tensor]:
-        reference = streamed(
-            copy.deepcopy(model.config), weights, mesh.device, lambda *_: None, dtype
-        )
-        logprobs = _score(
-            reference, [sample.text for outcome in outcomes for sample in outcome.samples]
-        )
-        return list(logprobs.split([len(outcome.samples) for outcome in outcomes]))
+    def reference_logprobs(dtype: torch.dtype) -> Sequence[Tensor]:
+        config = copy.deepcopy(model.config)
+        reference = streamed(config, weights, mesh.device, lambda *_: None, dtype=dtype)
+        return _score(reference, texts).split(sample_counts)
 
-    exact = by_reference(torch.float32)
+    exact = reference_logprobs(torch.float32)
     limit = FLOAT32_ERROR
     if model.dtype != torch.float32:
-        theirs = filter(math.isfinite, map(_distance, by_reference(model.dtype), exact))
-        limit = max(limit, TIMES_THEIRS * max(theirs, default=0.0))
+        for their_error in _distances(reference_logprobs(model.dtype), exact):
+            if math.isfinite(their_error):
+                limit = max(limit, TIMES_THEIRS * their_error)
+
     ours = [
         torch.tensor([sample.logprobs.tolist() for sample in outcome.samples])
         for outcome in outcomes
     ]
-    by_rank = mesh.world.gather_objects([limit, *map(_distance, ours, exact)])
+    by_rank = mesh.world.gather_objects([limit, *_distances(ours, exact)])
     limit, *errors = torch.tensor(by_rank).amax(0).tolist()
-    return [
-        WorkResult(
-            outcome.work,
-            error,
-            None if _is_lossy(outcome.stored, model.dtype) else limit,
-            outcome.refusal,
-        )
-        for outcome, error in zip(outcomes, errors, strict=True)
-    ]
+
+    results = []
+    for outcome, error in zip(outcomes, errors, strict=True):
+        result = WorkResult(outcome.name, error, limit, outcome.refusal)
+        if _is_lossy(outcome.kv_dtype, model.dtype):
+            result.limit = None
+        results.append(result)
+    return results
 
 
 @torch.no_grad()
 def _score(reference: PreTrainedModel, texts: Sequence[Tensor]) -> Tensor:
-    """(texts, SCORED). Each pass reads all the weights, so there is one for the short texts and one for the long."""
+    """Return the reference's log-probabilities, of shape (texts, SCORED).
+
+    Each pass reads all the weights, so there is just one for the short texts and one for the long.
+    """
+    short = [index for index, text in enumerate(texts) if len(text) <= 2 * SHORT]
+    long = [index for index, text in enumerate(texts) if len(text) > 2 * SHORT]
     logprobs = torch.zeros(len(texts), SCORED)
-    for is_long in (False, True):
-        chosen = [index for index, text in enumerate(texts) if (len(text) > 2 * SHORT) == is_long]
-        if not chosen:
-            continue
-        ids = pad_sequence(
-            [texts[index] for index in chosen],
-            batch_first=True,
-            padding_value=-1,
-            padding_side="left",
-        )
-        mask = (ids[:, :-1] >= 0).long()
-        out = reference(
-            ids[:, :-1].clamp(min=0),
-            attention_mask=mask,
-            position_ids=(mask.cumsum(1) - 1).clamp(min=0),
-            use_cache=False,
-            logits_to_keep=SCORED,
-        )
-        logprobs[chosen] = logprobs_of(ids, out.logits)
+    for indices in (short, long):
+        if indices:
+            logprobs[indices] = _score_batch(reference, [texts[index] for index in indices])
     return logprobs
 
 
-def _distance(logprobs: Tensor, exact: Tensor) -> float:
-    """NaN if there are none."""
-    return float((logprobs.flatten() - exact.flatten()).abs().mean())
+def _score_batch(reference: PreTrainedModel, texts: list[Tensor]) -> Tensor:
+    ids = pad_sequence(texts, batch_first=True, padding_value=_PADDING, padding_side="left")
+    inputs = ids[:, :-1]
+    mask = (inputs != _PADDING).long()
+    out = reference(
+        inputs.clamp(min=0),
+        attention_mask=mask,
+        position_ids=(mask.cumsum(1) - 1).clamp(min=0),
+        use_cache=False,
+        logits_to_keep=SCORED,
+    )
+    return logprobs_of(ids, out.logits)
 
 
-def _is_lossy(stored: torch.dtype | None, dtype: torch.dtype) -> bool:
-    return stored is not None and torch.finfo(stored).eps > torch.finfo(dtype).eps
+def _distances(logprobs: Sequence[Tensor], exact: Sequence[Tensor]) -> list[float]:
+    """Return the mean distance for each workload, which is NaN for one without samples."""
+    return [
+        float((found.flatten() - expected.flatten()).abs().mean())
+        for found, expected in zip(logprobs, exact, strict=True)
+    ]
+
+
+def _is_lossy(kv_dtype: torch.dtype | None, dtype: torch.dtype) -> bool:
+    return kv_dtype is not None and torch.finfo(kv_dtype).eps > torch.finfo(dtype).eps
