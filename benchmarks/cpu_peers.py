@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 
 import tp_attention as tpa
 from benchmarks.common import check, on_cpu_ranks
-from tp_attention.hf.model import is_sharded
+from tp_attention.hf.sharding import is_sharded
 from tp_attention.launch.measuring.timing import DECODE_STEPS, time_decode, timed
 from tp_attention.launch.shapes import SHAPES
 from tp_attention.launch.table import table

@@ -14,14 +14,10 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..hf.architectures.layout import heads_of
+from ..hf.architectures.plans import heads_of
+from ..hf.weights.configs import read_config, read_generation_config
 from ..hf.weights.hub import TEXT_FILES, fetch, fetch_with_weights, weight_files
-from ..hf.weights.loading import (
-    from_pretrained,
-    read_config,
-    read_generation_config,
-    refuse_adapter_beside,
-)
+from ..hf.weights.loading import from_pretrained, refuse_adapter_beside
 from ..hf.weights.published import stored_tensors
 from ..inference.generation_config import choice_settings
 from ..parallel.communication.mesh import Mesh
@@ -52,7 +48,7 @@ def model_or_shape(args: Namespace, tp: int, default_shape: str) -> PretrainedCo
 def fetch_weights(model: str, adapter: str | None = None) -> None:
     """Download the weights once for all ranks, and refuse a broken file now."""
     if adapter:
-        from ..hf.training.lora import read_adapter
+        from ..hf.training.adapter_files import read_adapter
 
         read_adapter(adapter)
     refuse_adapter_beside(fetch(model, TEXT_FILES))
@@ -69,7 +65,7 @@ def files_of(model: str, adapter: str | None) -> list[Path]:
         folder / "tokenizer.json",
     ]
     if adapter:
-        from ..hf.training.lora import ADAPTER_FILES
+        from ..hf.training.adapter_files import ADAPTER_FILES
 
         names = [*ADAPTER_FILES, "generation_config.json", "tokenizer.json"]
         adapter_folder = fetch(adapter, names)

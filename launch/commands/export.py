@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
+from ...hf.weights.configs import read_generation_config
 from ...hf.weights.hub import TEXT_FILES, fetch
-from ...hf.weights.loading import read_generation_config
 from ...inference.identity import difference, settings_of
 from ...parallel.communication.group import Group
 from ...parallel.saving.checkpoint import checked_manifest

@@ -11,8 +11,8 @@ import torch
 import transformers
 from transformers import PretrainedConfig
 
-from ...hf.architectures.layout import heads_of
-from ...hf.weights.loading import check_sizes
+from ...hf.architectures.plans import heads_of
+from ...hf.weights.configs import check_sizes
 from ...parallel.sharding.heads import plan_heads
 from ..models import dtype_name, dtypes, model_or_shape
 from ..planning import training as plan_training

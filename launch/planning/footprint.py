@@ -10,12 +10,12 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from ...cache.layer import slots_needed
-from ...hf.modules.tuned import FullWidthNorm
 from ...hf.weights.skeleton import skeleton
 from ...inference.sharded_cache import attentions_of
 from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
 from ...parallel.sharding.inventory import entries
+from ...plans.norms import FullWidthNorm
 from ..ranks import Layout, host_memory
 
 FLOAT32 = 4  # bytes

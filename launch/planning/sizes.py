@@ -5,8 +5,8 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PretrainedConfig
 
+from ...hf.modules.blocks import DecoderBlock, TokenBlock
 from ...hf.modules.hosted.experts import Experts
-from ...hf.modules.tuned import DecoderBlock, TokenBlock
 from ...inference.sharded_cache import attentions_of
 from ...parallel.sharding.heads import split_evenly
 from ..training.model import outline

@@ -120,7 +120,8 @@ def save_text_files(
 def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:
     if settings.lora is None:
         return model
-    from ...hf.training.lora import check_types, get_peft_model, peft, usual_targets
+    from ...hf.training.lora import get_peft_model
+    from ...hf.training.lora_options import check_types, peft, usual_targets
 
     defaults = {"task_type": "CAUSAL_LM", "target_modules": usual_targets(model)}
     try:

@@ -15,7 +15,7 @@ import tp_attention as tpa
 from tests import replay
 from tests.models import assert_generates, left_padded, model_pair, tokens
 from tests.targets import Slow, cases
-from tp_attention.hf.modules import fused_layer
+from tp_attention.hf.modules.tuned import fused_layer
 from tp_attention.kernels import graph
 from tp_attention.parallel import CollectiveError
 

@@ -11,7 +11,7 @@ from tests.models import assert_generates, cast, close, left_padded, model_pair,
 from tests.ranks import run_ranks
 from tests.targets import CPU, cases
 from tp_attention.cache.layer import Layer, from_stored, to_fp8
-from tp_attention.hf.running.logprobs import Head
+from tp_attention.hf.modules.vocabulary import Head
 
 FP8 = torch.float8_e4m3fn
 

@@ -19,9 +19,9 @@ from transformers import PreTrainedModel
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from ..hf.compat import Arguments, Method, override
-from ..hf.model import is_sharded
 from ..hf.running.forward import run_language_model
 from ..hf.running.logprobs import SCORING
+from ..hf.sharding import is_sharded
 from ..inference.identity import settings_of
 from ..optional import require, require_names
 from ..parallel.sharding.model_state import mesh_of

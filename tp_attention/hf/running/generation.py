@@ -3,6 +3,7 @@
 import copy
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -186,7 +187,7 @@ def _refills_cache(model: PreTrainedModel) -> bool:
 
 def _prepare_inputs_with_refill(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Arguments:
     """Replace Phi-3's own method, which discards the caller's cache, even an empty one."""
-    rope = layers_of(model)[0].self_attn.rope
+    rope: Any = attentions_of(model)[0].rope
     cache = kwargs.get(CACHE)
     if getattr(rope, "rope_type", None) == "longrope" and cache is not None:
         is_text_long = kwargs["input_ids"].shape[1] > rope.short_length

@@ -67,7 +67,7 @@ def load_transformers_weights(folder: Path, model: nn.Module) -> None:
     """Load the weights that transformers' own Trainer saved. Every rank must call it."""
     with raise_on_all_ranks(mesh_of(model).world):
         if hasattr(model, "peft_config"):
-            from .lora import ADAPTER_FILES, fill_adapter
+            from .adapter_files import ADAPTER_FILES, fill_adapter
 
             _, weights_file = ADAPTER_FILES
             fill_adapter(model, open_safetensors(folder / weights_file), folder)
