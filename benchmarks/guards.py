@@ -18,7 +18,7 @@ from tp_attention.launch.table import table
 
 # All that a steady step runs of the guards.
 _GUARDS = (
-    "tp_attention.hf.running.forward._check",
+    "tp_attention.hf.running.forward._check_pass",
     "tp_attention.hf.running.forward.compare_inputs",
     "tp_attention.hf.modules.structure.Structure.__call__",
     "tp_attention.inference.sharded_cache.ShardedCache.refresh",

@@ -20,7 +20,6 @@ import tp_attention as tpa
 from benchmarks.common import check, on_cpu_ranks, peak_memory
 from benchmarks.training_memory import saved_bytes
 from tp_attention.hf.compat import enable_recomputation
-from tp_attention.hf.running.loss import forward_with_split_logits
 from tp_attention.launch.planning.peak import TrainingStep
 from tp_attention.launch.planning.sizes import RankSizes
 from tp_attention.launch.training.engines import DeepSpeedEngine, TorchEngine
@@ -123,7 +122,8 @@ def loss(mesh: tpa.Mesh, rounds: int) -> None:
     }
     model = tpa.parallelize(whole_model(**sizes), mesh)
     ids = torch.randint(128256, (1, 4096))
-    with_all_logits = partial(forward_with_split_logits, model)
+    # A caller who asks for logits by their number gets the loss from this rank's share of them.
+    with_all_logits = partial(model, logits_to_keep=ids.shape[1])
     steps = {
         "in chunks": partial(train_step, model, ids),
         "from all of a rank's logits": partial(train_step, model, ids, with_all_logits),

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ...hf.architectures.plans import layers_of
 from ...hf.compat import CACHE
 from ...hf.modules.hosted.experts import Experts
 from ...hf.weights.loading import from_config
@@ -231,7 +232,7 @@ def used_weights(model: PreTrainedModel, tokens: int) -> float:
     """
     experts_per_token = getattr(model.config, "num_experts_per_tok", 1)
     total = 0.0
-    for module in model.base_model.layers.modules():
+    for module in layers_of(model).modules():
         count: float = sum(parameter.numel() for parameter in module.parameters(recurse=False))
         if isinstance(module, Experts):
             chance_unused = (1 - experts_per_token / len(module.down_proj)) ** tokens

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from ...cache.layer import slots_needed
+from ...hf.architectures.plans import layers_of
 from ...hf.weights.skeleton import skeleton
 from ...inference.sharded_cache import attentions_of
 from ...parallel.communication.mesh import Mesh
@@ -47,7 +48,7 @@ class Footprint:
         self._cache_shape = attentions[0].cache_shape()
         self._layers_by_window = Counter(attention.window for attention in attentions)
         self._full_width_norms = sum(isinstance(each, FullWidthNorm) for each in model.modules())
-        parts = [part for layer in model.base_model.layers for part in layer.children()]
+        parts = [part for layer in layers_of(model) for part in layer.children()]
         self._blocks = sum(isinstance(part, Block) for part in parts)
 
         self.weights = _weight_bytes(model, tp)  # by rank

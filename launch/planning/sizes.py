@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PretrainedConfig
 
+from ...hf.architectures.plans import layers_of
 from ...hf.modules.blocks import DecoderBlock, TokenBlock
 from ...hf.modules.hosted.experts import Experts
 from ...inference.sharded_cache import attentions_of
@@ -25,7 +26,7 @@ class RankSizes:
 
     def __init__(self, settings: Settings, config: PretrainedConfig, tp: int) -> None:
         model = outline(settings, config, tp)
-        layers = next(module.layers for module in model.modules() if hasattr(module, "layers"))
+        layers = layers_of(model.get_base_model() if settings.lora else model)
         largest_layer = max(layers, key=_count_parameters)
 
         self.tp = tp

@@ -79,8 +79,9 @@ def _compare(
     try:
         whole = miniature(kind, config, mesh.tp_size)
         jump = _position_jump(whole, config)
-        sharded, results = run_sharded(silent_mesh)
+        # The copies are made afterwards, since dynamic RoPE remembers the longest text.
         expected = Exercise(whole, jump, None).run()
+        sharded, results = run_sharded(silent_mesh)
     except CollectiveError:
         raise
     except UnsupportedArchitecture as error:

@@ -41,10 +41,10 @@ def forward_with_labels(
         return _with_logits(out, None) if model.training else out
     if _needs_no_logits(model, kwargs):
         return _with_logits(_forward_in_chunks(model, forward, kwargs), None)
-    return forward_with_split_logits(model, forward, kwargs)
+    return _forward_with_split_logits(model, forward, kwargs)
 
 
-def forward_with_split_logits(
+def _forward_with_split_logits(
     model: PreTrainedModel, forward: Method, kwargs: Arguments
 ) -> CausalLMOutputWithPast:
     """Take the loss from this rank's columns. Outside training, gather the logits afterwards."""
