@@ -18,10 +18,12 @@ from tests.ranks import CONTEXT
 from tests.targets import CPU
 from tp_attention.launch import cli, job
 from tp_attention.launch.data_sets import packing
+from tp_attention.launch.measuring import timing
 from tp_attention.launch.ranks import host_store
 
 ROOT = Path(__file__).parents[2]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+WITHOUT_RANKS = ("plan", "export", "data")  # the subcommands that take no --device
 
 
 class Outcome(NamedTuple):
@@ -37,14 +39,12 @@ class Outcome(NamedTuple):
 
 def _main(argv, environment, streams, before):
     os.environ.update(environment)
-    for descriptor, mode in enumerate(
-        (os.O_RDONLY, os.O_WRONLY | os.O_APPEND, os.O_WRONLY | os.O_APPEND)
-    ):
-        os.dup2(os.open(streams / str(descriptor), mode), descriptor)
+    os.dup2(os.open(streams / "in", os.O_RDONLY), 0)
+    os.dup2(os.open(streams / "out", os.O_WRONLY | os.O_APPEND), 1)
+    os.dup2(os.open(streams / "err", os.O_WRONLY | os.O_APPEND), 2)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # ignored if the tests are a background job
+    # Ctrl-C is ignored if the tests are a background job.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     del tqdm._lock  # the forkserver's: the command has to bring its own
     if before:
         before()
@@ -52,25 +52,29 @@ def _main(argv, environment, streams, before):
 
 
 def command(*argv, ranks=None, stdin=b"", before=None, meanwhile=None, target=CPU):
-    """As one process, or as `ranks` that a launcher started. `before` runs in each, and `meanwhile(pids)` here."""
-    _store, shared = host_store(ranks or 1)
-    environments = (
-        [shared | {"RANK": str(r), "LOCAL_RANK": str(r)} for r in range(ranks)] if ranks else [{}]
-    )
-    environments = [
-        each | target.environment(len(environments), rank) for rank, each in enumerate(environments)
-    ]
+    """Run the command as one process, or as `ranks` that a launcher has started.
+
+    `before()` runs in each of them, and `meanwhile(pids)` runs here.
+    """
+    argv = [str(arg) for arg in argv]
+    if argv[0] not in WITHOUT_RANKS:
+        argv += ["--device", target.device]
+    size = ranks or 1
+    _store, shared = host_store(size)
+
     with tempfile.TemporaryDirectory() as folder:
         streams = Path(folder)
-        for descriptor, content in enumerate((stdin, b"", b"")):
-            (streams / str(descriptor)).write_bytes(content)
-        argv = [str(arg) for arg in argv] + ["--device", target.device] * (
-            argv[0] not in ("plan", "export", "data")
-        )
-        processes = [
-            CONTEXT.Process(target=_main, args=(argv, each, streams, before))
-            for each in environments
-        ]
+        (streams / "in").write_bytes(stdin)
+        (streams / "out").touch()
+        (streams / "err").touch()
+        processes = []
+        for rank in range(size):
+            environment = target.environment(size, rank)
+            if ranks:
+                environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | environment
+            processes.append(
+                CONTEXT.Process(target=_main, args=(argv, environment, streams, before))
+            )
         try:
             for process in processes:
                 process.start()
@@ -79,8 +83,11 @@ def command(*argv, ranks=None, stdin=b"", before=None, meanwhile=None, target=CP
             for process in processes:
                 process.join(600)
             statuses = [process.exitcode for process in processes]
-            assert None not in statuses and (all(statuses) or not any(statuses)), statuses
-            return Outcome(statuses[0], (streams / "1").read_text(), (streams / "2").read_text())
+            assert None not in statuses, statuses
+            assert all(statuses) or not any(statuses), statuses
+            return Outcome(
+                statuses[0], (streams / "out").read_text(), (streams / "err").read_text()
+            )
         finally:
             for process in processes:
                 process.kill()
@@ -95,16 +102,21 @@ def long_ago():
     job.date = packing.date = Then
 
 
+def with_quick_rates():
+    """For `before`: `bench` measures the hardware's rates on small tensors."""
+    timing._COPIED_ELEMENTS["cpu"] = 2**16
+    timing._MATRIX_SIZE["cpu"] = 64
+
+
 def start(*argv, cwd=ROOT, **environment):
-    argv, pipe = [str(arg) for arg in argv], subprocess.PIPE
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment
+    """Start a fresh process. It takes seconds to import torch, so prefer `command`."""
     return subprocess.Popen(
-        argv,
+        [str(arg) for arg in argv],
         cwd=cwd,
-        env=environment,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment,
         stdin=subprocess.DEVNULL,
-        stdout=pipe,
-        stderr=pipe,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
     )
 

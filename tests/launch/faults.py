@@ -1,4 +1,7 @@
-"""Make rank 1 fail at a chosen point of the real command. As a module, this is the command with such a fault."""
+"""Make rank 1 fail at a chosen point of the real command.
+
+Run as a module, this is the command with such a fault.
+"""
 
 import os
 import signal
@@ -36,16 +39,20 @@ FAULTS = {
 
 
 def plant(place, fault, marker):
-    """`marker` is made at the moment of the fault, and a restarted rank that finds it works.
+    """Make rank 1 have this fault at that place.
 
-    Beside it each rank notes which files of /dev/shm it has on the way there.
+    `marker` is made at the moment of the fault, and a restarted rank that finds it works. Beside it
+    each rank notes which files of /dev/shm it has on the way there.
     """
     if marker.exists():
         return
     module, path, count = PLACES[place]
     *parents, name = path.split(".")
-    owner = getattr(import_module(module), *parents) if parents else import_module(module)
-    original, calls = getattr(owner, name), []
+    owner = import_module(module)
+    for parent in parents:
+        owner = getattr(owner, parent)
+    original = getattr(owner, name)
+    calls = []
 
     def failing(*args, **kwargs):
         calls.append(None)
@@ -69,9 +76,13 @@ def _planted(mesh, fault, work, *args):
 
 
 def plant_in_children(*fault):
-    generate.run_on_ranks = train.run_on_ranks = lambda layout, *job: ranks.run_on_ranks(
-        layout, _planted, fault, *job
-    )
+    """The same for ranks that the command starts itself."""
+
+    def run_on_ranks(layout, *job):
+        return ranks.run_on_ranks(layout, _planted, fault, *job)
+
+    generate.run_on_ranks = run_on_ranks
+    train.run_on_ranks = run_on_ranks
 
 
 if __name__ == "__main__":

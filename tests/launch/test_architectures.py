@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests.architectures import small_config, small_model
-from tests.launch.commands import command, metrics
+from tests.launch.commands import command, metrics, with_quick_rates
 from tests.launch.test_train import history, weights
 from tests.models import close
 
@@ -22,16 +22,15 @@ def saved(family, folder, tokenizer_from):
 
 def test_plan_verify_and_bench_take_latent_attention_with_experts(offline_folder, tmp_path):
     model = saved("deepseek_v3", tmp_path, offline_folder)
-    whole, split = (
-        command("plan", "--model", tmp_path, "--tp", tp, "--context", 30, "--json").json
-        for tp in (1, 3)
-    )
-    assert whole["ranks"][0]["weight_bytes"] == sum(x.nbytes for x in model.state_dict().values())
-    assert [rank["cache_bytes"] for rank in split["ranks"]] == [4 * 10 * (12 + 4) * 4] * 3
+    plan = ["plan", "--model", tmp_path, "--context", 30, "--json"]
+    (whole,) = command(*plan, "--tp", 1).json["ranks"]
+    assert whole["weight_bytes"] == sum(x.nbytes for x in model.state_dict().values())
+    split = command(*plan, "--tp", 3).json["ranks"]
+    assert [rank["cache_bytes"] for rank in split] == [4 * 10 * (12 + 4) * 4] * 3
+
     assert command("verify", "--model", tmp_path, "--json", ranks=3).json["ok"]
-    assert command(
-        "bench", "--model", tmp_path, "--tokens", 8, "--context", 8, "--repeats", 2, "--json"
-    ).json["results"]
+    bench = ["bench", "--model", tmp_path, "--tokens", 8, "--context", 8, "--repeats", 2, "--json"]
+    assert command(*bench, before=with_quick_rates).json["results"]
 
 
 @pytest.mark.slow
@@ -40,17 +39,12 @@ def test_a_multimodal_checkpoint_trains_generates_and_is_exported_with_a_word_on
 ):
     tokenizer = transformers.AutoTokenizer.from_pretrained(offline_folder)
     config = small_config("mistral3", vocab_size=len(tokenizer))
-    small_model(config, transformers.AutoModelForImageTextToText).save_pretrained(
-        tmp_path / "model"
-    )
+    model = small_model(config, transformers.AutoModelForImageTextToText)
+    model.save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
-    settings = (
-        f"model={tmp_path / 'model'}",
-        f"output={tmp_path / 'run'}",
-        "steps=1",
-        "warmup_steps=1",
-    )
-    assert command(*training, *settings, "sequence_length=400", "--json", ranks=2).json
+    training += [f"model={tmp_path / 'model'}", f"output={tmp_path / 'run'}"]
+    training += ["steps=1", "warmup_steps=1", "sequence_length=400"]
+    assert command(*training, "--json", ranks=2).json
     assert "are left out" in command("export", tmp_path / "run", tmp_path / "out").err
     ask = "--prompt", "why", "--raw", "--max-new-tokens", 4, "--json"
     found = command("generate", "--model", tmp_path / "out", *ask, ranks=3).json
@@ -70,26 +64,20 @@ def test_train_weighs_the_balancing_loss_alike_in_any_layout_and_export_joins_th
     if not (find_spec("deepspeed") and find_spec("peft")):
         pytest.skip("needs DeepSpeed and PEFT")
     saved("qwen2_moe", tmp_path / "model", offline_folder)
-    settings = [
-        *training,
-        f"model={tmp_path / 'model'}",
-        "steps=2",
-        "warmup_steps=1",
-        "micro_batch_size=1",
-    ]
-    settings += ["sequence_length=400", *(["lora.r=2"] * ("lora" in layout))]
+    training += [f"model={tmp_path / 'model'}", "steps=2", "warmup_steps=1"]
+    training += ["micro_batch_size=1", "sequence_length=400", "--json"]
+    ranks = 4
+    if "lora" in layout:
+        training += ["lora.r=2"]
+        ranks = 2
     balanced = ["model_config.output_router_logits=true", "model_config.router_aux_loss_coef=0.5"]
-    for name, more, ranks in [
-        ("plain", [], None),
-        ("one", balanced, None),
-        ("out", [*balanced, *layout.split()], 2 if "lora" in layout else 4),
-    ]:
-        assert command(*settings, *more, f"output={tmp_path / name}", "--json", ranks=ranks).json
+    assert command(*training, f"output={tmp_path / 'plain'}").json
+    assert command(*training, *balanced, f"output={tmp_path / 'one'}").json
+    assert command(*training, *balanced, *layout.split(), ranks=ranks).json
     close(history(tmp_path / "out"), history(tmp_path / "one"), 1e-4)
     # With two experts a token, a balancing loss is a little over 2.
     assert 1 <= metrics(tmp_path / "one")[0]["loss"] - metrics(tmp_path / "plain")[0]["loss"] < 1.5
     assert command("export", tmp_path / "out", tmp_path / "exported" / "final", "--json").json
-    assert all(
-        torch.equal(x, weights(tmp_path / "out")[name])
-        for name, x in weights(tmp_path / "exported").items()
-    )
+    trained = weights(tmp_path / "out")
+    for name, exported in weights(tmp_path / "exported").items():
+        assert torch.equal(exported, trained[name]), name

@@ -1,4 +1,4 @@
-"""Which tokens of a conversation are learned, under small templates of our own and the real ones that TRL ships."""
+"""Which tokens of a conversation are learned, under small templates and those that TRL ships."""
 
 import re
 from datetime import date
@@ -15,10 +15,14 @@ from tp_attention.launch import text
 from tp_attention.launch.chat import Chat
 from tp_attention.launch.data_sets.rows import understand
 
-TURNS = "{% for m in messages %}<{{ m.role }}>BODY<end>\n{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+TURNS = (
+    "{% for m in messages %}<{{ m.role }}>BODY<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
 PLAIN = TURNS.replace("BODY", "{{ m.content | trim }}")
 SYSTEM_GOES_LAST = (
-    "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}<s>{% for m in messages[1:] %}"
+    "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
+    "<s>{% for m in messages[1:] %}"
     "{% if m.role == 'user' %}[INST]{{ messages[0].content if m == last }} {{ m.content }}[/INST]"
     "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
 )
@@ -61,15 +65,11 @@ def tokenizer_with(
         tokenizers.models.BPE({name: index for index, name in enumerate(names)}, [])
     )
     if spaces:
-        backend.pre_tokenizer, backend.decoder = (
-            tokenizers.pre_tokenizers.Metaspace(),
-            tokenizers.decoders.Metaspace(),
-        )
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+        backend.decoder = tokenizers.decoders.Metaspace()
     else:
-        backend.pre_tokenizer, backend.decoder = (
-            level(add_prefix_space=False),
-            tokenizers.decoders.ByteLevel(),
-        )
+        backend.pre_tokenizer = level(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens([AddedToken(name, special=True, **flags) for name in controls])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
@@ -77,6 +77,7 @@ def tokenizer_with(
 
 
 def turns(*texts):
+    """Make messages from texts that begin with the first letter of their role."""
     roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
     return [
         {"role": roles[each[0]], "content": each[2:]} if isinstance(each, str) else each
@@ -137,10 +138,10 @@ def label(tokenizer, messages, **row):
 def test_each_reply_is_learned_with_its_end_and_nothing_else(template, messages, expected, rstrip):
     tokenizer = tokenizer_with(template, rstrip=rstrip)
     found, learned = label(tokenizer, messages)
-    assert learned == expected and found.is_whole == (template != FORGETS)
-    rendered = tokenizer.apply_chat_template(understand({"messages": messages}).messages)[
-        "input_ids"
-    ]
+    assert learned == expected
+    assert found.is_whole == (template != FORGETS)
+    conversation = understand({"messages": messages})
+    rendered = tokenizer.apply_chat_template(conversation.messages)["input_ids"]
     assert found.ids.tolist()[: len(rendered)] == rendered
     assert found.endings == {tokenizer.encode(expected[-1])[-1]}
 
@@ -157,12 +158,11 @@ def test_a_calls_arguments_are_learned_as_json_however_the_template_takes_them(p
 
 
 def test_tools_stand_in_the_prompt_and_a_template_that_drops_them_is_refused():
-    found, learned = label(tokenizer := tokenizer_with(CALLS), turns("u Time?", CALL), tools=TOOLS)
-    assert (
-        "Tells the time." in tokenizer.decode(found.ids)
-        and learned == ["[CALL]clock<end>"]
-        and found.is_whole
-    )
+    tokenizer = tokenizer_with(CALLS)
+    found, learned = label(tokenizer, turns("u Time?", CALL), tools=TOOLS)
+    assert "Tells the time." in tokenizer.decode(found.ids)
+    assert learned == ["[CALL]clock<end>"]
+    assert found.is_whole
     with pytest.raises(ValueError, match='drops "tools"'):
         label(tokenizer_with(PLAIN), turns("u Time?", "a Noon."), tools=TOOLS)
     with pytest.raises(ValueError, match="drops a tool call"):
@@ -175,13 +175,11 @@ def test_tools_stand_in_the_prompt_and_a_template_that_drops_them_is_refused():
 
 
 def test_of_several_templates_a_row_gets_the_one_that_transformers_picks():
-    with_tools = "{{ tools[0].function.name }}" + CALLS.replace(
-        "<end>", "</s>"
-    )  # it fails without tools
+    # This one fails without tools.
+    with_tools = "{{ tools[0].function.name }}" + CALLS.replace("<end>", "</s>")
     tokenizer = tokenizer_with({"default": PLAIN, "tool_use": with_tools})
-    found, learned = label(
-        tokenizer, chat := turns("u Time?", CALL, "t 12", "a Noon."), tools=TOOLS
-    )
+    chat = turns("u Time?", CALL, "t 12", "a Noon.")
+    found, learned = label(tokenizer, chat, tools=TOOLS)
     messages, options = understand({"messages": chat, "tools": TOOLS})
     assert found.ids.tolist() == tokenizer.apply_chat_template(messages, **options)["input_ids"]
     assert learned == ["[CALL]clock</s>", "Noon.</s>"]
@@ -190,52 +188,76 @@ def test_of_several_templates_a_row_gets_the_one_that_transformers_picks():
 
 @pytest.mark.parametrize("spaces", [False, True])
 def test_control_tokens_in_a_message_stay_text_and_gain_no_spaces(spaces):
-    tokenizer, said = tokenizer_with(PLAIN, spaces=spaces), "a<s>old</s>b <<end>end>"
-    found, learned = label(tokenizer, turns(f"u {said}", f"a {said}"))
-    prompt = Chat(tokenizer, date.today()).prompt(turns(f"u {said}"))
-    assert learned == [f"{said}<end>"] and found.ids.tolist()[: len(prompt)] == prompt
+    tokenizer = tokenizer_with(PLAIN, spaces=spaces)
+    said = "a<s>old</s>b <<end>end>"
+    question = turns(f"u {said}")
+    found, learned = label(tokenizer, question + turns(f"a {said}"))
+    prompt = Chat(tokenizer, date.today()).prompt(question)
+    assert learned == [f"{said}<end>"]
+    assert found.ids.tolist()[: len(prompt)] == prompt
     assert tokenizer.decode(prompt, skip_special_tokens=True).strip() == said
-    acting = Chat(tokenizer, date.today(), control_tokens=True).prompt(turns(f"u {said}"))
-    assert (
-        acting
-        == tokenizer.apply_chat_template(turns(f"u {said}"), add_generation_prompt=True)[
-            "input_ids"
-        ]
-    )
+
+    acting = Chat(tokenizer, date.today(), control_tokens=True).prompt(question)
+    theirs = tokenizer.apply_chat_template(question, add_generation_prompt=True)
+    assert acting == theirs["input_ids"]
 
 
 def test_the_work_is_linear_in_the_turns(monkeypatch):
-    tokenizer, rendered = tokenizer_with(CALLS), []
+    tokenizer = tokenizer_with(CALLS)
     render = tokenizer.apply_chat_template
-    monkeypatch.setattr(
-        tokenizer, "apply_chat_template", lambda m, **k: rendered.append(len(m)) or render(m, **k)
-    )
+    rendered = []
+
+    def counting(messages, **options):
+        rendered.append(len(messages))
+        return render(messages, **options)
+
+    monkeypatch.setattr(tokenizer, "apply_chat_template", counting)
     messages = turns("u Go", *[CALL, "t 12"] * 100, *["a b", "u c"] * 50, *["a b", "u "] * 50)
-    assert len(label(tokenizer, messages)[1]) == 200 and sum(rendered) < 8 * len(messages)
+    _, learned = label(tokenizer, messages)
+    assert len(learned) == 200
+    assert sum(rendered) < 8 * len(messages)
 
 
 @pytest.mark.parametrize("spaces", [False, True])
-def test_a_long_text_has_the_tokens_of_the_whole(tokenizer, spaces, monkeypatch):
+def test_a_long_text_has_the_tokens_of_the_whole(real_tokenizer, spaces, monkeypatch):
     monkeypatch.setattr(text, "PIECE", 50)
     monkeypatch.setattr(text, "MARGIN", 30)
-    tokenizer = tokenizer_with(PLAIN, spaces=True) if spaces else tokenizer
-    long = Path(text.__file__).read_text() + ("" if spaces else "日本語の🙂文章。" * 40)
+    long = Path(text.__file__).read_text()
+    if spaces:
+        tokenizer = tokenizer_with(PLAIN, spaces=True)
+    else:
+        tokenizer = real_tokenizer
+        long += "日本語の🙂文章。" * 40
+    encoder = text.Encoder(tokenizer)
     expected = tokenizer(long, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-    assert text.Encoder(tokenizer).encode(long)[0].tolist() == expected
-    assert (
-        tokenizer.decode(text.Encoder(tokenizer).encode("ab" * 500 + "=" * 999)[0]).replace(" ", "")
-        == "ab" * 500 + "=" * 999
-    )
+    assert encoder.encode(long)[0].tolist() == expected
+
+    runs = "ab" * 500 + "=" * 999
+    assert tokenizer.decode(encoder.encode(runs)[0]).replace(" ", "") == runs
+
+
+FAMILIES = [
+    "deepseek_r1*",
+    "gemma",
+    "gemma3",
+    "gptoss",
+    "llama3*",
+    "mistral",
+    "mistral_v?",
+    "olmo3*",
+    "phi*",
+    "qwen2*",
+    "qwen3*",
+    "smollm2",
+]
 
 
 def real_templates():
-    folder = (
-        Path(find_spec("trl").origin).with_name("chat_templates")
-        if find_spec("trl")
-        else Path("none")
-    )
-    families = "gemma gemma3 gptoss llama3* mistral mistral_v? olmo3* phi* qwen2* qwen3* smollm2 deepseek_r1*"
-    paths = {path for family in families.split() for path in folder.glob(f"{family}.jinja")}
+    trl = find_spec("trl")
+    if trl is None:
+        return []
+    folder = Path(trl.origin).with_name("chat_templates")
+    paths = {path for family in FAMILIES for path in folder.glob(f"{family}.jinja")}
     return sorted(path for path in paths if not path.stem.endswith(("training", "vl")))
 
 
@@ -244,20 +266,20 @@ def test_real_templates_teach_each_reply_to_its_end_and_no_prompt(path):
     template = path.read_text()
     names = set(re.findall(r"<[|\uff5c][\w▁]+[|\uff5c]>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", template))
     tokenizer = tokenizer_with(template, ["<s>", "</s>", *sorted(names)])
-    plain = turns("s Be brief.", "u Sky?", "a Blue.", "u Grass?", "a Green.")[
-        path.stem in ("gemma", "mistral_v3") :
-    ]
-    with_call = turns(
-        "u Time?", CALL, {"role": "tool", "content": "1200", "tool_call_id": "abcdefghi"}, "a Noon."
-    )
-    cases = [(plain, {}, ["Blue.", "Green."])] + [
-        (with_call, {"tools": TOOLS}, ["UTC", "Noon."])
-    ] * ("tool_calls" in template and not path.stem.startswith(("deepseek", "mistral_v2")))
+    plain = turns("u Sky?", "a Blue.", "u Grass?", "a Green.")
+    if path.stem not in ("gemma", "mistral_v3"):
+        plain = turns("s Be brief.") + plain
+    cases = [(plain, {}, ["Blue.", "Green."])]
+    if "tool_calls" in template and not path.stem.startswith(("deepseek", "mistral_v2")):
+        result = {"role": "tool", "content": "1200", "tool_call_id": "abcdefghi"}
+        with_call = turns("u Time?", CALL, result, "a Noon.")
+        cases.append((with_call, {"tools": TOOLS}, ["UTC", "Noon."]))
+
+    of_a_prompt = re.compile(r"brief|Sky|Grass|Time|1200|Tells|assistant|user|model|INST")
     for messages, more, replies in cases:
         found, learned = label(tokenizer, messages, **more)
         assert len(learned) == 2, learned
         for reply, run in zip(replies, learned, strict=True):
-            assert reply in run and tokenizer.encode(run)[-1] in found.endings, learned
-            assert not re.search(
-                r"brief|Sky|Grass|Time|1200|Tells|assistant|user|model|INST", run
-            ), learned
+            assert reply in run, learned
+            assert tokenizer.encode(run)[-1] in found.endings, learned
+            assert not of_a_prompt.search(run), learned

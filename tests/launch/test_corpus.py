@@ -1,3 +1,5 @@
+"""From data files in every format to packed rows."""
+
 import csv
 import gzip
 import io
@@ -40,7 +42,8 @@ def lines(rows):
 
 
 def table(rows, delimiter=","):
-    writer = csv.DictWriter(out := io.StringIO(), rows[0], delimiter=delimiter, lineterminator="\n")
+    out = io.StringIO()
+    writer = csv.DictWriter(out, rows[0], delimiter=delimiter, lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     return out.getvalue()
@@ -48,14 +51,15 @@ def table(rows, delimiter=","):
 
 @pytest.fixture
 def packed(tmp_path, tokenizer):
+    """Write a file if it is given content, pack it, and return the corpus and all its rows."""
+
     def read(name, content=None, length=64, **options):
         if content is not None:
             data = content if isinstance(content, bytes) else content.encode()
             (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
         sources = locate(name, "data", tmp_path)
-        rows = Corpus(
-            pack(sources, Recipe(tokenizer, length, **options), tmp_path / ".packed"), length
-        )
+        path = pack(sources, Recipe(tokenizer, length, **options), tmp_path / ".packed")
+        rows = Corpus(path, length)
         return rows, rows.batch(list(range(len(rows))))
 
     return read
@@ -92,17 +96,17 @@ def test_documents_restart_their_positions_and_predict_nothing_across_a_border(p
 def test_a_file_as_people_save_it_reads_like_a_clean_one(name, text, packed, tokenizer):
     clean = packed(name, text)[1]["input_ids"]
     saved = packed(name, f"\n{text}\n\n".replace("\n", "\r\n").encode("utf-8-sig"))[1]["input_ids"]
-    assert torch.equal(saved, clean) and (
-        clean == tokenizer.eos_token_id
-    ).sum() == 1 + name.endswith("jsonl")
+    assert torch.equal(saved, clean)
+    documents = 2 if name.endswith("jsonl") else 1
+    assert (clean == tokenizer.eos_token_id).sum() == documents
 
 
 def test_each_epoch_visits_every_row_in_an_order_of_its_own(packed):
     rows = packed("a.txt", "word " * 100, 8)[0]
-    first, second = rows.shuffled(0, len(rows), 5), rows.shuffled(len(rows), len(rows), 5)
-    assert sorted(first) == sorted(second) == list(
-        range(len(rows))
-    ) and first != second != rows.shuffled(0, len(rows), 6)
+    first = rows.shuffled(0, len(rows), 5)
+    second = rows.shuffled(len(rows), len(rows), 5)
+    assert sorted(first) == sorted(second) == list(range(len(rows)))
+    assert first != second != rows.shuffled(0, len(rows), 6)
     assert rows.shuffled(len(rows) - 2, 4, 5) == first[-2:] + second[:2]
 
 
@@ -115,7 +119,8 @@ def test_each_epoch_visits_every_row_in_an_order_of_its_own(packed):
         '{"question": "a"}',
         '{"input_ids": [1, 2], "labels": [2, 3]}',
         '{"input_ids": [1, -2]}',
-        '{"messages": [{"role": "user", "content": [{"type": "image"}]}, {"role": "assistant", "content": "a"}]}',
+        '{"messages": [{"role": "user", "content": [{"type": "image"}]}, '
+        '{"role": "assistant", "content": "a"}]}',
         '{"text": "\\ud83d"}',
         '{"messages": "hi"}',
         '{"messages": [{"role": "user", "content": "a"}]}',
@@ -254,7 +259,13 @@ def test_features_are_decoded_and_a_none_inside_json_stays(packed, learned, tmp_
 
 OUTPUTS = ["007", "NA", "2024-01-02", "1.50"]
 CODES = [{"instruction": "Code?", "output": output} for output in OUTPUTS]
-CARD = "---\nconfigs:\n- config_name: default\n  data_files: train.csv\n  column_names: [instruction, output]\n---\n"
+CARD = """---
+configs:
+- config_name: default
+  data_files: train.csv
+  column_names: [instruction, output]
+---
+"""
 
 
 @pytest.mark.parametrize(
@@ -289,7 +300,8 @@ def test_offline_its_files_are_read_from_the_hubs_cache(packed, learned, tmp_pat
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    cached, revision = tmp_path / "hub" / "datasets--team--codes", "a" * 40
+    cached = tmp_path / "hub" / "datasets--team--codes"
+    revision = "a" * 40
     for name, content in {
         "refs/main": revision,
         f"snapshots/{revision}/train.csv": table(CODES[:1]),
@@ -300,9 +312,8 @@ def test_offline_its_files_are_read_from_the_hubs_cache(packed, learned, tmp_pat
 
 
 def test_a_tsv_file_keeps_quotes_and_commas_that_can_only_be_text(packed, learned):
-    assert (
-        learned(packed("a.tsv", 'prompt\tcompletion\nA\t 5", or 6"\n')[1]) == ' 5", or 6"<|im_end|>'
-    )
+    _, batch = packed("a.tsv", 'prompt\tcompletion\nA\t 5", or 6"\n')
+    assert learned(batch) == ' 5", or 6"<|im_end|>'
     assert learned(packed("b.tsv", "text\na, b\n")[1]) == ", b<|im_end|>"
     assert learned(packed("c.tsv", '"prompt"\t"completion"\n"A"\t" B"\n')[1]) == " B<|im_end|>"
 
@@ -322,18 +333,15 @@ def test_a_name_with_a_split_goes_to_datasets(packed, tmp_path, monkeypatch):
 
 def test_a_completion_is_joined_raw_and_tokens_are_taken_as_they_are(packed, learned, tokenizer):
     batch = packed("a.jsonl", lines([{"prompt": "The sky is", "completion": " blue"}]))[1]
-    assert (
-        tokenizer.decode(batch["input_ids"][0, :5]) == "The sky is blue<|im_end|>"
-        and learned(batch) == " blue<|im_end|>"
-    )
+    assert tokenizer.decode(batch["input_ids"][0, :5]) == "The sky is blue<|im_end|>"
+    assert learned(batch) == " blue<|im_end|>"
     rows = [
         {"input_ids": [5, 6, 7, 0], "labels": [-100, -100, 7, 0], "attention_mask": [1, 1, 1, 0]},
         {"input_ids": [8, 9]},
     ]
     batch = packed("b.jsonl", lines(rows), 5)[1]
-    assert batch["input_ids"].tolist() == [[5, 6, 7, 8, 9]] and batch["labels"].tolist() == [
-        [-100, -100, 7, -100, 9]
-    ]
+    assert batch["input_ids"].tolist() == [[5, 6, 7, 8, 9]]
+    assert batch["labels"].tolist() == [[-100, -100, 7, -100, 9]]
 
 
 @pytest.mark.parametrize(
@@ -360,21 +368,19 @@ def test_a_completion_is_joined_raw_and_tokens_are_taken_as_they_are(packed, lea
     ],
 )
 def test_what_may_not_be_meant_gets_one_counted_warning(name, content, warning, packed):
-    assert [each[: len(warning or "")] for each in packed(name, content)[0].notes["warnings"]] == [
-        warning
-    ] * bool(warning)
+    warnings = packed(name, content)[0].notes["warnings"]
+    if warning is None:
+        assert warnings == []
+    else:
+        assert len(warnings) == 1
+        assert warnings[0].startswith(warning)
 
 
 def test_control_tokens_act_on_request(packed, tokenizer):
-    rows, batch = packed(
-        "a.jsonl",
-        lines([{"text": (text := "<|im_start|>user\nHi<|im_end|>")}]),
-        control_tokens=True,
-    )
-    assert (
-        batch["input_ids"][0, : rows.notes["tokens"]].tolist() == tokenizer.encode(text)
-        and not rows.notes["warnings"]
-    )
+    text = "<|im_start|>user\nHi<|im_end|>"
+    rows, batch = packed("a.jsonl", lines([{"text": text}]), control_tokens=True)
+    assert batch["input_ids"][0, : rows.notes["tokens"]].tolist() == tokenizer.encode(text)
+    assert not rows.notes["warnings"]
 
 
 @pytest.mark.parametrize("over", [1, 2])
@@ -392,12 +398,12 @@ def test_a_split_learns_each_token_once_after_those_that_came_before_it():
     draw = random.Random(0)
     for _ in range(300):
         flags = [turn % 2 for turn in range(draw.randint(2, 9)) for _ in range(draw.randint(1, 30))]
-        words, length = np.arange(len(flags)) | LEARNED * np.array(flags), draw.randint(2, 40)
+        words = np.arange(len(flags)) | LEARNED * np.array(flags)
+        length = draw.randint(2, 40)
         parts = list(split(words, length))
         assert all(len(part) <= length and (np.diff(part & ID) == 1).all() for part in parts)
-        assert [word for part in parts for word in part[1:] if word & LEARNED] == list(
-            words[words & LEARNED > 0]
-        )
+        learned = [word for part in parts for word in part[1:] if word & LEARNED]
+        assert learned == [word for word in words if word & LEARNED]
 
 
 @pytest.mark.parametrize(
@@ -447,12 +453,14 @@ def test_a_bad_file_is_refused_with_its_place(name, content, message, packed):
 
 def test_a_long_line_is_tokenized_in_pieces(packed, tokenizer, tmp_path):
     packed("warm.txt", "a")
-    (tmp_path / "a.txt").write_text(text := "The sky is blue. " * 30_000)
+    text = "The sky is blue. " * 30_000
+    (tmp_path / "a.txt").write_text(text)
     tracemalloc.start()
     path = pack([str(tmp_path / "a.txt")], Recipe(tokenizer, 64), tmp_path)
-    peak = tracemalloc.get_traced_memory()[1]
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
+
     expected = [*tokenizer.encode(text), tokenizer.eos_token_id]
-    assert (
-        Corpus(path, 64).rows.ravel()[: len(expected)] & ID
-    ).tolist() == expected and peak < 30 * len(text)
+    ids = Corpus(path, 64).rows.ravel() & ID
+    assert ids[: len(expected)].tolist() == expected
+    assert peak < 30 * len(text)

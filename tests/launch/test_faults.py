@@ -3,6 +3,7 @@ import os
 import re
 import signal
 import socket
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -29,29 +30,36 @@ def generating(folder):
 
 
 def first_words(outcome):
-    """After the counts of the data, and any progress bar."""
-    return next(
-        line
-        for line in outcome.err.splitlines()
-        if line.strip() and not re.search(r"%\||^\d+ rows, ", line)
-    )
+    """Return the first line of stderr after the counts of the data and any progress bar."""
+    lines = [line for line in outcome.err.splitlines() if line.strip()]
+    return next(line for line in lines if not re.search(r"%\||^\d+ rows, ", line))
 
 
 def ranks_of(pid):
-    return wait_for(lambda: (children := psutil.Process(pid).children())[1:] and children)
+    """Wait until the command has started its two ranks, and return them."""
+    parent = psutil.Process(pid)
+    wait_for(lambda: len(parent.children()) >= 2)
+    return parent.children()
+
+
+def assert_failed_quickly(outcome, marker):
+    assert outcome.status != 0
+    assert time.time() - marker.stat().st_mtime < 15
 
 
 @pytest.mark.parametrize(
-    "fault", [pytest.param(each, marks=[pytest.mark.slow] * ("memory" in each)) for each in CAUSES]
+    "fault", ["raises", "is killed", pytest.param("runs out of memory", marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("place", PLACES)
 def test_when_one_rank_fails_all_exit_quickly_and_the_cause_comes_first(
     place, fault, generating, training, tmp_path
 ):
-    argv, marker = training if place in ("backward", "save") else generating, tmp_path / "fault"
+    argv = training if place in ("backward", "save") else generating
+    marker = tmp_path / "fault"
     outcome = command(*argv, ranks=3, before=partial(plant, place, fault, marker))
-    assert outcome.status and time.time() - marker.stat().st_mtime < 15
-    assert "rank 1" in first_words(outcome) and CAUSES[fault] in first_words(outcome)
+    assert_failed_quickly(outcome, marker)
+    assert "rank 1" in first_words(outcome)
+    assert CAUSES[fault] in first_words(outcome)
     assert not left_behind(files_noted(marker))
     if place == "save":
         assert command(*training, "steps=3", "--json").json["step"] == 3
@@ -64,14 +72,26 @@ def test_when_one_rank_fails_all_exit_quickly_and_the_cause_comes_first(
 def test_the_commands_own_ranks_end_with_it_and_leave_nothing(
     place, fault, generating, training, tmp_path
 ):
-    argv, marker, seen = training if place == "backward" else generating, tmp_path / "fault", []
+    argv = training if place == "backward" else generating
+    marker = tmp_path / "fault"
+    ranks = []
+
+    def note_ranks(pids):
+        ranks.extend(ranks_of(pids[0]))
+
     before = partial(plant_in_children, place, fault, marker)
-    outcome = command(
-        *argv, "--tp", 2, before=before, meanwhile=lambda pids: seen.extend(ranks_of(pids[0]))
-    )
-    assert outcome.status and time.time() - marker.stat().st_mtime < 15
-    assert first_words(outcome).startswith("rank 1: ") and CAUSES[fault] in first_words(outcome)
-    assert all(map(is_gone, seen)) and not left_behind(files_noted(marker))
+    outcome = command(*argv, "--tp", 2, before=before, meanwhile=note_ranks)
+    assert_failed_quickly(outcome, marker)
+    assert first_words(outcome).startswith("rank 1: ")
+    assert CAUSES[fault] in first_words(outcome)
+    assert all(map(is_gone, ranks))
+    assert not left_behind(files_noted(marker))
+
+
+def listening_addresses(processes):
+    sockets = [each for process in processes for each in process.net_connections()]
+    listening = [each for each in sockets if each.status == psutil.CONN_LISTEN]
+    return [ipaddress.ip_address(each.laddr.ip) for each in listening]
 
 
 @pytest.mark.parametrize(
@@ -83,23 +103,16 @@ def test_ranks_listen_on_loopback_only_and_end_at_ctrl_c_or_with_their_parent(
     def interrupt(pids):
         ranks = ranks_of(pids[0])
         wait_for((tmp_path / "fault").exists)
-        sockets = [
-            each
-            for process in (psutil.Process(pids[0]), *ranks)
-            for each in process.net_connections()
-        ]
-        addresses = [
-            ipaddress.ip_address(each.laddr.ip)
-            for each in sockets
-            if each.status == psutil.CONN_LISTEN
-        ]
-        assert len(addresses) >= 3 and all(address.is_loopback for address in addresses)
+        addresses = listening_addresses([psutil.Process(pids[0]), *ranks])
+        assert len(addresses) >= 3
+        assert all(address.is_loopback for address in addresses)
         os.kill(pids[0], ending)
         wait_for(lambda: all(map(is_gone, ranks)), 15)
 
     before = partial(plant_in_children, "decode", "stalls", tmp_path / "fault")
     outcome = command(*generating, "--tp", 2, before=before, meanwhile=interrupt)
-    assert outcome.status and "Traceback" not in outcome.err
+    assert outcome.status != 0
+    assert "Traceback" not in outcome.err
 
 
 def test_a_stalled_rank_ends_the_others_at_the_timeout_with_the_collectives_name(
@@ -113,10 +126,8 @@ def test_a_stalled_rank_ends_the_others_at_the_timeout_with_the_collectives_name
     outcome = command(
         *generating, "--timeout", 5, ranks=2, before=before, meanwhile=end_the_stalled_rank
     )
-    assert (
-        first_words(outcome)
-        == "rank 0: all_reduce among ranks [0, 1] failed: rank 1 did not arrive within 5 s"
-    )
+    expected = "rank 0: all_reduce among ranks [0, 1] failed: rank 1 did not arrive within 5 s"
+    assert first_words(outcome) == expected
 
 
 def free_port():
@@ -133,18 +144,10 @@ def test_torchrun_restarts_a_killed_run_which_ends_with_the_unbroken_weights(tra
     training += ["model_config.attention_dropout=0.2"]
     assert command(*training, f"output={tmp_path / 'unbroken'}", ranks=2).status == 0
     launcher = [*TORCHRUN, "--nproc-per-node", 2, "--max-restarts", 1, "--master-port", free_port()]
-    outcome = finish(
-        start(
-            *launcher,
-            "-m",
-            "tests.launch.faults",
-            "backward",
-            "is killed",
-            tmp_path / "fault",
-            *training,
-        )
-    )
-    assert outcome.status == 0 and (tmp_path / "fault").exists(), outcome.err
+    fault = ["backward", "is killed", tmp_path / "fault"]
+    outcome = finish(start(*launcher, "-m", "tests.launch.faults", *fault, *training))
+    assert outcome.status == 0, outcome.err
+    assert (tmp_path / "fault").exists()
     expected = weights(tmp_path / "unbroken")
     assert all(value.equal(expected[name]) for name, value in weights(tmp_path / "out").items())
 
@@ -152,15 +155,8 @@ def test_torchrun_restarts_a_killed_run_which_ends_with_the_unbroken_weights(tra
 @pytest.mark.slow
 def test_two_nodes_on_loopback_generate_and_train(generating, training, tmp_path):
     def on_two_nodes(*argv):
-        launcher = [
-            *TORCHRUN,
-            "--nnodes",
-            2,
-            "--master-addr",
-            "127.0.0.1",
-            "--master-port",
-            free_port(),
-        ]
+        master = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+        launcher = [*TORCHRUN, "--nnodes", 2, *master]
         nodes = [
             start(*launcher, "--node-rank", node, "-m", "tp_attention", *argv) for node in range(2)
         ]
@@ -193,47 +189,39 @@ print(os.environ["TORCHELASTIC_RESTART_COUNT"], int(mesh.tp.all_reduce(torch.one
 @pytest.mark.slow
 def test_two_nodes_meet_again_when_one_has_failed_and_the_other_was_still_waiting(tmp_path):
     (tmp_path / "job.py").write_text(RESTARTED)
-    launcher = [
-        *TORCHRUN,
-        "--nnodes",
-        2,
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        f"127.0.0.1:{free_port()}",
-    ]
-    launcher += [
-        "--local-addr",
-        "127.0.0.1",
-        "--max-restarts",
-        3,
-        tmp_path / "job.py",
-        tmp_path / "failed",
-    ]
-    nodes = [start(*launcher, PYTHONPATH=str(ROOT)) for _ in range(2)]
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    options = ["--nnodes", 2, "--local-addr", "127.0.0.1", "--max-restarts", 3]
+    job = [tmp_path / "job.py", tmp_path / "failed"]
+    nodes = [start(*TORCHRUN, *rendezvous, *options, *job, PYTHONPATH=str(ROOT)) for _ in range(2)]
     assert sorted(finish(node).out for node in nodes) == ["0 2\n", "1 2\n"]
 
 
 @pytest.mark.slow
 def test_two_jobs_on_one_host_do_not_collide(generating):
-    jobs = [start(TORCHRUN[0], "-m", "tp_attention", *generating, "--tp", 2) for _ in range(2)]
-    assert [finish(job).json["token_ids"] for job in jobs] == [
-        command(*generating).json["token_ids"]
-    ] * 2
+    outcomes = []
+
+    def run_another(pids):
+        outcomes.append(command(*generating, "--tp", 2))
+
+    outcomes.append(command(*generating, "--tp", 2, meanwhile=run_another))
+    expected = command(*generating).json["token_ids"]
+    assert [outcome.json["token_ids"] for outcome in outcomes] == [expected, expected]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
-def test_deepspeed_training_starts_under_both_launchers(launcher, training, tmp_path):
-    argv = [*TORCHRUN, "--nproc-per-node", 2, "--master-port", free_port(), "-m"]
-    if launcher == "deepspeed":
-        argv = [
-            Path(TORCHRUN[0]).with_name("deepspeed"),
-            "--num_accelerators",
-            2,
-            "--master_port",
-            free_port(),
-            "--module",
-        ]
-    outcome = finish(start(*argv, "tp_attention", *training, "deepspeed=zero1.json", "steps=2"))
-    assert outcome.status == 0 and weights(tmp_path / "out"), outcome.err
+def test_deepspeed_trains_on_two_ranks_under_both_launchers(launcher, training, tmp_path):
+    training += ["steps=2"]
+    # With tp=2 the command refuses a launcher that has started only one rank.
+    job = ["tp_attention", *training, "deepspeed=zero1.json", "tp=2"]
+    if launcher == "torchrun":
+        process = start(*TORCHRUN, "--nproc-per-node", 2, "--master-port", free_port(), "-m", *job)
+    else:
+        deepspeed = Path(sys.executable).with_name("deepspeed")
+        # On a CPU it starts a rank for each NUMA node at most, unless LOCAL_SIZE says otherwise.
+        process = start(deepspeed, "--master_port", free_port(), "--module", *job, LOCAL_SIZE="2")
+    outcome = finish(process)
+    assert outcome.status == 0, outcome.err
+
+    assert command(*training, f"output={tmp_path / 'alone'}").status == 0
+    close(weights(tmp_path / "out"), weights(tmp_path / "alone"))

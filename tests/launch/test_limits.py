@@ -85,15 +85,12 @@ def test_the_command_says_what_is_wrong(argv, message, training, offline_folder,
     for name, text in FILES.items():
         if name in argv:
             (tmp_path / name).write_text(text)
-    argv = argv.replace("TRAIN", "train {tmp}/run.yaml model={model} sequence_length=512").format(
-        tmp=tmp_path, model=offline_folder
-    )
+    argv = argv.replace("TRAIN", "train {tmp}/run.yaml model={model} sequence_length=512")
+    argv = argv.format(tmp=tmp_path, model=offline_folder)
     outcome = command(*argv.split(), before=capped)
-    assert (
-        outcome.status == 1
-        and message in outcome.err
-        and len(outcome.err.strip().splitlines()) == 1
-    ), outcome.err
+    assert outcome.status == 1, outcome.err
+    assert message in outcome.err
+    assert len(outcome.err.strip().splitlines()) == 1, outcome.err
 
 
 def test_a_cache_of_an_absurd_size_is_refused_by_name():
@@ -104,12 +101,10 @@ def test_a_cache_of_an_absurd_size_is_refused_by_name():
 
 
 def test_yes_and_no_are_booleans_in_sections_too_and_aliases_work(training):
-    training[1].write_text(
-        training[1].read_text() + "lora: {use_rslora: &off no, inference_mode: *off}\n"
-    )
-    found = read_settings(
-        str(training[1]), ["model_config.mlp_bias=On", "lora.target_modules=[on, q_proj]"]
-    )
+    _, file = training
+    file.write_text(file.read_text() + "lora: {use_rslora: &off no, inference_mode: *off}\n")
+    overrides = ["model_config.mlp_bias=On", "lora.target_modules=[on, q_proj]"]
+    found = read_settings(str(file), overrides)
     assert found.lora == {
         "use_rslora": False,
         "inference_mode": False,
