@@ -1,4 +1,4 @@
-"""Build an encoder–decoder from our modules, teach it to reverse a sequence, and decode it.
+"""Build an encoder-decoder from our modules, teach it to reverse a sequence, and decode it.
 
 torchrun --nproc-per-node 2 examples/own_model.py
 

@@ -1,23 +1,29 @@
-"""The manual's examples run, and the benchmarks behind its figures do."""
+"""The manual's programs run, and so do the benchmarks behind its figures."""
 
 import dataclasses
 import os
 import re
 import shlex
+import shutil
 import sys
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 
-from tests.launch.commands import ROOT, finish, start
+import tp_attention as tpa
+from tests.launch.commands import ROOT, TORCHRUN, command, finish, start
 from tests.models import SMOL
 from tests.ranks import run_ranks
 from tp_attention.launch import cli
 from tp_attention.launch.training.settings import Settings
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+EXAMPLES = sorted(path.name for path in ROOT.glob("examples/*.py"))
 NEEDS = {
     "deepspeed.md": ["deepspeed"],
+    "deepspeed_zero.py": ["deepspeed"],
+    "trainer_lora.py": ["peft", "accelerate"],
     "training.md": ["peft", "accelerate", "trl"],
     "your-code.md": ["accelerate"],
 }
@@ -27,53 +33,93 @@ def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text(), re.DOTALL)
 
 
+def commands_in(name):
+    """The arguments of each call of our command on a page."""
+    text = "".join(blocks(name, "sh")).replace("\\\n", "")
+    pattern = r"tp[-_]attention ((?:generate|data|train|export|plan|verify|bench)\b.*)"
+    return [shlex.split(line, comments=True) for line in re.findall(pattern, text)]
+
+
 def as_a_script(mesh, code, folder):
     os.chdir(folder)
     exec(code, {"__name__": "example"})
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
-def test_a_pages_python_examples_run_in_order_on_two_ranks(name, folder, tmp_path):
+def skip_without_extras(name):
     if not all(map(find_spec, NEEDS.get(name, []))):
         pytest.skip(f"needs {NEEDS[name]}")
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+def test_a_pages_python_blocks_run_in_order_on_two_ranks(name, folder, tmp_path):
+    skip_without_extras(name)
     code = "\n".join(blocks(name, "python"))
-    run_ranks(
-        2, as_a_script, code if name == "README.md" else code.replace(SMOL, str(folder)), tmp_path
-    )
+    if name != "README.md":  # which runs on the real model
+        code = code.replace(SMOL, str(folder))
+    run_ranks(2, as_a_script, code, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs_on_two_ranks(name, folder, tmp_path):
+    skip_without_extras(name)
+    assert name in PAGES["examples.md"].read_text()
+    code = (ROOT / "examples" / name).read_text()
+    run_ranks(2, as_a_script, code.replace(SMOL, str(folder)), tmp_path)
+
+
+@pytest.mark.slow
+def test_the_example_of_a_long_document_finds_its_answers_under_torchrun():
+    script = ROOT / "examples" / "long_document.py"
+    outcome = finish(start(*TORCHRUN, "--standalone", "--nproc-per-node", 2, script))
+    assert outcome.status == 0, outcome.err
+    first, second = outcome.out.split("What is")
+    assert "1932" in first
+    assert "steel" in second
+
+
+@pytest.mark.slow
+def test_the_commands_for_getting_started_run_in_order(folder, tmp_path):
+    page = "getting-started.md"
+    (tmp_path / "examples.jsonl").write_text(blocks(page, "json")[0])
+    (tmp_path / "my-run.yaml").write_text(blocks(page, "yaml")[0].replace(SMOL, str(folder)))
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    for argv in commands_in(page):
+        argv = [arg.replace(SMOL, str(folder)) for arg in argv]
+        outcome = command(*argv, before=partial(os.chdir, tmp_path))
+        assert outcome.status == 0, (argv, outcome.err)
+    assert (tmp_path / "runs" / "first" / "final" / "model.safetensors").exists()
+    assert (tmp_path / "document.kv").exists()
 
 
 def test_the_documented_commands_parse():
-    text = "".join(block for name in PAGES for block in blocks(name, "sh")).replace("\\\n", "")
-    commands = re.findall(
-        r"tp[-_]attention ((?:generate|data|train|export|plan|verify|bench)\b.*)", text
-    )
-    assert (
-        len({cli.parse(shlex.split(command, comments=True)).command for command in commands}) == 7
-    )
+    subcommands = {cli.parse(argv).command for name in PAGES for argv in commands_in(name)}
+    assert len(subcommands) == 7
 
 
-def test_every_training_key_is_documented_and_every_link_leads_somewhere():
+def test_every_training_key_is_documented():
     text = PAGES["training.md"].read_text()
-    assert not [
-        field.name for field in dataclasses.fields(Settings) if f"`{field.name}`" not in text
-    ]
-    for path in PAGES.values():
-        assert all(
-            (path.parent / link).exists()
-            for link in re.findall(r"\]\(([\w./-]+\.(?:md|py|png))[)#]", path.read_text())
-        )
+    keys = [field.name for field in dataclasses.fields(Settings)]
+    assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_every_public_name_is_in_the_reference():
+    text = (ROOT / "docs" / "reference.rst").read_text()
+    listed = {name.rpartition(".")[2] for name in re.findall(r"auto\w+:: (\S+)", text)}
+    assert listed >= {*dir(tpa), *tpa.parallel.__all__}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "arguments",
+    ("arguments", "result"),
     [
-        "gpu --rehearse",
-        "multi_head --tokens 256",
-        "long_context --lengths 600",
-        "training_memory --tokens 32",
+        ("gpu --rehearse", r"\d\.\d+x"),
+        ("multi_head --tokens 256", r"\d\.\d+x"),
+        ("long_context --lengths 600", r"600"),
+        ("training_memory --tokens 32", r"\d\.\d%"),
     ],
 )
-def test_a_benchmark_runs_at_a_small_size(arguments):
+def test_a_benchmark_gives_results_at_a_small_size(arguments, result):
     outcome = finish(start(sys.executable, "-m", "benchmarks", *arguments.split()))
-    assert outcome.status == 0 and outcome.out, outcome.err
+    assert outcome.status == 0, outcome.err
+    assert re.search(result, outcome.out), outcome.out

@@ -4,15 +4,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-_root = Path(__file__).parent.parent
-if (_root / "parallel" / "startup.py").exists() and not Path(__file__).with_name(
-    "parallel"
-).exists():
-    __path__.append(str(_root))  # a checkout keeps parallel/, launch/ and configs/ at its top level
+# A checkout keeps parallel/, launch/ and configs/ at its top level, and a wheel keeps them here.
+_package = Path(__file__).parent
+if not (_package / "parallel").exists() and (_package.parent / "parallel" / "startup.py").exists():
+    __path__.append(str(_package.parent))
 
-if (
-    TYPE_CHECKING
-):  # the same names as below, and no `__getattr__`, so that a checker knows each and catches a typo
+# A type checker sees these imports and no `__getattr__`, so it knows each name and catches a typo.
+if TYPE_CHECKING:
     from . import parallel as parallel
     from .attention.grouped_query import GroupedQueryAttention as GroupedQueryAttention
     from .attention.multi_head import MultiHeadAttention as MultiHeadAttention
@@ -51,38 +49,50 @@ if (
     from .zero.engine import initialize_deepspeed as initialize_deepspeed
     from .zero.marks import DeepSpeedMPU as DeepSpeedMPU
     from .zero.marks import mark_for_deepspeed as mark_for_deepspeed
-else:  # imported on first use: the command starts at once, and DeepSpeed, PEFT and Trainer stay optional
-    _HOMES = {
-        "attention.grouped_query": "GroupedQueryAttention",
-        "attention.multi_head": "MultiHeadAttention",
-        "hf.training.accelerator": "Accelerator",
-        "hf.architectures.families": "Family register_family",
-        "hf.weights.loading": "from_pretrained",
-        "hf.running.logprobs": "token_logprobs",
-        "hf.training.lora": "get_peft_model load_adapter",
-        "hf.parallelize": "parallelize",
-        "hf.training.trainer": "Trainer",
-        "inference.engine": "Engine",
-        "inference.sharded_cache": "ShardedCache",
-        "launch.offline.llm": "LLM",
-        "parallel.training.clipping": "clip_grad_norm_",
-        "parallel.training.optimizers.whole": "whole_tensor_optimizer",
-        "parallel.sharding.heads": "plan_heads",
-        "parallel.communication.mesh": "Mesh",
-        "parallel.saving.checkpoint": "load_checkpoint save_checkpoint",
-        "parallel.saving.whole": "full_gradients full_state_dict load_full_state_dict",
-        "parallel.startup": "init",
-        "parallel.training.data_parallel": "data_parallel",
-        "positions.encodings": (
-            "ALiBiPE LearnedPE PositionalEncoding RelativePE RotaryPE SinusoidalPE T5RelativeBias on_local_heads"
-        ),
-        "positions.rope": "RotaryEmbedding",
-        "zero.engine": "initialize_deepspeed",
-        "zero.marks": "DeepSpeedMPU mark_for_deepspeed",
+else:
+    # A program imports each name at its first use. So the command starts at once, and DeepSpeed,
+    # PEFT and Accelerate stay optional.
+    _HOME_OF = {
+        "GroupedQueryAttention": "attention.grouped_query",
+        "MultiHeadAttention": "attention.multi_head",
+        "Family": "hf.architectures.families",
+        "register_family": "hf.architectures.families",
+        "parallelize": "hf.parallelize",
+        "token_logprobs": "hf.running.logprobs",
+        "Accelerator": "hf.training.accelerator",
+        "get_peft_model": "hf.training.lora",
+        "load_adapter": "hf.training.lora",
+        "Trainer": "hf.training.trainer",
+        "from_pretrained": "hf.weights.loading",
+        "Engine": "inference.engine",
+        "ShardedCache": "inference.sharded_cache",
+        "LLM": "launch.offline.llm",
+        "Mesh": "parallel.communication.mesh",
+        "load_checkpoint": "parallel.saving.checkpoint",
+        "save_checkpoint": "parallel.saving.checkpoint",
+        "full_gradients": "parallel.saving.whole",
+        "full_state_dict": "parallel.saving.whole",
+        "load_full_state_dict": "parallel.saving.whole",
+        "plan_heads": "parallel.sharding.heads",
+        "init": "parallel.startup",
+        "clip_grad_norm_": "parallel.training.clipping",
+        "data_parallel": "parallel.training.data_parallel",
+        "whole_tensor_optimizer": "parallel.training.optimizers.whole",
+        "ALiBiPE": "positions.encodings",
+        "LearnedPE": "positions.encodings",
+        "PositionalEncoding": "positions.encodings",
+        "RelativePE": "positions.encodings",
+        "RotaryPE": "positions.encodings",
+        "SinusoidalPE": "positions.encodings",
+        "T5RelativeBias": "positions.encodings",
+        "on_local_heads": "positions.encodings",
+        "RotaryEmbedding": "positions.rope",
+        "initialize_deepspeed": "zero.engine",
+        "DeepSpeedMPU": "zero.marks",
+        "mark_for_deepspeed": "zero.marks",
     }
-    _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
-    _NEED_EXTRAS = ("hf.training.accelerator", "hf.training.lora", "hf.training.trainer")
-    __all__ = ["parallel", *(name for name, home in _HOME_OF.items() if home not in _NEED_EXTRAS)]
+    _NEED_EXTRAS = ("Accelerator", "Trainer", "get_peft_model", "load_adapter")
+    __all__ = ["parallel", *(name for name in _HOME_OF if name not in _NEED_EXTRAS)]
 
     def __getattr__(name: str) -> object:
         if name == "parallel":

@@ -17,7 +17,6 @@ from ...parallel.layers.randomness import share_rng
 from ...parallel.sharding.model_state import ModelState, state_of
 from ..architectures.families import FAMILIES
 from ..architectures.multimodal import refuse_media
-from ..architectures.plans import layers_of
 from ..compat import CACHE, Arguments, Method, adapt_generation_internals, override
 from .call import GenerateCall, current_call, generating
 from .inputs import cached_length, with_padding_marked
