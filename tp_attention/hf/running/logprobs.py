@@ -36,7 +36,7 @@ def token_logprobs(
         **inputs: Further arguments of the model, such as `attention_mask`.
 
     Returns:
-        The log-probabilities of `input_ids[:, 1:]`, (B, length - 1), in float32 and with gradients.
+        One for each token but the first, (B, length - 1), in float32 and with gradients.
     """
     if not any(isinstance(module, Head) for module in model.modules()):
         raise ValueError(
