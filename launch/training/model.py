@@ -15,6 +15,7 @@ from transformers import (
 
 from ...hf.compat import enable_recomputation
 from ...hf.weights.loading import from_config, from_pretrained
+from ...hf.weights.saving import save_generation_config
 from ...hf.weights.skeleton import skeleton
 from ...inference.identity import settings_of, weights_of
 from ...optional import require_names
@@ -114,7 +115,7 @@ def save_text_files(
     """Write the files of a finished run that `model.save_pretrained` does not."""
     tokenizer.save_pretrained(folder)
     if hasattr(model, "peft_config"):  # a whole model saves its own
-        model.generation_config.save_pretrained(folder)
+        save_generation_config(model, folder)
 
 
 def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:

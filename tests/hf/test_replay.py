@@ -78,7 +78,7 @@ def fused(mesh, target, family):
     def fused_layers():
         with mock.patch.object(fused_layer, "_join", wraps=fused_layer._join) as joins:
             assert_generates(target, model, reference, batch, 2, cache)
-        return {call.args[1][0] for call in joins.call_args_list[1::2]}
+        return {call.args[1].output_weight for call in joins.call_args_list[1::2]}
 
     first, second = (layer.mlp.down_proj.weight for layer in model.model.layers)
     assert fused_layers() == {first, second} or not target.replays

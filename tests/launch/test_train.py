@@ -174,7 +174,8 @@ def test_muon_steps_the_hidden_matrices_and_resumes_in_another_layout(training, 
 def test_a_fresh_model_from_a_config_starts_at_chance(training, folder):
     training += [f"model={folder / 'config.json'}", "steps=1", "learning_rate=0", "--json"]
     result = command(*training, ranks=2).json
-    assert abs(result["eval_loss"] - math.log(49152)) < 0.1
+    vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
+    assert abs(result["eval_loss"] - math.log(vocabulary)) < 0.1
 
 
 def test_yaml_as_people_save_it_reads_like_a_clean_one_and_text_stays_text(tmp_path):

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from ...parallel.layers.watchers import has_own_forward, has_users_hook, is_library_code
 from ...plans.roles import AttentionParallel, MLPParallel, Replicated, Role
-from ..modules.structure import check_attention_settings, check_layer_count
+from ..modules.structure import check_attention_settings, check_layer_count, repeated_layer
 from ..weights.skeleton import whole_skeleton
 from .families import FAMILIES
 from .plans import has_parameters, layers_of
@@ -45,11 +45,15 @@ def check_edits(model: PreTrainedModel, roles: Mapping[str, Role]) -> None:
     role_of = _roles_by_module(decoder, roles)
     paths = {module: path for path, module in model.named_modules()}
     _check_code_is_the_models_own(model, role_of, paths)
+    attentions = set()
     for index, layer in enumerate(layers_of(model)):
         layer_type = _layer_type_at(model, index)
         for block in layer.modules():
             role = role_of.get(block)
             if isinstance(role, AttentionParallel):
+                if block in attentions:
+                    raise repeated_layer(index)
+                attentions.add(block)
                 _check_attention(paths[block], block, layer_type)
             if isinstance(role, MLPParallel):
                 _check_activations(paths[block], block)

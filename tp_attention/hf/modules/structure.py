@@ -122,10 +122,7 @@ class Structure:
                     f"layer {index} has no sharded attention; delete it, or add it before you shard"
                 )
             if attention in attentions:
-                raise ValueError(
-                    f"layer {index} is an earlier layer again, and would share its cache; "
-                    "use a deepcopy"
-                )
+                raise repeated_layer(index)
             if vars(attention).get("is_causal") is False:
                 raise ValueError(
                     f"layer {index} has is_causal=False, which is not supported; "
@@ -184,6 +181,13 @@ def check_layer_count(decoder: PreTrainedModel) -> None:
             f"the model has {count} layers, and transformers would run only {configured}; set "
             "config.num_hidden_layers, and config.layer_types if it has those"
         )
+
+
+def repeated_layer(index: int) -> ValueError:
+    """Return the error for a layer whose attention an earlier layer has too."""
+    return ValueError(
+        f"layer {index} is an earlier layer again, and would share its cache; use a deepcopy"
+    )
 
 
 def has_patched_code(model: nn.Module) -> bool:

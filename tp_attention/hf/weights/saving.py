@@ -79,6 +79,16 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
                 _remove_other_weights(folder, written)
 
 
+def save_generation_config(model: PreTrainedModel, folder: Path) -> None:
+    """Write the model's generation settings as they are.
+
+    Their own `save_pretrained` may refuse some that `generate` takes, such as an unused
+    temperature, and the trained weights would be lost over that.
+    """
+    path = folder / "generation_config.json"
+    model.generation_config.to_json_file(path, use_diff=True, keys_to_pop=["compile_config"])
+
+
 def _refuse_options(model: PreTrainedModel, kwargs: Arguments) -> None:
     for option in ("push_to_hub", "variant"):
         if kwargs.get(option):
@@ -114,7 +124,7 @@ def _write_configs(
     vars(config).pop(ORIGIN, None)
     config.save_pretrained(draft)
     if model.can_generate():
-        model.generation_config.save_pretrained(draft)
+        save_generation_config(model, draft)
 
 
 def _remove_other_weights(folder: Path, written: set[str]) -> None:
