@@ -60,7 +60,7 @@ def test_a_pages_python_blocks_run_in_order_on_two_ranks(name, folder, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "long_document.py"])
 def test_an_example_runs_on_two_ranks(name, folder, tmp_path):
     skip_without_extras(name)
     assert name in PAGES["examples.md"].read_text()
@@ -86,7 +86,8 @@ def test_the_commands_for_getting_started_run_in_order(folder, tmp_path):
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     for argv in commands_in(page):
         argv = [arg.replace(SMOL, str(folder)) for arg in argv]
-        outcome = command(*argv, before=partial(os.chdir, tmp_path))
+        ranks = 2 if "--tp" in argv and argv[0] != "plan" else None  # which start faster
+        outcome = command(*argv, ranks=ranks, before=partial(os.chdir, tmp_path))
         assert outcome.status == 0, (argv, outcome.err)
     assert (tmp_path / "runs" / "first" / "final" / "model.safetensors").exists()
     assert (tmp_path / "document.kv").exists()

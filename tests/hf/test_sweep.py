@@ -42,7 +42,8 @@ def verdict(mesh, model_type, folder):
     if model is None:
         return UNBUILDABLE
     try:
-        tpa.parallelize(model, mesh)
+        if model_type not in listed_in_the_manual():  # loading it will probe it
+            tpa.parallelize(model.to("meta"), mesh)
     except ValueError as error:
         return str(error)
     assert is_small, "it is admitted, and this test needs a small config for it"

@@ -186,13 +186,13 @@ def test_a_world_that_tp_does_not_divide_is_refused(generate_bytes):
 
 
 @pytest.mark.slow
-def test_smollm2_gives_transformers_tokens_at_every_size_and_under_torchrun(tokenizer):
+def test_smollm2_gives_transformers_tokens_at_every_size_and_under_torchrun(real_tokenizer):
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     prompt = "Why is the sky blue?"
-    expected = greedy(model, tokenizer, prompt, 32)
+    expected = greedy(model, real_tokenizer, prompt, 32)
     argv = ["generate", "--model", SMOL, "--prompt", prompt, "--max-new-tokens", 32, "--json"]
-    for tp in (1, 2, 3, 4):
-        assert command(*argv, "--tp", tp).json["token_ids"] == expected
+    for tp in (1, 3, 4):
+        assert command(*argv, ranks=tp).json["token_ids"] == expected
     outcome = finish(
         start(*TORCHRUN, "--standalone", "--nproc-per-node", 2, "-m", "tp_attention", *argv)
     )

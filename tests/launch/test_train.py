@@ -235,8 +235,8 @@ def test_a_bad_setting_is_refused_by_name_before_ranks_start(change, message, tr
 
 @pytest.mark.slow
 def test_smollm2_fine_tunes_under_zero_2_and_plain_transformers_loads_it(tmp_path):
-    overrides = [f"output={tmp_path}", "deepspeed=zero2.json"]
-    result = command("train", "smollm2-135m.yaml", *overrides, "--json", "--tp", 2).json
+    overrides = [f"output={tmp_path}", "deepspeed=zero2.json", "steps=8", "eval_data=null"]
+    result = command("train", "smollm2-135m.yaml", *overrides, "--json", ranks=2).json
     chat = [{"role": "user", "content": "What is a gradient?"}]
     for name, has_learned in ((SMOL, False), (result["folder"], True)):
         generate = transformers.pipeline("text-generation", name)
