@@ -21,9 +21,9 @@ from ...hf.weights.configs import read_generation_config
 from ...hf.weights.hub import TEXT_FILES, fetch
 from ...inference.identity import difference, settings_of
 from ...parallel.communication.group import Group
+from ...parallel.saving.boxes import TensorBox, read_boxes, read_index, tensors_in
 from ...parallel.saving.checkpoint import checked_manifest
 from ...parallel.saving.files import DRAFT, drafting
-from ...parallel.saving.pieces import TensorBox, read_index, read_pieces, tensors_in
 from ...parallel.sharding.inventory import Entry, entries
 from ...parallel.sharding.model_state import Access, state_of
 from ...zero.checkpoint import latest_tag
@@ -126,7 +126,7 @@ class _TorchCheckpoint:
             key = f"model/{name}"
             metadata = self._stored[key]
             value = torch.empty(metadata.size, dtype=metadata.properties.dtype)
-            read_pieces({key: TensorBox.all_of(value)}, self._shards)
+            read_boxes({key: TensorBox.all_of(value)}, self._shards)
             return value
 
         return read

@@ -34,19 +34,19 @@ def fingerprint(x: Tensor) -> str:
     return f"{description} with checksum {zlib.crc32(sample, int(total) % 2**32):08x}"
 
 
-def agree(group: Group, occasion: str, facts: Mapping[str, object], advice: str = "") -> None:
+def agree(group: Group, occasion: str, values: Mapping[str, object], advice: str = "") -> None:
     """Raise a ValueError on every rank unless all pass the same values. Every rank must call it.
 
     Args:
         group: The ranks that must agree.
         occasion: What they are doing, for the error message. They must agree on this too.
-        facts: The values, by name. Tensors are compared by fingerprint, and the rest by `repr`.
+        values: By name. Tensors are compared by fingerprint, and the rest by `repr`.
         advice: A sentence to end the error message with.
     """
     if group.is_local:
         return
     own = {"the call": occasion}
-    for name, value in facts.items():
+    for name, value in values.items():
         own[name] = fingerprint(value) if isinstance(value, Tensor) else repr(value)
 
     first, *others = group.gather_objects(own)

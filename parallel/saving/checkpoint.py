@@ -20,6 +20,18 @@ from ..layers.randomness import generators
 from ..sharding.inventory import Entry, entries, local_part
 from ..sharding.model_state import access_to, mesh_of
 from ..training.guards.weights import note_origins
+from .boxes import (
+    INDEX,
+    StoredTensors,
+    TensorBox,
+    box_of,
+    is_partitioned,
+    read_boxes,
+    read_index,
+    share_shape,
+    tensors_in,
+    write_boxes,
+)
 from .checksums import check_files, checksum
 from .manifest import MANIFEST, begin, commit, read_manifest
 from .optimizer_state import (
@@ -27,18 +39,6 @@ from .optimizer_state import (
     describe_optimizer,
     empty_optimizer_boxes,
     restore_optimizer,
-)
-from .pieces import (
-    INDEX,
-    StoredTensors,
-    TensorBox,
-    box_of,
-    is_partitioned,
-    read_index,
-    read_pieces,
-    share_shape,
-    tensors_in,
-    write_pieces,
 )
 from .whole import some
 
@@ -92,7 +92,7 @@ def save_checkpoint(
         with raise_on_all_ranks(mesh.world):
             if mesh.rank == 0:
                 begin(shards_folder)
-        write_pieces(boxes, shards_folder, mesh.world)
+        write_boxes(boxes, shards_folder, mesh.world)
         manifest |= _describe_files(shards_folder, mesh.world)
     except OSError:
         shutil.rmtree(shards_folder, ignore_errors=True)
@@ -138,7 +138,7 @@ def load_checkpoint(
             check_saved_optimizer(folder, manifest["optimizer"], optimizer, list(by_name.values()))
             boxes = empty_optimizer_boxes(optimizer, stored, by_name, mesh)
         boxes |= _empty_boxes(stored, by_name, mesh)
-        read_pieces(boxes, shards_folder)
+        read_boxes(boxes, shards_folder)
 
     _restore_weights(model, by_name, boxes)
     for device_type, generator in generators(mesh.device).items():

@@ -12,9 +12,9 @@ from pathlib import Path
 from types import UnionType
 from typing import Any
 
+from .boxes import INDEX
 from .checksums import read_versioned, write_manifest
 from .files import move_aside, sync
-from .pieces import INDEX
 
 FORMAT = "tp-attention checkpoint"
 VERSION = 2

@@ -16,7 +16,7 @@ from ..communication.mesh import Mesh
 from ..sharding.inventory import Entry, local_part
 from ..training.optimizers.copies import optimizers_in, parameters_of
 from ..training.optimizers.whole import WholeTensorOptimizer
-from .pieces import StoredTensors, TensorBox, box_of, is_partitioned, share_shape
+from .boxes import StoredTensors, TensorBox, box_of, is_partitioned, share_shape
 
 # A group's keys that are not restored: its parameters, and how the step is computed. That belongs
 # to this run's device, and not to the saved run's.

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from ..sharding.inventory import Entry, by_stored_name, entries, stored_shape
 from ..sharding.model_state import own_state, state_of
 from ..training.optimizers.copies import parameters_of
+from .boxes import TensorBox
 from .optimizer_state import NOT_RESTORED, dealers_in, restore_optimizer, state_key
-from .pieces import TensorBox
 from .whole import shares_of
 
 # These settings differ between releases and schedulers, and do not tell one optimizer from another.

@@ -89,23 +89,23 @@ def another_run(speedup=1.0):
     ],
 )
 def test_a_route_that_fails_is_dropped_with_one_line_and_stays_so_in_later_runs(fast, why, caplog):
-    assert [trial.admits(route(fast)) for _ in range(3)] == [False] * 3
+    assert [trial.passes(route(fast)) for _ in range(3)] == [False] * 3
     (line,) = caplog.messages
     assert why in line and "doubling (float32, size=8)" in line and "\n" not in line
-    assert trial.admits(route(size=16))  # another kind of call
+    assert trial.passes(route(size=16))  # another kind of call
     with another_run():
-        assert not trial.admits(route(pytest.fail))
+        assert not trial.passes(route(pytest.fail))
     assert caplog.messages == [line, line]
     verdicts.path_for(CPU).unlink()
     with another_run():
-        assert trial.admits(route())
+        assert trial.passes(route())
 
 
 @pytest.mark.parametrize(("first", "later"), [(0.5, 2.0), (0.9, 0.5)])
 def test_the_first_timing_decides_for_all_later_runs(first, later):
     for speedup in (first, later):
         with another_run(speedup):
-            assert trial.admits(route()) == (first > trial.SLOWEST)
+            assert trial.passes(route()) == (first > trial.SLOWEST)
             assert trial.reached()[route()].speedup == first
 
 
@@ -117,13 +117,13 @@ def test_a_kind_of_call_that_many_layers_share_is_named_once_in_each_run(caplog)
 
 
 def test_a_route_that_passed_in_an_earlier_run_is_still_compared():
-    assert trial.admits(route())
+    assert trial.passes(route())
     with another_run():
-        assert not trial.admits(route(cannot_launch))
+        assert not trial.passes(route(cannot_launch))
 
 
 def test_verdicts_belong_to_one_chip_and_one_set_of_versions(monkeypatch):
-    assert not trial.admits(route(cannot_launch))
+    assert not trial.passes(route(cannot_launch))
     stored = json.loads(verdicts.path_for(CPU).read_text())
     assert stored["version"] == 1 and stored["machine"]["torch"] == torch.__version__
     versions = verdicts._versions()
@@ -133,7 +133,7 @@ def test_verdicts_belong_to_one_chip_and_one_set_of_versions(monkeypatch):
     ):
         with another_run(), monkeypatch.context() as patch:
             patch.setattr(verdicts, name, other)
-            assert trial.admits(route())
+            assert trial.passes(route())
 
 
 @pytest.mark.parametrize(
@@ -141,13 +141,13 @@ def test_verdicts_belong_to_one_chip_and_one_set_of_versions(monkeypatch):
 )
 def test_a_damaged_file_is_written_anew(content):
     verdicts.path_for(CPU).write_bytes(content)
-    assert trial.admits(route()) and verdicts.read(route()).reason is None
+    assert trial.passes(route()) and verdicts.read(route()).reason is None
 
 
 def test_a_folder_that_cannot_be_written_is_named_once(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv(verdicts.FOLDER, str(tmp_path / "file" / "folder"))
-    assert trial.admits(route()) and trial.admits(route(size=16))
+    assert trial.passes(route()) and trial.passes(route(size=16))
     (line,) = caplog.messages
     assert "cannot keep" in line and verdicts.FOLDER in line
 
@@ -158,10 +158,10 @@ def test_a_lack_of_memory_or_a_failing_twin_drops_the_route_for_this_run_alone(
 ):
     with monkeypatch.context() as patch:
         patch.setitem(globals(), "doubled", twin)
-        assert not trial.admits(route(fast))
+        assert not trial.passes(route(fast))
     assert "in this run: it could not be tried" in caplog.text
     with another_run():
-        assert trial.admits(route())
+        assert trial.passes(route())
 
 
 def test_a_trial_leaves_the_random_state_alone_and_sees_none_of_the_callers_modes():
@@ -172,10 +172,10 @@ def test_a_trial_leaves_the_random_state_alone_and_sees_none_of_the_callers_mode
         return x @ (2 * torch.eye(x.shape[1]))
 
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
-        assert trial.admits(route(by_product))
+        assert trial.passes(route(by_product))
 
     def layer(x):  # the recomputation, which has no trial in it, must save the same tensors
-        assert trial.admits(route(by_product, size=16))
+        assert trial.passes(route(by_product, size=16))
         return x.sin()
 
     checkpoint(layer, x, use_reentrant=False).sum().backward()
@@ -186,14 +186,14 @@ def test_nothing_is_tried_inside_a_trace_or_a_capture(monkeypatch):
     never = route(pytest.fail)
 
     def layer(x):
-        return x + 1 if trial.admits(never) else x - 1
+        return x + 1 if trial.passes(never) else x - 1
 
     assert torch.compile(layer, fullgraph=True, backend="eager")(torch.zeros(1)) == -1
     assert torch.vmap(layer)(torch.zeros(1)) == -1
     with monkeypatch.context() as patch:
         patch.setattr(trial, "_is_capturing", lambda _: True)
-        assert not trial.admits(never)
-    assert trial.admits(route())  # that was no verdict
+        assert not trial.passes(never)
+    assert trial.passes(route())  # that was no verdict
 
 
 def timed(mesh):
@@ -217,7 +217,7 @@ def racing(mesh):
         return 0.5 + mesh.rank
 
     measure.speedup = speedup
-    return trial.admits(route())
+    return trial.passes(route())
 
 
 def test_processes_that_time_a_route_at_once_all_take_the_first_verdict(tmp_path):
@@ -237,7 +237,7 @@ def summing(mesh):
         mesh.tp.all_reduce(x.detach())
         return (2 + mesh.rank) * x
 
-    return trial.why_dropped([route(fast)], mesh.tp.gather_objects), trial.admits(route())
+    return trial.why_dropped([route(fast)], mesh.tp.gather_objects), trial.passes(route())
 
 
 def test_ranks_try_a_collective_route_in_step_and_reach_one_verdict(tmp_path):

@@ -21,7 +21,7 @@ PLACES = {  # a function, and the call of it that fails
     "prefill": ("tp_attention.attention.cached", "prefill", 2),
     "decode": ("tp_attention.attention.cached", "decode", 4),
     "backward": ("tp_attention.parallel.loss.scores", "_Sum.backward", 7),
-    "save": ("tp_attention.parallel.saving.pieces", "_Saver.create_local_plan", 2),
+    "save": ("tp_attention.parallel.saving.boxes", "_Saver.create_local_plan", 2),
 }
 
 

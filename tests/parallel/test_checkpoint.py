@@ -15,8 +15,8 @@ from tests.ranks import run_ranks
 from tests.targets import CPU, cases
 from tests.training import adam, fit
 from tp_attention.parallel.communication import agreement
+from tp_attention.parallel.saving import boxes
 from tp_attention.parallel.saving import manifest as manifests
-from tp_attention.parallel.saving import pieces
 
 
 def start(mesh, fsdp=False, family="phi3", **changes):
@@ -103,7 +103,7 @@ def interrupted(mesh, folder, fault):
             tpa.save_checkpoint(folder, model, optimizer)
         return
     if mesh.rank == 0 and fault == "killed writing":
-        pieces._Saver.resolve_data = die
+        boxes._Saver.resolve_data = die
     if mesh.rank == 0 and fault == "killed committing":
         manifests.sync = die
     with pytest.raises(RuntimeError):
@@ -121,13 +121,13 @@ def test_a_failed_save_leaves_the_last_good_checkpoint(fault, tmp_path, monkeypa
     close(tpa.full_state_dict(tpa.from_pretrained(tmp_path / "export", tpa.Mesh())), expected)
 
     folder_counts = []
-    resolve_data = pieces._Saver.resolve_data
+    resolve_data = boxes._Saver.resolve_data
 
     def count_folders(*args):
         folder_counts.append(len(list(tmp_path.glob("shards-*"))))
         return resolve_data(*args)
 
-    monkeypatch.setattr(pieces._Saver, "resolve_data", count_folders)
+    monkeypatch.setattr(boxes._Saver, "resolve_data", count_folders)
     tpa.save_checkpoint(tmp_path, model)
     assert max(folder_counts) == 2
     assert len(list(tmp_path.glob("shards-*"))) == 1

@@ -76,7 +76,9 @@ class Pool:
         self._roots: dict[Hashable, Node] = {}
         self._unused: dict[Node, None] = {}  # oldest first, and children before their parents
 
-    def admit(self, kind: Hashable, tokens: np.ndarray, room: int, wanted_from: int) -> Node | None:
+    def allocate(
+        self, kind: Hashable, tokens: np.ndarray, room: int, wanted_from: int
+    ) -> Node | None:
         """Allocate places for a new sequence.
 
         Args:

@@ -152,7 +152,7 @@ class Scheduler:
                 room_size = min(room_size, self._refill_length - len(prompt))
 
         regime = self._rope_regime(request, len(prompt))
-        room = self._pool.admit(regime, prompt, room_size, logits_from)
+        room = self._pool.allocate(regime, prompt, room_size, logits_from)
         if room is None:
             return False
         sequence.is_in_pool = True

@@ -59,7 +59,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if bias is not None:
             out.add_(bias)
         return out
-    if USES_ONEDNN and trial.admits(OneDnnRoute(x.device, x.dtype, bias is not None)):
+    if USES_ONEDNN and trial.passes(OneDnnRoute(x.device, x.dtype, bias is not None)):
         return onednn_linear(x, weight, bias)
     return F.linear(x, weight, bias)
 

@@ -31,7 +31,7 @@ class _TwinError(Exception):
     """The twin failed on the scratch data, as it may if the user has disabled SDPA's backends."""
 
 
-def admits(route: Route) -> bool:
+def passes(route: Route) -> bool:
     """Whether this call takes the fast route. If not, the caller runs the twin.
 
     A route that is new is tried now.

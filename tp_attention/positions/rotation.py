@@ -36,7 +36,7 @@ class Rotation(NamedTuple):
     def __call__(self, x: Tensor) -> Tensor:
         if self._fits_kernel(x):
             route = RotaryRoute(x.device, x.dtype, x.shape[3], self.cos.shape[3])
-            if trial.admits(route):
+            if trial.passes(route):
                 return self.by_kernel(x)
         return self.by_twin(x)
 

@@ -107,7 +107,7 @@ def _passes_trial(name: RouteName, call: Call, mask: Mask, qkv: Sequence[Tensor]
         "fast": _ROUTES[name],
     }
     if name == "tiles":
-        return trial.admits(TilesRoute(**common, twin=_by_blocks))
+        return trial.passes(TilesRoute(**common, twin=_by_blocks))
     if type(q) is not Tensor:  # Triton cannot read a subclass's data
         return False
     route = SpansRoute(
@@ -119,7 +119,7 @@ def _passes_trial(name: RouteName, call: Call, mask: Mask, qkv: Sequence[Tensor]
         window=bool(mask.window),
         softcap=call.softcap,
     )
-    return trial.admits(route)
+    return trial.passes(route)
 
 
 def _by_one_call(

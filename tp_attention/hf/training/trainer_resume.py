@@ -12,8 +12,8 @@ from transformers.trainer_utils import has_length
 
 from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.randomness import share_rng
+from ...parallel.saving.boxes import read_index, tensors_in
 from ...parallel.saving.manifest import MANIFEST, read_manifest
-from ...parallel.saving.pieces import read_index, tensors_in
 from .trainer_files import is_transformers_checkpoint
 
 

@@ -26,14 +26,14 @@ _BLOCK = 1024  # the elements that one program adds
 
 def chain_options(x: Tensor) -> dict[str, bool]:
     """Return the launch options of a kernel that takes `CHAINED` and works on `x`."""
-    if trial.admits(ChainRoute(x.device, x.dtype)):
+    if trial.passes(ChainRoute(x.device, x.dtype)):
         return _CHAINED
     return _UNCHAINED
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
     """Add two contiguous tensors of one shape, without breaking the chain as PyTorch would."""
-    if trial.admits(ChainRoute(x.device, x.dtype)):
+    if trial.passes(ChainRoute(x.device, x.dtype)):
         return _chained_add(x, y)
     return x + y
 

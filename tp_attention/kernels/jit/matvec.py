@@ -45,7 +45,7 @@ class Projection(NamedTuple):
             gated=self.gated,
             residual=self.residual is not None,
         )
-        if trial.admits(route):
+        if trial.passes(route):
             return self.by_kernel(x)
         return self.by_twin(x)
 

@@ -129,7 +129,7 @@ def share_shape(entry: Entry) -> tuple[int, ...]:
     return tuple(zero3_shape or local_part(entry.tensor).shape)
 
 
-def write_pieces(boxes: dict[str, TensorBox], folder: Path, group: Group) -> None:
+def write_boxes(boxes: dict[str, TensorBox], folder: Path, group: Group) -> None:
     """Write each rank's `boxes` into a file of its own. Every rank must call it.
 
     If several ranks hold the same box, only one writes it.
@@ -145,7 +145,7 @@ def write_pieces(boxes: dict[str, TensorBox], folder: Path, group: Group) -> Non
         )
 
 
-def read_pieces(boxes: dict[str, TensorBox], folder: Path) -> None:
+def read_boxes(boxes: dict[str, TensorBox], folder: Path) -> None:
     """Fill `boxes` from whichever stored boxes overlap them. It needs no other rank."""
     with _as_os_error(f"{folder} is damaged"):
         dcp.load({}, storage_reader=_Reader(folder), planner=_Loader(boxes), no_dist=True)
