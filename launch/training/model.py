@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 from ...hf.compat import enable_recomputation
 from ...hf.loading import from_config, from_pretrained
+from ...hf.saving import save_generation_config
 from ...hf.skeleton import skeleton
 from ...inference.identity import settings_of, weights_of
 from ...parallel.inventory import entries
@@ -69,7 +70,7 @@ def stop_at_endings(model: PreTrainedModel, progress: dict[str, Any]) -> None:
 def save_text_files(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     if hasattr(model, "peft_config"):  # a whole model saves its own
-        model.generation_config.save_pretrained(folder)
+        save_generation_config(model, folder)
 
 
 def _add_lora(model: PreTrainedModel, settings: Settings) -> nn.Module:

@@ -75,6 +75,16 @@ def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Non
                 _remove_other_weights(folder, new)
 
 
+def save_generation_config(model: PreTrainedModel, folder: Path) -> None:
+    """Write the model's generation settings as they are.
+
+    Their own `save_pretrained` may refuse some that `generate` takes, such as an unused
+    temperature, and the trained weights would be lost over that.
+    """
+    path = folder / "generation_config.json"
+    model.generation_config.to_json_file(path, use_diff=True, keys_to_pop=["compile_config"])
+
+
 def _describe(model: PreTrainedModel, draft: Path, split: StateDictSplit, files: dict[str, str]) -> None:
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": files}
@@ -85,7 +95,7 @@ def _describe(model: PreTrainedModel, draft: Path, split: StateDictSplit, files:
     vars(config).pop(ORIGIN, None)
     config.save_pretrained(draft)
     if model.can_generate():
-        model.generation_config.save_pretrained(draft)
+        save_generation_config(model, draft)
 
 
 def _remove_other_weights(folder: Path, new: set[str]) -> None:
