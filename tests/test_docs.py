@@ -59,11 +59,15 @@ def test_a_pages_python_blocks_run_in_order_on_two_ranks(name, folder, tmp_path)
     run_ranks(2, as_a_script, code, tmp_path)
 
 
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_is_listed_in_the_manual(name):
+    assert name in PAGES["examples.md"].read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "long_document.py"])
 def test_an_example_runs_on_two_ranks(name, folder, tmp_path):
     skip_without_extras(name)
-    assert name in PAGES["examples.md"].read_text()
     code = (ROOT / "examples" / name).read_text()
     run_ranks(2, as_a_script, code.replace(SMOL, str(folder)), tmp_path)
 
