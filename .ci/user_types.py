@@ -15,6 +15,9 @@ attention = tpa.parallelize(tpa.GroupedQueryAttention(LlamaConfig()), mesh)
 assert_type(attention, tpa.GroupedQueryAttention)
 assert_type(tpa.full_state_dict(attention), dict[str, torch.Tensor])
 assert_type(tpa.parallel.ColumnParallelLinear(4, 4, mesh=mesh).gather_output, bool)
+plan = {"": tpa.MLPParallel(up="0", down="1")}
+own = tpa.parallelize(torch.nn.Sequential(), mesh, plan=plan, example=(torch.ones(1),))
+assert_type(tpa.describe(own), str)
 
 model = tpa.from_pretrained("name", mesh, "float32")
 cache = ShardedCache(model, max_tokens=64)

@@ -27,7 +27,7 @@ from benchmarks.common import check, on_cpu_ranks
 from tp_attention.hf.sharding import is_sharded
 from tp_attention.launch.measuring.timing import DECODE_STEPS, time_decode, timed
 from tp_attention.launch.shapes import SHAPES
-from tp_attention.launch.table import table
+from tp_attention.tables import table
 
 OURS = "tp-attention"
 ALONE = "transformers, 1 thread"

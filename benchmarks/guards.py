@@ -14,7 +14,7 @@ from benchmarks.common import on_cpu_ranks
 from tp_attention.hf.weights.loading import from_config
 from tp_attention.launch.measuring.timing import timed
 from tp_attention.launch.shapes import SHAPES
-from tp_attention.launch.table import table
+from tp_attention.tables import table
 
 # All that a steady step runs of the guards.
 _GUARDS = (

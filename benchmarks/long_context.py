@@ -10,8 +10,7 @@ import tp_attention as tpa
 from benchmarks.common import on_cpu_ranks, peak_memory
 from tp_attention.hf.weights.loading import from_config
 from tp_attention.launch.measuring.timing import DECODE_STEPS, time_decode
-from tp_attention.launch.planning.footprint import readable
-from tp_attention.launch.table import table
+from tp_attention.tables import readable, table
 
 
 def main(argv: list[str]) -> int:

@@ -10,8 +10,7 @@ from torch import Tensor
 import tp_attention as tpa
 from benchmarks.common import check, peak_memory
 from tp_attention.launch.measuring.timing import timed
-from tp_attention.launch.planning.footprint import readable
-from tp_attention.launch.table import table
+from tp_attention.tables import readable, table
 
 
 def written_out(attention: tpa.MultiHeadAttention, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import tp_attention as tpa
 from benchmarks.common import on_cpu_ranks
-from tp_attention.launch.planning.footprint import readable
+from tp_attention.tables import readable
 
 
 def main(argv: list[str]) -> int:

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from ..hf.architectures.plans import heads_of
-from ..hf.weights.configs import read_config, read_generation_config
+from ..hf.weights.configs import describes_llama_like, read_config, read_generation_config
 from ..hf.weights.hub import TEXT_FILES, fetch, fetch_with_weights, weight_files
 from ..hf.weights.loading import from_pretrained, refuse_adapter_beside
 from ..hf.weights.published import stored_tensors
@@ -28,8 +28,14 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def checked_config(model: str, tp: int, **changes: object) -> PretrainedConfig:
-    """Read the model's config, and refuse it if its heads cannot be split over `tp` ranks."""
+    """Read a decoder's config, and refuse it if its heads cannot be split over `tp` ranks."""
     config = read_config(fetch(model, TEXT_FILES), **changes)
+    if not describes_llama_like(config):
+        raise ValueError(
+            f"the architecture {config.model_type!r} is not supported here, since this takes only "
+            "decoders that are laid out like Llama. Load it with tpa.from_pretrained, and use its "
+            "own `generate` or tpa.Trainer"
+        )
     plan_heads(*heads_of(config), tp)
     return config
 

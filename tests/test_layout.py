@@ -34,6 +34,7 @@ def imports(folder):
 # Each folder may import those before it, but for the exceptions below.
 ORDER = [
     "optional",
+    "tables",
     "configs",
     "parallel",
     "kernels",

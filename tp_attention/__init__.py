@@ -37,6 +37,11 @@ if TYPE_CHECKING:
     from .parallel.training.clipping import clip_grad_norm_ as clip_grad_norm_
     from .parallel.training.data_parallel import data_parallel as data_parallel
     from .parallel.training.optimizers.whole import whole_tensor_optimizer as whole_tensor_optimizer
+    from .plans.describe import describe as describe
+    from .plans.roles import AttentionParallel as AttentionParallel
+    from .plans.roles import MLPParallel as MLPParallel
+    from .plans.roles import Replicated as Replicated
+    from .plans.roles import VocabParallel as VocabParallel
     from .positions.encodings import ALiBiPE as ALiBiPE
     from .positions.encodings import LearnedPE as LearnedPE
     from .positions.encodings import PositionalEncoding as PositionalEncoding
@@ -78,6 +83,11 @@ else:
         "clip_grad_norm_": "parallel.training.clipping",
         "data_parallel": "parallel.training.data_parallel",
         "whole_tensor_optimizer": "parallel.training.optimizers.whole",
+        "describe": "plans.describe",
+        "AttentionParallel": "plans.roles",
+        "MLPParallel": "plans.roles",
+        "Replicated": "plans.roles",
+        "VocabParallel": "plans.roles",
         "ALiBiPE": "positions.encodings",
         "LearnedPE": "positions.encodings",
         "PositionalEncoding": "positions.encodings",

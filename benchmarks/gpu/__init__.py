@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.gpu import attention, model, training
 from benchmarks.gpu.bench import Bench, Row
-from tp_attention.launch.table import table
+from tp_attention.tables import table
 
 PARTS = {
     "core": attention.core,

@@ -14,11 +14,11 @@ from transformers import PretrainedConfig
 from ...hf.architectures.plans import heads_of
 from ...hf.weights.configs import check_sizes
 from ...parallel.sharding.heads import plan_heads
+from ...tables import readable, table
 from ..models import dtype_name, dtypes, model_or_shape
 from ..planning import training as plan_training
-from ..planning.footprint import Footprint, readable
+from ..planning.footprint import Footprint
 from ..shapes import SHAPES
-from ..table import table
 
 _DEFAULT_HEAD_DIM = 128
 

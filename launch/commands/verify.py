@@ -9,16 +9,20 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, LlamaConfig, PretrainedConfig, PreTrainedModel
 
+from ...hf.architectures.plans import heads_of
 from ...hf.parallelize import parallelize
-from ...hf.weights.hub import fetch_with_weights
+from ...hf.weights.configs import describes_llama_like, read_config
+from ...hf.weights.hub import TEXT_FILES, fetch, fetch_with_weights
 from ...hf.weights.loading import from_pretrained, read_weights
 from ...hf.weights.published import as_in_memory
 from ...kernels import verdicts
 from ...parallel.communication.mesh import Mesh
+from ...parallel.sharding.heads import plan_heads
 from ...parallel.sharding.shards import Sliceable
-from ..models import checked_config, default_dtype, dtype_name, dtypes, fetch_weights
+from ..models import default_dtype, dtype_name, dtypes, fetch_weights
 from ..ranks import choose_layout, run_on_ranks
 from ..verifying.exact import compare_exactly
+from ..verifying.in_place import compare_in_place
 from ..verifying.report import Report
 from ..verifying.rounded import judge
 from ..verifying.routes import gather_routes
@@ -29,12 +33,16 @@ MISMATCH = 3  # the exit status
 
 def run(args: Namespace) -> int:
     layout = choose_layout(args.tp, None, args.device, args.timeout, cp=args.cp)
+    config = _small_config(layout.tp)
+    work = verify
     if args.model:
-        config = checked_config(args.model, layout.tp)
+        config = read_config(fetch(args.model, TEXT_FILES))
+        if describes_llama_like(config):
+            plan_heads(*heads_of(config), layout.tp)
+        else:
+            work = verify_in_place
         fetch_weights(args.model)
-    else:
-        config = _small_config(layout.tp)
-    return run_on_ranks(layout, verify, args, default_dtype(config, layout.device))
+    return run_on_ranks(layout, work, args, default_dtype(config, layout.device))
 
 
 def verify(mesh: Mesh, args: Namespace, usual_dtype: torch.dtype) -> int:
@@ -48,13 +56,26 @@ def verify(mesh: Mesh, args: Namespace, usual_dtype: torch.dtype) -> int:
 
     workloads = Workloads(model, kv_dtype)
     works = judge(workloads.run(), model, weights, mesh)
-    report = Report(
-        exactness=exactness,
-        dtype=dtype_name(dtype),
-        works=works,
-        routes=gather_routes(mesh, workloads.why_no_graph),
-        machine=verdicts.machine(mesh.device) | {"transformers": transformers.__version__},
-    )
+    routes = gather_routes(mesh, workloads.why_no_graph)
+    return _print(Report(exactness, dtype_name(dtype), works, routes, _machine(mesh)), mesh, args)
+
+
+def verify_in_place(mesh: Mesh, args: Namespace, usual_dtype: torch.dtype) -> int:
+    """Do the same for a model whose own code attends. Every rank must call it."""
+    if args.kv_dtype:
+        raise ValueError("--kv-dtype is for our cache, and this model keeps its own")
+    dtype, _ = dtypes(args, usual_dtype)
+    exactness, work = compare_in_place(args.model, mesh, dtype)
+    report = Report(exactness, dtype_name(dtype), [work], [], _machine(mesh), judged="outputs")
+    return _print(report, mesh, args)
+
+
+def _machine(mesh: Mesh) -> Mapping[str, object]:
+    return verdicts.machine(mesh.device) | {"transformers": transformers.__version__}
+
+
+def _print(report: Report, mesh: Mesh, args: Namespace) -> int:
+    """Print the report on the first rank, and return the exit status."""
     if mesh.rank == 0:
         print(report.as_json() if args.json else report.as_text(mesh))
     return 0 if report.ok else MISMATCH
@@ -86,9 +107,4 @@ def _model_and_weights(
         return parallelize(copy.deepcopy(whole), mesh), whole.state_dict()
 
     model = from_pretrained(name, mesh, dtype, model_class=AutoModelForCausalLM)
-    stored = as_in_memory(read_weights(fetch_with_weights(name)), model)
-    weights = {}
-    for key, tensor in stored.items():
-        weights[key] = tensor
-        weights[f"{model.base_model_prefix}.{key}"] = tensor  # a base model's file has no prefix
-    return model, weights
+    return model, as_in_memory(read_weights(fetch_with_weights(name)), model)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..table import table
+from ...tables import table
 
 
 def report(result: dict[str, Any]) -> str:

@@ -17,11 +17,11 @@ from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
 from ...parallel.sharding.inventory import entries
 from ...plans.norms import FullWidthNorm
+from ...tables import readable
 from ..ranks import Layout, host_memory
 
 FLOAT32 = 4  # bytes
 ALL_LENGTHS = range(1, 2**40)  # in tokens, to search for the longest that fits
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 class Footprint:
@@ -132,23 +132,5 @@ class Footprint:
 
 def _weight_bytes(model: nn.Module, tp: int) -> list[int]:
     """Return the size of each rank's weights, from the model's description of its shards."""
-    totals = [0] * tp
-    for entry in entries(model, ties=False):
-        whole = math.prod(entry.shape) * entry.tensor.itemsize
-        for rank in range(tp):
-            if entry.shard:
-                slices = entry.shard.slices
-                totals[rank] += whole * len(slices[rank]) // slices[-1].stop
-            else:
-                totals[rank] += whole
-    return totals
-
-
-def readable(size: float) -> str:
-    """Write a number of bytes as, for example, "1.50 GiB"."""
-    power = 0
-    while power < len(_UNITS) - 1 and size >= 1024 ** (power + 1):
-        power += 1
-    if power == 0:
-        return f"{size:.0f} B"
-    return f"{size / 1024**power:.2f} {_UNITS[power]}"
+    weights = entries(model, ties=False)
+    return [sum(entry.nbytes_on(rank) for entry in weights) for rank in range(tp)]

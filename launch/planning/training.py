@@ -9,10 +9,10 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from ..table import table
+from ...tables import readable, table
 from ..training.model import config_for
 from ..training.settings import SHIPPED, Settings, read_settings
-from .footprint import ALL_LENGTHS, readable
+from .footprint import ALL_LENGTHS
 from .peak import TrainingStep
 from .sizes import RankSizes
 

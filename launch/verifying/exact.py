@@ -52,7 +52,7 @@ def compare_exactly(
     logits, text = _run_sharded(model, ids)
 
     # The reference's attention is eager, since SDPA has no softcap.
-    gradients = _GradientDifference(model)
+    gradients = GradientDifference(model)
     reference = streamed(copy.deepcopy(model.config), weights, mesh.device, gradients.subtract)
     reference(ids, labels=ids, use_cache=False).loss.backward()
     with torch.no_grad():
@@ -81,7 +81,7 @@ def _run_sharded(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([out.logits.detach(), new_logits], 1), text
 
 
-class _GradientDifference:
+class GradientDifference:
     """Subtracts the reference's gradients from the model's as they come, so that none is kept."""
 
     def __init__(self, model: PreTrainedModel) -> None:

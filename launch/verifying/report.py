@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from ...parallel.communication.mesh import Mesh
-from ..table import table
+from ...tables import table
 from .exact import NEW_TOKENS, ROWS, TOLERANCE, Exactness
 from .rounded import WorkResult
 from .routes import RouteResult
@@ -19,6 +19,7 @@ class Report:
     works: list[WorkResult]
     routes: list[RouteResult]
     machine: Mapping[str, object]
+    judged: str = "log-probabilities"  # what the workloads compare
 
     @property
     def ok(self) -> bool:
@@ -42,12 +43,12 @@ class Report:
             layout += f", cp={mesh.cp_size}"
         paragraphs = [
             ", ".join(f"{key} {value}" for key, value in self.machine.items() if value),
-            self._route_table(mesh.size),
+            self._route_table(mesh.size) if self.routes else "",
             self._exact_table(),
             self._work_table(),
             f"{verdict} at {layout} on {mesh.device.type}",
         ]
-        return "\n\n".join(paragraphs)
+        return "\n\n".join(filter(None, paragraphs))
 
     def _route_table(self, world_size: int) -> str:
         rows = [["route", "kind of call", "ranks", "error", "speed", "verdict"]]
@@ -72,7 +73,7 @@ class Report:
         return table(rows)
 
     def _work_table(self) -> str:
-        rows = [[f"log-probabilities in {self.dtype}", "error", "limit"]]
+        rows = [[f"{self.judged} in {self.dtype}", "error", "limit"]]
         for work in self.works:
             if work.refusal:
                 limit = work.refusal

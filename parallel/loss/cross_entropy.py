@@ -37,7 +37,7 @@ def vocab_parallel_cross_entropy(
         ValueError: If `logits` does not have the shape of this rank's share.
     """
     slices = split_evenly(vocab_size, mesh.tp_size)
-    shard = Shard(shape=(vocab_size,), dim=0, slices=slices, rank=mesh.tp_rank)
+    shard = Shard(shape=(vocab_size,), dim=0, sections=(slices,), rank=mesh.tp_rank)
     labels = labels.to(logits.device)
     counted = labels != ignore_index
 

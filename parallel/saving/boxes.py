@@ -58,38 +58,22 @@ _INDEX_CLASSES = {
 
 @dataclass(frozen=True, eq=False)
 class TensorBox:
-    """A tensor, and the box that it fills within a whole tensor.
+    """A tensor, and the boxes that it fills within a whole tensor.
 
     Attributes:
         tensor: The values.
-        offsets: Where the box begins, in each dimension of the whole.
         whole_shape: The shape of the whole.
-        dim: The dimension along which the whole has sections.
-        sections: The number of equal sections, as in a `Shard`. The tensor fills a box in each.
+        views: The tensor's part in each box, by where that box begins in the whole.
     """
 
     tensor: Tensor
-    offsets: tuple[int, ...]
     whole_shape: tuple[int, ...]
-    dim: int = 0
-    sections: int = 1
+    views: dict[torch.Size, Tensor]
 
     @classmethod
     def all_of(cls, tensor: Tensor) -> "TensorBox":
         """Return the box of a tensor that is whole."""
-        return cls(tensor, offsets=(0,) * tensor.ndim, whole_shape=tuple(tensor.shape))
-
-    @property
-    def views(self) -> dict[torch.Size, Tensor]:
-        """A view of the tensor for each section, by its offsets in the whole."""
-        if self.sections == 1:
-            return {torch.Size(self.offsets): self.tensor}
-        views = {}
-        offsets = list(self.offsets)
-        for view in self.tensor.chunk(self.sections, self.dim):
-            views[torch.Size(offsets)] = view
-            offsets[self.dim] += self.whole_shape[self.dim] // self.sections
-        return views
+        return cls(tensor, tuple(tensor.shape), {torch.Size([0] * tensor.ndim): tensor})
 
     @property
     def chunks(self) -> list[ChunkStorageMetadata]:
@@ -98,24 +82,26 @@ class TensorBox:
 
 
 def box_of(entry: Entry, mesh: Mesh, tensor: Tensor) -> TensorBox:
-    """Return the box of `tensor`, which is sharded and partitioned like `entry`."""
-    offsets = [0] * len(entry.shape)
-    dim = 0
-    sections = 1
-    if entry.shard is not None:
-        dim = entry.shard.dim
-        sections = entry.shard.sections
-        offsets[dim] = entry.shard.own.start
+    """Return the boxes of `tensor`, which is sharded and partitioned like `entry`."""
+    tensor = local_part(tensor)
+    offsets = [0] * len(entry.shape)  # of `tensor` within the TP rank's share
     if is_partitioned(entry):
         rows_per_replica = ceil_div(entry.tensor.shape[0], mesh.dp_cp.size)
-        offsets[0] += mesh.dp_cp.rank * rows_per_replica
-    return TensorBox(
-        tensor=local_part(tensor),
-        offsets=tuple(offsets),
-        whole_shape=entry.shape,
-        dim=dim,
-        sections=sections,
-    )
+        offsets[0] = mesh.dp_cp.rank * rows_per_replica
+    if entry.shard is None:
+        return TensorBox(tensor, entry.shape, {torch.Size(offsets): tensor})
+
+    dim = entry.shard.dim
+    views = {}
+    start = -offsets[dim]  # where the next range begins in `tensor`, which may lack some of it
+    for own in entry.shard.ranges:
+        first = max(start, 0)
+        stop = min(start + len(own), tensor.shape[dim])
+        if first < stop:
+            offsets[dim] = own.start + first - start
+            views[torch.Size(offsets)] = tensor.narrow(dim, first, stop - first)
+        start += len(own)
+    return TensorBox(tensor, entry.shape, views)
 
 
 def is_partitioned(entry: Entry) -> bool:

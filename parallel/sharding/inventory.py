@@ -1,5 +1,6 @@
 """List a model's tensors with the descriptions of their shards, through whatever wraps it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -42,6 +43,11 @@ class Entry:
         if self.shard is not None:
             return self.shard.shape
         return tuple(getattr(self.tensor, "ds_shape", self.tensor.shape))  # ZeRO-3 empties it.
+
+    def nbytes_on(self, tp_rank: int) -> int:
+        """Return the size of that TP rank's share."""
+        shape = self.shape if self.shard is None else self.shard.shape_of(tp_rank)
+        return math.prod(shape) * self.tensor.itemsize
 
     def is_owned(self, mesh: Mesh) -> bool:
         """Return whether this is the rank of its TP group that counts and saves these elements."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..communication.collectives import concatenate
+from ..communication.collectives import pad_to
 from ..communication.group import Group
 from ..communication.mesh import Mesh
 from ..training.guards.repeats import Origin
@@ -31,70 +31,100 @@ class Sliceable(Protocol):
     def __getitem__(self, index: tuple[slice, ...], /) -> Tensor: ...
 
 
+Section = tuple[range, ...]  # Each TP rank's range of one dimension of a whole tensor.
+
+
 @dataclass(frozen=True)
 class Shard:
     """How one parameter is split among the TP ranks.
 
-    Ranks with equal slices hold copies. The lowest of them owns the slice: it alone counts the
-    slice in a norm and saves it.
+    Two ranks hold either copies of one share, or nothing in common. The lowest rank with a share
+    owns it: it alone counts the share in a norm and saves it.
 
     Attributes:
         shape: The shape of the whole parameter.
         dim: The dimension that is split.
-        slices: Each TP rank's range of a section.
+        sections: A rank's share is its range of each section, end to end. Most parameters have one
+            section. A fused one has several, such as for q, k and v.
         rank: This process's TP rank.
-        sections: The number of equal sections along `dim`, such as an expert's gate and up. Each
-            is split by `slices`.
     """
 
     shape: tuple[int, ...]
     dim: int
-    slices: tuple[range, ...]
+    sections: tuple[Section, ...]
     rank: int
-    sections: int = 1
+
+    @property
+    def slices(self) -> Section:
+        """Each TP rank's range, of a parameter that has one section."""
+        (section,) = self.sections
+        return section
 
     @property
     def own(self) -> range:
+        """This rank's range, of a parameter that has one section."""
         return self.slices[self.rank]
 
     @property
     def is_whole(self) -> bool:
         """Whether every rank holds all of the parameter."""
-        return self.slices[0] == self.slices[-1]
+        return self.ranges_of(0) == self.ranges_of(-1)
 
     @property
     def is_owner(self) -> bool:
-        return self.slices.index(self.own) == self.rank
+        return self.rank == 0 or self.ranges_of(self.rank - 1) != self.ranges_of(self.rank)
 
     @property
-    def ranges(self) -> list[slice]:
-        """Where this rank's share lies along `dim` of the whole, with a range for each section."""
-        size = self.shape[self.dim]
-        starts = range(0, size, size // self.sections)
-        return [slice(start + self.own.start, start + self.own.stop) for start in starts]
+    def ranges(self) -> list[range]:
+        """Where this rank's share lies along `dim` of the whole."""
+        return self.ranges_of(self.rank)
+
+    def ranges_of(self, rank: int) -> list[range]:
+        return [section[rank] for section in self.sections]
+
+    def shape_of(self, rank: int) -> tuple[int, ...]:
+        """Return the shape of that rank's share."""
+        shape = list(self.shape)
+        shape[self.dim] = sum(len(own) for own in self.ranges_of(rank))
+        return tuple(shape)
 
     def take(self, whole: Sliceable, start: int = 0) -> Tensor:
         """Read this rank's share, and no more, where the parameter begins at row `start`."""
-        sections = []
+        parts = []
         for own in self.ranges:
             index = [slice(0, size) for size in self.shape]
-            index[self.dim] = own
+            index[self.dim] = slice(own.start, own.stop)
             index[0] = slice(start + index[0].start, start + index[0].stop)
-            sections.append(whole[tuple(index)])
-        if len(sections) == 1:
-            return sections[0]
-        return torch.cat(sections, self.dim)
+            parts.append(whole[tuple(index)])
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat(parts, self.dim)
 
     def join(self, shares: Sequence[Tensor]) -> Tensor:
-        """Put the whole together from the shares of the ranks that own one."""
-        by_section = [share.unflatten(self.dim, (self.sections, -1)) for share in shares]
-        return torch.cat(by_section, self.dim + 1).flatten(self.dim, self.dim + 1)
+        """Put the whole together, as a new tensor, from every rank's share."""
+        parts: dict[int, Tensor] = {}  # by where they begin
+        for rank, share in enumerate(shares):
+            start = 0
+            for own in self.ranges_of(rank):
+                if len(own) > 0:
+                    parts.setdefault(own.start, share.narrow(self.dim, start, len(own)))
+                start += len(own)
+        return torch.cat([parts[start] for start in sorted(parts)], self.dim)
 
     def gather(self, share: Tensor, group: Group) -> Tensor:
         """Gather the whole from the ranks' shares. Every rank must call it."""
-        by_section = share.unflatten(self.dim, (self.sections, -1))
-        whole = concatenate(by_section, group, self.dim + 1, self.slices)
-        return whole.flatten(self.dim, self.dim + 1)
+        longest = max(self.shape_of(rank)[self.dim] for rank in range(group.size))
+        return self.join(group.all_gather(pad_to(share, self.dim, longest)).unbind())
+
+
+def repeated(section: Section, count: int) -> tuple[Section, ...]:
+    """Return `count` sections like this one, end to end."""
+    size = section[-1].stop
+    return tuple(shifted(section, index * size) for index in range(count))
+
+
+def shifted(section: Section, offset: int) -> Section:
+    return tuple(range(own.start + offset, own.stop + offset) for own in section)
 
 
 class Sharded(nn.Module):
@@ -157,25 +187,23 @@ class Sharded(nn.Module):
             shape = self.full_shape(name)
             if slices is None:
                 slices = self._even_slices(shape[dim], mesh.tp_size)
-            shard = Shard(
-                shape=shape,
-                dim=dim,
-                slices=widened(slices, widths.get(name, 1)),
-                rank=mesh.tp_rank,
-                sections=sections.get(name, 1),
-            )
-            shards[name] = shard
-
-            is_still_whole = parameter.shape == shape  # A tied one may have been sharded already.
-            if is_still_whole and len(shard.own) * shard.sections < shape[dim]:
-                parameter.data = shard.take(parameter.data).contiguous().clone()
-                parameter.grad = None
+            section = widened(slices, widths.get(name, 1))
+            shards[name] = Shard(shape, dim, repeated(section, sections.get(name, 1)), mesh.tp_rank)
 
         assert slices is not None
-        holders = mesh.holders_of(slices)
+        self.holders = mesh.holders_of(slices)
+        self.keep_shares(mesh, shards)
+
+    def keep_shares(self, mesh: Mesh, shards: Mapping[str, Shard]) -> None:
+        """Keep this rank's share of the parameters that `shards` describes, by their names."""
+        for name, shard in shards.items():
+            parameter = getattr(self, name)
+            is_still_whole = parameter.shape == shard.shape  # A tied one may be sharded already.
+            if is_still_whole and shard.shape_of(shard.rank) != shard.shape:
+                parameter.data = shard.take(parameter.data).contiguous().clone()
+                parameter.grad = None
         self.mesh = mesh
-        self.shards = shards
-        self.holders = holders
+        self.shards = {**self.shards, **shards}
         self.origin = Origin()
         self.note_origin()
         self._add_to_live_layers()
@@ -226,7 +254,10 @@ class Sharded(nn.Module):
     def _made_whole(self) -> Iterator[None]:
         """Gather the sharded parameters, and afterwards keep this rank's share of their values."""
         shards = self.shards
-        parameters = {name: getattr(self, name) for name in shards}
+        parameters = {}
+        for name, shard in shards.items():
+            if getattr(self, name).shape != shard.shape:  # A tied one may be whole already.
+                parameters[name] = getattr(self, name)
         if not all(_has_values(parameter) for parameter in parameters.values()):
             yield
             return

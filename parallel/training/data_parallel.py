@@ -8,8 +8,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from ..communication.mesh import Mesh
-from ..layers.block import Block
 from ..sharding.model_state import state_of
+from ..sharding.shards import Sharded
 from .guards.weights import check_weights
 
 
@@ -61,8 +61,8 @@ def _fsdp_units(model: nn.Module) -> list[nn.Module]:
             continue
         for layer in container:
             has_forward = type(layer).forward is not nn.Module.forward
-            has_block = any(isinstance(module, Block) for module in layer.modules())
+            has_shards = any(isinstance(module, Sharded) for module in layer.modules())
             has_tie = any(uses[id(parameter)] != 1 for parameter in layer.parameters())
-            if has_forward and has_block and not has_tie:
+            if has_forward and has_shards and not has_tie:
                 units.append(layer)
     return units

@@ -142,7 +142,7 @@ def test_a_family_that_is_registered_wrongly_is_refused_by_layer_and_nothing_cha
     [
         ("mamba", "state-space"),
         ("qwen3_next", "linear-attention"),
-        ("gpt2", "not laid out like Llama"),
+        ("resnet", "layers of the types .*bottleneck"),
     ],
 )
 def test_other_layers_are_refused_by_name_from_the_config_alone(family, message, tmp_path):

@@ -13,6 +13,7 @@ from tests.architectures import small_config, small_model, small_pair
 from tests.hf.test_sweep import compare
 from tests.models import VOCABULARY, close, gradients, tiny_model, tokens
 from tests.ranks import run_ranks
+from tp_attention.hf.architectures.checks import is_llama_like
 from tp_attention.hf.architectures.plans import plan_of
 from tp_attention.hf.architectures.roles import ExpertsParallel
 from tp_attention.hf.architectures.table import ARCHITECTURES, Architecture
@@ -58,8 +59,7 @@ def with_plan(plan):
 
 
 def planned(mesh, multi_query, folder):
-    with pytest.raises(ValueError, match="has no plan"):
-        tpa.parallelize(starcoder(multi_query), mesh)
+    assert not is_llama_like(starcoder(multi_query))
     with with_plan(starcoder_plan):
         compare(mesh, starcoder(multi_query), folder)
 

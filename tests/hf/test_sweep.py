@@ -18,9 +18,11 @@ from tests.architectures import small_config, small_model
 from tests.models import assert_generates, close, gradients, left_padded, tokens
 from tests.ranks import run_ranks
 from tests.targets import Target
+from tp_attention.hf.architectures.checks import is_llama_like
 
 MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
 UNBUILDABLE = "transformers cannot build it from its defaults"
+IN_PLACE = "it is not laid out like Llama, and so is the other sweep's"
 FLOAT32 = Target(dtype=torch.float32)
 
 
@@ -41,6 +43,8 @@ def verdict(mesh, model_type, folder):
     model, is_small = outline(model_type)
     if model is None:
         return UNBUILDABLE
+    if not is_llama_like(model):
+        return IN_PLACE
     try:
         if model_type not in listed_in_the_manual():  # loading it will probe it
             tpa.parallelize(model.to("meta"), mesh)
@@ -107,7 +111,7 @@ def test_an_architecture_in_the_manual_is_right(model_type, tmp_path):
 @pytest.mark.parametrize("model_type", sorted(CAUSAL.keys() - listed_in_the_manual()))
 def test_any_other_architecture_is_right_or_refused_by_name(model_type, tmp_path):
     reason = why_refused(model_type, tmp_path)
-    assert reason is None or "not supported" in reason or reason == UNBUILDABLE, reason
+    assert reason in (None, UNBUILDABLE, IN_PLACE) or "not supported" in reason, reason
 
 
 if __name__ == "__main__":

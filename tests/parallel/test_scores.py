@@ -47,7 +47,7 @@ def derivatives(logprobs, logits, add_up):
 def from_logits(mesh):
     scores.CHUNK = 50  # Several chunks, whose number differs between the ranks.
     slices = split_evenly(VOCAB_SIZE, mesh.tp_size)
-    shard = Shard((VOCAB_SIZE, HIDDEN_SIZE), 0, slices, mesh.tp_rank)
+    shard = Shard((VOCAB_SIZE, HIDDEN_SIZE), 0, (slices,), mesh.tp_rank)
     columns = slice(shard.own.start, shard.own.stop)
     x = torch.randn(3, 7, HIDDEN_SIZE, dtype=torch.float64)
     weight = torch.randn(VOCAB_SIZE, HIDDEN_SIZE, dtype=torch.float64)

@@ -89,10 +89,14 @@ def adapt_generation_internals(
         most_tokens: Gives the length at which the guesses of assisted decoding must end, if any.
     """
     override(model, "_get_candidate_generator", partial(_limited_candidates, most_tokens))
-    # Without a shape, a static cache takes its head count from its first update.
-    override(model, "_get_static_cache_init_shape", _no_shape)
+    size_static_caches_by_use(model)
     # For a static cache, `generate` would turn the padding mask into one of queries × keys.
     model.create_masks_for_generate = _same_mask
+
+
+def size_static_caches_by_use(model: PreTrainedModel) -> None:
+    """Have a static cache take its head count from its first update, and not from the config."""
+    override(model, "_get_static_cache_init_shape", _no_shape)
 
 
 @contextmanager
@@ -135,6 +139,36 @@ def initialize(model: PreTrainedModel, module: nn.Module) -> None:
     """Give one unsharded module of `model` the weights of an untrained model."""
     require_names(model, "_init_weights")
     model._init_weights(module)
+
+
+def initialize_where(model: PreTrainedModel, is_wanted: Callable[[nn.Module], bool]) -> None:
+    """Call `initialize` for some modules, children first, each by the model that is nearest."""
+
+    def visit(module: nn.Module, nearest: PreTrainedModel) -> None:
+        if isinstance(module, PreTrainedModel):
+            nearest = module
+        for child in module.children():
+            visit(child, nearest)
+        if is_wanted(module):
+            initialize(nearest, module)
+
+    visit(model, model)
+
+
+def kept_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
+    """Return patterns for the weights that transformers keeps in float32 in a model of `dtype`."""
+    require_names(model, "_get_dtype_plan")
+    return [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+
+
+def may_be_missing(model: PreTrainedModel) -> list[str]:
+    """Return patterns for the tensors that the model's checkpoints need not hold."""
+    return [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
+
+
+def may_be_unused(model: PreTrainedModel) -> list[str]:
+    """Return patterns for the tensors that its checkpoints may hold to no purpose."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
 
 
 class Conversion(NamedTuple):

@@ -12,10 +12,11 @@ from ..parallel.layers.replicas import sum_gradients
 from ..parallel.sharding.heads import plan_heads
 from ..parallel.sharding.model_state import ModelState, attach_state
 from ..plans.apply import Sharder, apply_plan
+from ..plans.parts import has_parameters
 from ..plans.roles import AttentionParallel, MLPParallel, Role, VocabParallel
 from .architectures.checks import checked_plan
 from .architectures.families import FAMILIES
-from .architectures.plans import has_parameters, heads_of, layers_of
+from .architectures.plans import heads_of, layers_of
 from .architectures.roles import ExpertsParallel, LatentAttentionParallel
 from .compat import override, remove_output_hooks
 from .modules.blocks import DecoderBlock
@@ -29,7 +30,7 @@ from .modules.tuned.decoder import tune_decoder
 from .modules.vocabulary import shard_embedding, shard_head
 from .running import forward, generation
 from .running.loss import VocabParallelLoss
-from .weights import saving
+from .weights.saving import guard_weights
 
 _SHARDERS: Mapping[type[Role], Sharder] = {
     AttentionParallel: HostedAttention,
@@ -51,7 +52,6 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
     refuse_sharded(model)
     roles = checked_plan(model)
     plan_heads(*heads_of(config), mesh.tp_size)
-    _agree_on_settings(model, mesh, sequence_parallel)
 
     state = ModelState(mesh, sequence_parallel=sequence_parallel)
     state.original_modules = [path for path, _ in model.named_modules()]
@@ -68,8 +68,7 @@ def shard_model(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> 
 
     remove_output_hooks(decoder)
     override(decoder, "forward", forward.run_decoder)
-    override(model, "save_pretrained", saving.save_pretrained)
-    override(model, "resize_token_embeddings", _refuse_resize)
+    guard_weights(model)
     if hasattr(model, "lm_head"):
         shard_head(model.lm_head, mesh)
         model.loss_function = VocabParallelLoss(mesh)
@@ -87,7 +86,7 @@ def refuse_sharded(model: nn.Module) -> None:
         raise ValueError(f"this {type(model).__name__} is sharded already")
 
 
-def _agree_on_settings(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
+def agree_on_settings(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
     settings = {f"config.{key}": value for key, value in model.config.to_dict().items()}
     settings.pop("config._name_or_path", None)  # each host may have its own copy of the folder
     settings["dtype"] = model.dtype
@@ -118,10 +117,3 @@ def _set_up_layers(decoder: PreTrainedModel, mesh: Mesh, sequence_parallel: bool
                 drop_by_rank(child, mesh.tp)
             elif has_parameters(child):
                 sum_gradients(child, mesh)
-
-
-def _refuse_resize(*_: object) -> None:
-    raise ValueError(
-        "resize_token_embeddings cannot change a sharded model; resize first, then call "
-        "tpa.parallelize"
-    )

@@ -165,7 +165,8 @@ def _weighted_sum(shard: Tensor, entry: Entry) -> int:
     factors = [_odd_factors(dim, size).to(shard.device) for dim, size in enumerate(whole_shape)]
     if entry.shard:
         dim = entry.shard.dim
-        factors[dim] = torch.cat([factors[dim][indices] for indices in entry.shard.ranges])
+        parts = [factors[dim][own.start : own.stop] for own in entry.shard.ranges]
+        factors[dim] = torch.cat(parts)
 
     total = 0
     chunk_rows = max(1, _CHUNK_ELEMENTS * len(shard) // max(1, shard.numel()))

@@ -206,7 +206,9 @@ def attentions_of(model: nn.Module) -> list[CausalBlock]:
     attentions = [module for module in model.modules() if isinstance(module, CausalBlock)]
     if not attentions:
         raise ValueError(
-            f"{type(model).__name__} has no GroupedQueryAttention; pass it to tpa.parallelize first"
+            f"{type(model).__name__} has no GroupedQueryAttention, and is no sharded decoder laid "
+            "out like Llama. ShardedCache and Engine serve only those: pass such a model to "
+            "tpa.parallelize first, and let any other generate with its own cache"
         )
     return attentions
 

@@ -11,6 +11,7 @@ from ..parallel.sharding.shards import convert
 from .blocks import PlannedBlock
 from .norms import FullWidthNorm, PerHeadNorm
 from .roles import AttentionParallel
+from .sizes import set_head_counts
 
 
 class PlannedAttention(PlannedBlock):
@@ -34,18 +35,20 @@ class PlannedAttention(PlannedBlock):
         self.heads = HeadShare(self.plan, mesh.tp, kv_ranks, mesh.cp)
         self._shard_norms(role, mesh)
         self._shard_own_parameters(mesh)
-        self._set_local_sizes(role)
+        set_head_counts(original, role, self.plan[mesh.tp_rank], self.head_dim)
 
     def _shard_projections(self, role: AttentionParallel, mesh: Mesh) -> None:
         inputs = {}
         inner = {}
         whole = []
+        whole_names = getattr(role, "whole", ())  # only a latent's role has these two
+        inner_names = getattr(role, "inner", ())
         for name, child in self.named_children():
             if not isinstance(child, nn.Linear) or name == role.out:
                 continue
-            if name in role.whole:
+            if name in whole_names:
                 whole.append(name)
-            elif name in role.inner:
+            elif name in inner_names:
                 inner[name] = self._slices_by_head(name, child.out_features)
             else:
                 inputs[name] = self._slices_by_head(name, child.out_features)
@@ -82,14 +85,6 @@ class PlannedAttention(PlannedBlock):
         if widths:
             heads = tuple(rank.q for rank in self.plan)
             self.shard_parameters(mesh, dict.fromkeys(widths, 0), heads, widths=widths)
-
-    def _set_local_sizes(self, role: AttentionParallel) -> None:
-        """Tell the original's code how many heads it has on this rank."""
-        attributes = vars(self.original)
-        for name in attributes.keys() & role.head_attributes:
-            attributes[name] = attributes[name] * len(self.heads.q) // self.num_heads
-        for name in attributes.keys() & role.kv_head_attributes:
-            attributes[name] = attributes[name] * len(self.heads.kv) // self.num_kv_heads
 
     def _slices_by_head(self, name: str, size: int) -> tuple[range, ...]:
         """Return every rank's share of a part that has `size` features in all."""

@@ -26,7 +26,8 @@ from ..parallel.layers.linear import ColumnParallelLinear, RowParallelLinear
 from ..parallel.layers.replicas import sum_gradients
 from ..parallel.layers.watchers import take_hooks
 from ..parallel.sharding.shards import Sharded, convert
-from .roles import MLPParallel
+from .parts import not_plain
+from .roles import BlockRole, MLPParallel
 
 _SHARED_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 
@@ -188,6 +189,28 @@ class PlannedMLP(PlannedBlock):
         x, results = self.enter(x, self.names_to_project_early())
         with self.projected(x, results):
             return self.original_forward(x, *args, **kwargs)
+
+
+def check_block(path: str, module: nn.Module, role: BlockRole) -> None:
+    """Raise a ValueError unless a block can take over the whole of `module` in that role."""
+    for name in (*role.inputs, role.output):
+        if name not in module._modules:
+            raise ValueError(f"{path} has no `{name}`")
+    for name, child in module.named_children():
+        # A norm has no children, so a part that has some is an adapter around a projection.
+        is_linear = isinstance(child, nn.Linear) or (name in role.parts and child._modules)
+        must_be_linear = is_linear or name in (*role.inputs, role.output)
+        if must_be_linear and type(child) is not nn.Linear:
+            raise not_plain(f"{path}.{name}", child)
+    check_all_parts_are_named(path, module, role.parts)
+
+
+def check_all_parts_are_named(path: str, module: nn.Module, names: Sequence[str]) -> None:
+    """Raise a ValueError if the module has other parameters. They would get wrong gradients."""
+    for parameter_path, _ in module.named_parameters():
+        part = parameter_path.partition(".")[0]
+        if part not in names:
+            raise ValueError(f"{path} has a `{part}`, which its plan does not name")
 
 
 def put_children_first(module: nn.Module, children: Mapping[str, nn.Module]) -> None:

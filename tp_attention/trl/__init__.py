@@ -107,10 +107,15 @@ class DPOTrainer(trl.DPOTrainer, Trainer):
 
 
 def _check_sharded(trainer_class: type, model: object) -> None:
-    if not isinstance(model, nn.Module) or not is_sharded(model):
+    if not isinstance(model, nn.Module):
         raise ValueError(
             f"{trainer_class.__name__} needs a model from tpa.from_pretrained, "
             f"not {type(model).__name__}"
+        )
+    if not is_sharded(model):
+        raise ValueError(
+            f"{trainer_class.__name__} needs a model from tpa.from_pretrained that is laid out "
+            f"like Llama, not {type(model).__name__}; tpa.Trainer takes the others"
         )
 
 

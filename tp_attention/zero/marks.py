@@ -86,7 +86,10 @@ def _mark_for_stage_3(model: nn.Module, deepspeed: ModuleType) -> None:
     encodings = [module.pe for module in model.modules() if isinstance(module, MultiHeadAttention)]
     for module in model.modules():
         # These may read their children's parameters before they call them, or without calling them.
-        if sums_gradients(module) or module in encodings:
+        is_adapted_multihead = isinstance(
+            getattr(module, "base_layer", None), nn.MultiheadAttention
+        )
+        if sums_gradients(module) or module in encodings or is_adapted_multihead:
             for child in module.children():
                 for parameter in child.parameters():
                     deepspeed.zero.register_external_parameter(module, parameter)

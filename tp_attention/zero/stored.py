@@ -44,9 +44,7 @@ class StoredEngine:
         """Join a trained parameter. `entry` is of a model that is sharded over `tp_size` ranks."""
         if entry.shard is None:
             return self._shard(entry.name, tp_rank=0)
-        slices = entry.shard.slices
-        owners = [rank for rank, own in enumerate(slices) if slices.index(own) == rank]
-        return entry.shard.join([self._shard(entry.name, rank) for rank in owners])
+        return entry.shard.join([self._shard(entry.name, rank) for rank in range(self.tp_size)])
 
     def _shard(self, name: str, tp_rank: int) -> Tensor:
         if self.stage < 3:

@@ -17,7 +17,7 @@ from ..optimizers.trial import why_not_elementwise
 from ..optimizers.whole import has_whole_tensors
 from .accelerate import watch_accelerate
 from .unsavable import UnsavableState, may_write_shards
-from .weights import check_weights
+from .weights import check_places
 
 # As a share of a gradient's norm. Replicas may add up their gradients in another order on each TP
 # rank.
@@ -66,14 +66,14 @@ def check_optimizer(optimizer: Optimizer) -> _CheckedOptimizer:
 
     parameters = parameters_of(optimizer)
     places = locate(parameters)
-    layers = [place.layer for place in places if place is not None]
-    if layers:
+    sharded = [(place.layer, place.name) for place in places if place is not None]
+    if sharded:
         watch_accelerate()
 
     group = mesh_among(places).tp
     replicated = []
     if not group.is_local:
-        check_weights(dict.fromkeys(layers))  # Each layer once, in one order on all ranks.
+        check_places(sharded)
         with raise_on_all_ranks(group):
             _check_may_step_shards(optimizer)
         optimizer.register_state_dict_post_hook(_make_state_unsavable)

@@ -16,12 +16,13 @@ def check_weights(modules: Iterable[nn.Module]) -> None:
 
     Every rank of a TP group must call it, with the same modules in the same order.
     """
-    sharded = [
-        (layer, name)
-        for layer in modules
-        if isinstance(layer, Sharded) and not layer.mesh.cp_tp.is_local
-        for name in layer.shards
-    ]
+    layers = [layer for layer in modules if isinstance(layer, Sharded)]
+    check_places([(layer, name) for layer in layers for name in layer.shards])
+
+
+def check_places(places: Iterable[tuple[Sharded, str]]) -> None:
+    """Do what `check_weights` does for some parameters, each given by its layer and name."""
+    sharded = [(layer, name) for layer, name in places if not layer.mesh.cp_tp.is_local]
     if not sharded:
         return
     first_layer, _ = sharded[0]

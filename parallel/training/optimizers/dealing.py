@@ -117,19 +117,16 @@ def _share(entry: Entry, whole: Tensor, rank: int) -> Tensor:
 
 
 def _share_shape(entry: Entry, rank: int) -> tuple[int, ...]:
-    shape = list(entry.shape)
-    if entry.shard is not None:
-        shape[entry.shard.dim] = len(entry.shard.slices[rank]) * entry.shard.sections
-    return tuple(shape)
+    if entry.shard is None:
+        return entry.shape
+    return entry.shard.shape_of(rank)
 
 
 def _join(entry: Entry, shares: Sequence[Tensor]) -> Tensor:
     """Return the whole of `entry`, as a new tensor, from every rank's share."""
-    shard = entry.shard
-    if shard is None:
+    if entry.shard is None:
         return shares[0].clone()
-    owned = [share for rank, share in enumerate(shares) if replace(shard, rank=rank).is_owner]
-    return shard.join(owned)
+    return entry.shard.join(shares)
 
 
 def _unpack(row: Tensor, parts: Parts, rank: int) -> list[Tensor]:

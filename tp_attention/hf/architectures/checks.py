@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from ...plans.apply import check_plan
-from ...plans.roles import AttentionParallel, Role
+from ...plans.blocks import check_block
+from ...plans.parts import has_parameters
+from ...plans.roles import AttentionParallel, BlockRole, Role
 from ...positions.rope import head_size
 from .families import FAMILIES, Family, is_built_in
-from .plans import has_latent, has_parameters, layers_of, plan_of
-from .table import architecture_of
+from .plans import has_latent, layers_of, plan_of
+from .table import ARCHITECTURES, architecture_of
 
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _WORDS_OF_RECURRENT_LAYERS = ("linear", "mamba", "hybrid")
@@ -38,7 +39,8 @@ def check_config(config: PretrainedConfig) -> None:
         raise ValueError(
             "a quantised model (quantization_config) cannot be sharded; use tpa.from_pretrained"
         )
-    check_is_causal(config)
+    if config.model_type in FAMILIES:
+        check_is_causal(config)
     unknown = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYER_TYPES)
     if not unknown:
         return
@@ -61,10 +63,11 @@ def checked_plan(model: PreTrainedModel) -> dict[str, Role]:
     """Return the plan of a whole model, or raise a ValueError that says why it has none."""
     config = model.config
     check_config(config)
+    check_is_causal(config)
     try:
         _check_is_one_decoder(model)
         roles = plan_of(model)
-        check_plan(model.base_model, roles)
+        _check_roles(model.base_model, roles)
         if config.model_type in FAMILIES:
             _check_family(model, FAMILIES[config.model_type])
         if not is_built_in(config):  # there, any other module is the user's own and stays whole
@@ -76,15 +79,47 @@ def checked_plan(model: PreTrainedModel) -> dict[str, Role]:
     return roles
 
 
-def _check_is_one_decoder(model: PreTrainedModel) -> None:
-    config = model.config
-    decoder = model.base_model
+def is_llama_like(model: PreTrainedModel) -> bool:
+    """Whether a whole model is a decoder whose attention and cache we take over.
+
+    Any other is sharded in place, and keeps its own.
+    """
+    if model.config.model_type in FAMILIES:
+        return True
+    if model.config.model_type in ARCHITECTURES:  # whose entry must be right, or be refused
+        return not architecture_of(model.config).is_in_place
+    try:
+        roles = checked_plan(model)
+    except ValueError:
+        return False
+    blocks = [model.base_model.get_submodule(path) for path in roles]
+    return all(getattr(block, "is_causal", True) for block in blocks)
+
+
+def check_has_no_recurrence(model: PreTrainedModel) -> None:
+    """Refuse layers that keep another state than keys and values."""
     for module in model.modules():
-        has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
-        if not is_built_in(config) and (has_convolution or "A_log" in module._parameters):
+        has_state = "conv1d" in module._modules or "A_log" in module._parameters
+        if has_state:
             raise ValueError(
                 f"{type(module).__name__} is a state-space, linear-attention or convolution layer"
             )
+
+
+def _check_roles(decoder: nn.Module, roles: Mapping[str, Role]) -> None:
+    for path, role in roles.items():
+        module = decoder.get_submodule(path)
+        if isinstance(role, BlockRole):
+            check_block(path, module, role)
+        else:
+            role.check(path, module)
+
+
+def _check_is_one_decoder(model: PreTrainedModel) -> None:
+    config = model.config
+    decoder = model.base_model
+    if not is_built_in(config):
+        check_has_no_recurrence(model)
     layers = architecture_of(config).layers
     if not isinstance(getattr(decoder, layers, None), nn.ModuleList):
         raise ValueError(
@@ -93,8 +128,16 @@ def _check_is_one_decoder(model: PreTrainedModel) -> None:
         )
     if is_built_in(config):
         return
+    if any(isinstance(module, nn.Conv1d) for module in model.modules()):
+        raise ValueError("it has a convolution layer")
     if not hasattr(config, "num_attention_heads") or decoder.config is not config:
         raise ValueError("its config is not that of one decoder")
+    try:
+        embedding = decoder.get_input_embeddings()
+    except NotImplementedError:
+        embedding = None
+    if not isinstance(embedding, nn.Embedding):
+        raise ValueError("it takes no tokens")
     head = model.get_output_embeddings()
     if type(head) is nn.Linear and head is not getattr(model, "lm_head", None):
         raise ValueError("its output layer is not called lm_head")

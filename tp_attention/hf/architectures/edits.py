@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...parallel.layers.watchers import has_own_forward, has_users_hook, is_library_code
+from ...plans.parts import has_parameters, is_elementwise
 from ...plans.roles import AttentionParallel, MLPParallel, Replicated, Role
 from ..modules.structure import check_attention_settings, check_layer_count, repeated_layer
 from ..weights.skeleton import whole_skeleton
 from .families import FAMILIES
-from .plans import has_parameters, layers_of
+from .plans import layers_of
 from .roles import ExpertsParallel
 
 _METHODS_THAT_WE_OVERRIDE = (
@@ -138,26 +139,11 @@ def _check_fused_projections(
 
 def _check_activations(path: str, mlp: nn.Module) -> None:
     for name, child in mlp.named_children():
-        if not has_parameters(child) and not _is_elementwise(child):
+        is_transformers_own = type(child).__module__.startswith("transformers.")
+        if not has_parameters(child) and not is_transformers_own and not is_elementwise(child):
             raise ValueError(
                 f"{path}.{name} mixes the MLP's features, of which each rank has only some"
             )
-
-
-def _is_elementwise(activation: nn.Module) -> bool:
-    """Whether it gives the same for some features, with and without the others beside them."""
-    if type(activation).__module__.startswith("transformers."):
-        return True
-    if isinstance(activation, nn.Dropout):
-        return True
-    x = torch.linspace(-3, 3, 16, device="cpu").view(1, 2, 8)
-    try:
-        with torch.random.fork_rng([]):
-            beside_others = activation.forward(x.clone())[..., :4]
-            alone = activation.forward(x[..., :4].clone())
-        return torch.allclose(beside_others, alone)
-    except RuntimeError:  # it needs the whole width
-        return False
 
 
 def _check_rotary(rotary: nn.Module, model: PreTrainedModel) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from ...plans.apply import matches, resolve
+from ...plans.parts import has_parameters
 from ...plans.roles import AttentionParallel, MLPParallel, Role, VocabParallel
 from .roles import ExpertsParallel, LatentAttentionParallel
 from .table import USUAL_ATTENTION, USUAL_MLP, architecture_of
@@ -65,10 +66,6 @@ def settings_at(config: PretrainedConfig, index: int) -> dict[str, object]:
         if isinstance(value, list | tuple) and len(value) >= config.num_hidden_layers:
             settings[key] = value[index]
     return settings
-
-
-def has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
 
 
 def _role_of(path: str, block: nn.Module, config: PretrainedConfig) -> Role | None:

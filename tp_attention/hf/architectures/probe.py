@@ -1,9 +1,6 @@
 """Prove a plan: a miniature of the model must compute the same sharded as with its own code."""
 
 import copy
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -12,9 +9,8 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from ...parallel.communication.group import CollectiveError
 from ...parallel.communication.mesh import Mesh
-from ...parallel.saving.whole import shares_of
 from ...parallel.sharding.heads import plan_heads
-from ...parallel.sharding.inventory import by_stored_name, entries
+from ...plans.proof.measures import TOLERANCE, GradientErrors, isolated, relative_error
 from ..modules.structure import has_patched_code
 from ..sharding import shard_model
 from .checks import UnsupportedArchitecture, checked_plan, unsupported
@@ -23,7 +19,6 @@ from .families import is_built_in
 from .miniature import miniature
 from .plans import heads_of
 
-TOLERANCE = 3e-4  # of a tensor's norm, in float32
 _ATTEMPTS = 2  # rounding can tip a router's choice, but not twice
 _LARGEST_POSITION = 1 << 22  # beyond it, float32 would blur the positions
 
@@ -49,7 +44,7 @@ def prove_architecture(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bo
         mesh = Mesh()
 
     for seed in range(_ATTEMPTS):
-        with _isolated(seed):
+        with isolated(seed, torch.device("cpu")), torch.device("cpu"):
             failure = _compare(kind, config, mesh, sequence_parallel)
         if failure is None:
             return
@@ -96,7 +91,7 @@ def _compare(
 
     if group.size > 1:
         sharded, results = run_sharded(mesh)
-    errors = {name: _error(results.get(name), value) for name, value in expected.items()}
+    errors = {name: relative_error(results.get(name), value) for name, value in expected.items()}
     errors.update(_gradient_errors(sharded, whole))
     errors_by_rank = group.gather_objects(errors)
     for name in errors:
@@ -113,28 +108,12 @@ def _gradient_errors(sharded: nn.Module, whole: nn.Module) -> dict[str, float]:
 
     A wrong gradient spoils those before it, so in that order the first wrong one is the cause.
     """
-    expected = {
-        name: parameter.grad
-        for name, parameter in whole.named_parameters()
-        if parameter.grad is not None
-    }
-    # A gradient that is zero in theory is all rounding, so it is measured against the largest.
-    least_rms = 0.01 * max(float(each.square().mean().sqrt()) for each in expected.values())
-    errors = {}
-    for name, parts in by_stored_name(entries(sharded, buffers=False, ties=False)).items():
-        if name not in expected:
-            continue
-        for part, share in shares_of(parts, expected[name]):
-            least_norm = least_rms * share.numel() ** 0.5
-            errors[f"the gradient of {part.name}"] = _error(part.tensor.grad, share, least_norm)
-    return dict(reversed(errors.items()))
-
-
-def _error(actual: Tensor | None, expected: Tensor, least_norm: float = 1e-30) -> float:
-    if actual is None or actual.shape != expected.shape:
-        return 1.0
-    difference = (actual - expected).detach().norm()
-    return float(difference / expected.detach().norm().clamp(min=least_norm))
+    gradients = GradientErrors(sharded)
+    for name, parameter in reversed(list(whole.named_parameters())):
+        if parameter.grad is not None:
+            gradients.add(name, parameter.grad)
+    errors = gradients.by_name(least_share=0.01)
+    return {f"the gradient of {name}": error for name, error in errors.items()}
 
 
 def _position_jump(model: PreTrainedModel, config: PretrainedConfig) -> int:
@@ -153,18 +132,3 @@ def _largest_integer(settings: dict) -> int:
         elif isinstance(value, int):
             largest = max(largest, value)
     return largest
-
-
-@contextmanager
-def _isolated(seed: int) -> Iterator[None]:
-    """Keep the probe apart from the caller's modes, random numbers and warnings."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
-        torch.random.fork_rng([]),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        torch.default_generator.manual_seed(seed)
-        yield

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ...plans.roles import AttentionParallel, MLPParallel, Role, check_all_parts_are_named
+from ...plans.blocks import check_all_parts_are_named, check_block
+from ...plans.roles import AttentionParallel, MLPParallel, Role
 
 # The parameters of transformers' experts. The first dimension of each counts the experts.
 EXPERT_INPUTS = ("gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias")
@@ -14,7 +15,13 @@ EXPERT_OUTPUTS = ("down_proj", "down_proj_bias")
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttentionParallel(AttentionParallel):
-    """DeepSeek's attention, whose keys and values are expanded from one latent for all heads."""
+    """DeepSeek's attention, whose keys and values are expanded from one latent for all heads.
+
+    Attributes:
+        whole: The projections that every rank keeps whole.
+        inner: The projections to the query heads that read something else than the module's input.
+        expansion: The projection from the latent to each head's key and value.
+    """
 
     num_kv_heads: int | None = 1
     out: str = "o_proj"
@@ -22,7 +29,11 @@ class LatentAttentionParallel(AttentionParallel):
     shared: Sequence[str] = ("q_a_layernorm", "kv_a_layernorm")
     whole: Sequence[str] = ("q_a_proj", "kv_a_proj_with_mqa")
     inner: Sequence[str] = ("q_b_proj", "kv_b_proj")
-    expansion: str = "kv_b_proj"  # from the latent to each head's key and value
+    expansion: str = "kv_b_proj"
+
+    @property
+    def parts(self) -> list[str]:
+        return [*super().parts, *self.whole, *self.inner]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,4 +59,4 @@ class ExpertsParallel(Role):
         known = [*EXPERT_INPUTS, *EXPERT_OUTPUTS]
         check_all_parts_are_named(f"{path}.{self.experts}", experts, known)
         for name, role in self.shared.items():
-            role.check(f"{path}.{name}", module.get_submodule(name))
+            check_block(f"{path}.{name}", module.get_submodule(name), role)

@@ -27,6 +27,8 @@ class Architecture:
             class has that setting. The next two are applied after it, on the same condition.
         logit_divisor: The setting by which the model divides the logits.
         logit_softcap: The setting with the softcap of the logits.
+        is_in_place: Whether it is sharded in place although it looks like Llama, because its layers
+            do not hand on the arguments that our attention needs.
     """
 
     layers: str = "layers"
@@ -34,6 +36,7 @@ class Architecture:
     logit_factor: str | None = "logit_scale"
     logit_divisor: str | None = "logits_scaling"
     logit_softcap: str | None = "final_logit_softcapping"
+    is_in_place: bool = False
 
 
 def _gpt_neox(config: PretrainedConfig) -> Plan:
@@ -62,7 +65,9 @@ ARCHITECTURES = {
     "gpt_neox": Architecture(roles=_gpt_neox),
     "hyperclovax": Architecture(logit_factor="logits_scaling", logit_divisor=None),
     "minicpm3": Architecture(logit_divisor=None),  # it divides before its head
+    "nemotron": Architecture(is_in_place=True),
     "persimmon": Architecture(roles=_persimmon),
+    "stablelm": Architecture(is_in_place=True),
 }
 
 # What a block is taken for where its model's `base_model_tp_plan` leaves it out, as many do for

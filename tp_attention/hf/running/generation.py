@@ -35,8 +35,24 @@ def install(model: PreTrainedModel) -> None:
     adapt_generation_internals(model, most_tokens=_room_for_guesses)
 
 
+def generate_together(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> object:
+    """Stand in for the `generate` of a model whose own code keeps its cache."""
+    _prepare_ranks(model, kwargs)
+    return generate(**kwargs)
+
+
 def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> object:
     refuse_media(model.config, kwargs)
+    state = state_of(model)
+    settings = _prepare_ranks(model, kwargs)
+    assert state.structure is not None
+    state.structure()
+    with generating(_begin_call(state, kwargs, settings.get("prefill_chunk_size"))):
+        return generate(**kwargs)
+
+
+def _prepare_ranks(model: PreTrainedModel, kwargs: Arguments) -> Arguments:
+    """Change the call so that all ranks pick and stop alike, and return its plain settings."""
     state = state_of(model)
     group = state.mesh.cp_tp
     settings = _settings_of(model, kwargs)
@@ -45,9 +61,6 @@ def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> ob
     if settings.get("cache_implementation") == "paged":
         raise ValueError("cache_implementation='paged' is not supported; pass a tpa.ShardedCache")
 
-    assert state.structure is not None
-    state.structure()
-    call = _begin_call(state, kwargs, settings.get("prefill_chunk_size"))
     # A compiled step would break at every layer, where the length of a foreign cache is read.
     _change_setting(kwargs, "disable_compile", True)
     given_criteria = kwargs.get("stopping_criteria") or ()
@@ -55,8 +68,7 @@ def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> ob
     if criteria is not None:
         kwargs["stopping_criteria"] = criteria
         _change_setting(kwargs, "max_time", math.inf)  # None would mean the model's default
-    with generating(call):
-        return generate(**kwargs)
+    return settings
 
 
 def _settings_of(model: PreTrainedModel, kwargs: Arguments) -> Arguments:

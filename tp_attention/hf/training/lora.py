@@ -16,12 +16,13 @@ from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
 from ...parallel.layers.linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
 from ...parallel.layers.randomness import drop_by_rank
-from ...parallel.layers.replicas import sum_gradients
+from ...parallel.layers.replicas import call_with_parameters, sum_gradients
 from ...parallel.sharding.model_state import mesh_of, state_of
-from ...parallel.sharding.shards import Sharded, convert
+from ...parallel.sharding.shards import convert
 from ...plans.blocks import put_children_first
 from ..compat import override
 from .adapter_files import fill_adapter, read_adapter, save_adapter
+from .lora_in_place import shard_factors_in_place, whole_shapes
 from .lora_options import check_options, check_targets, peft
 
 
@@ -44,13 +45,15 @@ def get_peft_model(model: nn.Module, lora_config: peft.LoraConfig) -> peft.PeftM
     check_targets(model, lora_config)
     mesh = mesh_of(model)
     with _fused_as_in_checkpoints(model):
-        wrapped = peft.get_peft_model(model, lora_config)
+        wrapped = call_with_parameters(whole_shapes(model), peft.get_peft_model, model, lora_config)
         for layer in _lora_layers(model):
             for factor in (*layer.lora_A.parameters(), *layer.lora_B.parameters()):
                 mesh.cp_tp.broadcast(factor.detach())
     for layer in _lora_layers(model):
-        if isinstance(layer.base_layer, Sharded):
+        if isinstance(layer.base_layer, ParallelLinear):
             _shard_factors(layer, mesh)
+        else:
+            shard_factors_in_place(layer, mesh)
 
     state = state_of(model)
     state.sharded_adapters = set(wrapped.peft_config)

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from ...inference.sharded_cache import attentions_of
 from ...optional import require
 from ...parallel.layers.linear import VocabParallelEmbedding
 from ...parallel.sharding.shards import Sharded
+from ...plans.in_place.hosts import Host
+from ...plans.in_place.projections import VocabularyHead
 from ..modules.hosted.experts import Experts
 
 if TYPE_CHECKING:
@@ -25,6 +28,7 @@ _KNOWN_OPTIONS = (
     "base_model_name_or_path",
     "bias",
     "exclude_modules",
+    "fan_in_fan_out",
     "inference_mode",
     "init_lora_weights",
     "layers_pattern",
@@ -85,8 +89,12 @@ def check_targets(model: nn.Module, config: peft.LoraConfig) -> None:
     for name, module in model.named_modules():
         if not any(isinstance(part, Sharded) for part in module.modules()):
             continue
-        if isinstance(module, VocabParallelEmbedding) or name.endswith("lm_head"):
-            if _is_target(name, config):
+        is_vocabulary = isinstance(module, VocabParallelEmbedding | VocabularyHead)
+        is_table_or_shared = isinstance(module, Host) and isinstance(
+            module, nn.Embedding | nn.Linear
+        )
+        if is_vocabulary or is_table_or_shared or name.endswith("lm_head"):
+            if _is_target(model, name, config):
                 raise ValueError(
                     f"target_modules names {name}; LoRA can be sharded on attention and MLP "
                     "projections only, but modules_to_save can train it whole"
@@ -120,9 +128,13 @@ def _is_number(value: object, must_be_whole: bool) -> bool:
     return 0 <= value <= _LARGEST_NUMBER
 
 
-def _is_target(name: str, config: peft.LoraConfig) -> bool:
+def _is_target(model: nn.Module, name: str, config: peft.LoraConfig) -> bool:
     if not config.target_modules:
         return False
+    if config.target_modules == "all-linear":  # PEFT leaves out the head of a transformers model
+        module = model.get_submodule(name)
+        head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+        return isinstance(module, nn.Linear) and module is not head
     return bool(peft.tuners.tuners_utils.check_target_module_exists(config, name))
 
 

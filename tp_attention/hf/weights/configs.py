@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PretrainedConfig
 from transformers.activations import ACT2FN
 
 from ...parallel.saving.files import read_json
-from ..architectures.checks import check_config
+from ..architectures.checks import check_config, is_llama_like
 from ..architectures.families import is_built_in
 from ..architectures.multimodal import WRAPPERS, text_config
 from .published import take_quantisation
@@ -60,6 +60,11 @@ def read_config_and_fp8_block(
     if not is_built_in(config):
         whole_skeleton(copy.deepcopy(config), None)  # refuses it before its weights are fetched
     return config, fp8_block
+
+
+def describes_llama_like(config: PretrainedConfig) -> bool:
+    """Whether a config from `read_config` is of a decoder that gets our attention and caches."""
+    return is_built_in(config) or is_llama_like(whole_skeleton(copy.deepcopy(config), None))
 
 
 def read_generation_config(

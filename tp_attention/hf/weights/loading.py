@@ -1,7 +1,6 @@
 """Build a sharded transformers model without ever holding the whole of it."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -12,25 +11,21 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from ...parallel.communication.agreement import agree, raise_on_all_ranks
-from ...parallel.communication.group import Group
 from ...parallel.communication.mesh import Mesh
-from ...parallel.saving.whole import load_shares, some
+from ...parallel.saving.whole import load_shares
 from ...parallel.sharding.inventory import entries
 from ...parallel.sharding.shards import Sharded
 from ...plans.norms import PerHeadNorm
+from ..architectures.checks import is_llama_like
 from ..architectures.multimodal import ORIGIN
-from ..architectures.plans import embedding_path
-from ..architectures.probe import prove_architecture
 from ..compat import initialize
-from ..sharding import shard_model
+from ..routes import shard_transformers_model
 from .configs import read_config_and_fp8_block, read_generation_config
+from .fitting import set_up_like_transformers, start_untrained, untie_what_differs, warn_of_unused
 from .hub import TEXT_FILES, fetch, fetch_with_weights
 from .lazy import Lazy
 from .published import as_in_memory, plain_tensors, stored_tensors
 from .skeleton import allocate, whole_skeleton
-
-_TASK_HEADS = ("score.", "qa_outputs.")  # a checkpoint may lack these, and they start untrained
-_ROWS_AT_ONCE = 1024
 
 if TYPE_CHECKING:
 
@@ -109,11 +104,18 @@ def from_pretrained(
     if hasattr(config, ORIGIN) and _is_multimodal_class(model_class):
         model_class = None  # only its text model is loaded
     model = whole_skeleton(config, dtype, model_class)
-    if _has_untied_head(model, weights, mesh.tp):
-        config.tie_word_embeddings = False  # as transformers does, trust the weights over this
-        model = whole_skeleton(config, dtype, model_class)
+    source = as_in_memory(weights, model)
+    has_our_attention = is_llama_like(model)
+    if untie_what_differs(model, source, mesh.tp) and has_our_attention:
+        model.config.tie_word_embeddings = False
+    if not has_our_attention:
+        set_up_like_transformers(model)
+    warn_of_unused(model, source)
+    untrained = start_untrained(model, source, mesh.cp_tp)
+
     _shard_and_allocate(model, mesh, sequence_parallel)
-    _load_pretrained_weights(model, as_in_memory(weights, model), mesh)
+    to_load = [entry for entry in entries(model) if entry.stored_name not in untrained]
+    load_shares(model, to_load, source, shapes_of(source))
     if model.can_generate():
         model.generation_config = read_generation_config(folder, config_changes)
     return cast("LoadedModel", model.eval())
@@ -144,7 +146,7 @@ def from_config(
 
 def load_weights(model: PreTrainedModel, folder: Path) -> None:
     """Fill a sharded model from a folder that transformers has saved for the same architecture."""
-    source = _by_stored_name(model, as_in_memory(read_weights(folder), model))
+    source = as_in_memory(read_weights(folder), model)
     load_shares(model, entries(model), source, shapes_of(source))
 
 
@@ -178,69 +180,9 @@ def _is_multimodal_class(model_class: type | None) -> bool:
     return getattr(model_class, "__name__", "").endswith(("Generation", "ImageTextToText"))
 
 
-def _has_untied_head(model: PreTrainedModel, weights: Mapping[str, Lazy], group: Group) -> bool:
-    """Whether the config ties the head to the embedding, and yet the checkpoint's two differ."""
-    head = weights.get("lm_head.weight")
-    embedding = weights.get(f"{model.base_model_prefix}.{embedding_path(model)}.weight")
-    if not getattr(model.config, "tie_word_embeddings", False) or not head or not embedding:
-        return False
-    if head.get_shape() != embedding.get_shape():
-        return True
-    rows, columns = head.get_shape()
-    differs = False
-    starts = range(0, rows, _ROWS_AT_ONCE)
-    for start in starts[group.rank :: group.size]:  # the ranks take turns
-        index = (slice(start, min(start + _ROWS_AT_ONCE, rows)), slice(0, columns))
-        if not head[index].equal(embedding[index]):
-            differs = True
-            break
-    return any(group.gather_objects(differs))
-
-
 def _shard_and_allocate(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:
-    prove_architecture(model, mesh, sequence_parallel)
-    shard_model(model, mesh, sequence_parallel)
+    shard_transformers_model(model, mesh, sequence_parallel)
     allocate(model, mesh.device)
-
-
-def _load_pretrained_weights(model: PreTrainedModel, weights: dict[str, Lazy], mesh: Mesh) -> None:
-    """Load what the checkpoint has, and warn of what it lacks or has to spare."""
-    source = _by_stored_name(model, weights)
-    to_load = []
-    untrained = []
-    for entry in entries(model):
-        if entry.name.startswith(_TASK_HEADS) and entry.name not in source:
-            untrained.append(entry.name)
-        else:
-            to_load.append(entry)
-    if untrained:
-        message = f"the checkpoint has no {some(untrained)}, which starts untrained"
-        warnings.warn(message, stacklevel=3)
-        task_head = model.get_submodule(untrained[0].partition(".")[0])
-        initialize(model, task_head)
-        for parameter in task_head.parameters():
-            mesh.cp_tp.broadcast(parameter.detach())
-
-    used = {name.removeprefix(f"{model.base_model_prefix}.") for name in source}
-    if getattr(model.config, "tie_word_embeddings", False):
-        used.add("lm_head.weight")  # a model without a head has all of it in its embedding
-    unused = [
-        name for name in weights if name not in used and not name.endswith("rotary_emb.inv_freq")
-    ]
-    if unused:
-        message = f"{type(model).__name__} does not use the checkpoint's {some(unused)}"
-        warnings.warn(message, stacklevel=3)
-    load_shares(model, to_load, source, shapes_of(source))
-
-
-def _by_stored_name(model: PreTrainedModel, weights: dict[str, Lazy]) -> dict[str, Lazy]:
-    """Return those of `as_in_memory`'s weights that the model has a place for."""
-    found = {}
-    for entry in entries(model):
-        key = entry.stored_name.removeprefix(f"{model.base_model_prefix}.")
-        if key in weights:
-            found[entry.stored_name] = weights[key]
-    return found
 
 
 def _draw(module: nn.Module, name: str, parameter: nn.Parameter, spread: float) -> None:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -95,8 +96,7 @@ def plain_tensors(
 def as_in_memory(plain: dict[str, Lazy], model: PreTrainedModel) -> dict[str, Lazy]:
     """Rename and convert the tensors as transformers would for this model.
 
-    The names lack the base model's prefix, so that a base model and one with a head can load each
-    other's checkpoints.
+    A base model and one with a head can load each other's checkpoints.
     """
     shapes = {entry.stored_name: list(entry.shape) for entry in entries(model)}
     conversion_of = conversions(model, shapes)
@@ -119,10 +119,14 @@ def as_in_memory(plain: dict[str, Lazy], model: PreTrainedModel) -> dict[str, La
         else:
             found.setdefault(target, Stacked([]))  # only its name is used, in a warning
 
+    return {_name_in(model, shapes, name): tensor for name, tensor in found.items()}
+
+
+def _name_in(model: PreTrainedModel, names: Container[str], name: str) -> str:
+    """Find the model's name for a tensor, where the checkpoint's base model has another prefix."""
     prefix = f"{model.base_model_prefix}."
-    return {
-        name.removeprefix("model.").removeprefix(prefix): tensor for name, tensor in found.items()
-    }
+    bare = name.removeprefix("model.").removeprefix(prefix)
+    return next((each for each in (name, prefix + bare, bare) if each in names), name)
 
 
 def _of_text_model(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -153,7 +157,7 @@ def _convert(name: str, shapes: list[list[int]], sources: _Sources) -> list[Lazy
                 tensors = _stack_experts(name, inputs, count=shapes[0][0])
             case "Concatenate":
                 tensors = [Joined(tensors, operation.dim)]
-            case "Split":
+            case "Split" | "Chunk":
                 sizes = [shape[operation.dim] for shape in shapes]
                 tensors = _split(name, tensors[0], operation.dim, sizes)
             case "Transpose":

@@ -20,8 +20,21 @@ from ...parallel.sharding.inventory import by_stored_name, entries, stored_shape
 from ...parallel.sharding.model_state import access_to, mesh_of
 from ...parallel.training.guards.unsavable import holds_shards
 from ..architectures.multimodal import ORIGIN, refuse_to_replace_whole, say_what_is_left_out
-from ..compat import Arguments, Method, as_published
+from ..compat import Arguments, Method, as_published, override
 from .hub import WEIGHTS, WEIGHTS_INDEX
+
+
+def guard_weights(model: PreTrainedModel) -> None:
+    """Replace the model's methods that would take its shards for whole weights."""
+    override(model, "save_pretrained", save_pretrained)
+    override(model, "resize_token_embeddings", _refuse_resize)
+
+
+def _refuse_resize(*_: object) -> None:
+    raise ValueError(
+        "resize_token_embeddings cannot change a sharded model; resize first, then call "
+        "tpa.parallelize"
+    )
 
 
 def save_pretrained(model: PreTrainedModel, _: Method, kwargs: Arguments) -> None:

@@ -7,9 +7,10 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
-from ..architectures.checks import checked_plan, unsupported
+from ..architectures.checks import checked_plan, is_llama_like, unsupported
 from ..architectures.families import is_built_in
-from ..compat import initialize, without_zero_init
+from ..compat import initialize_where, without_zero_init
+from ..in_place.plans import block_roles
 from ..sharding import shard_model
 
 _ERRORS_OF_A_BAD_CONFIG = (TypeError, KeyError, AttributeError, ImportError, AssertionError)
@@ -51,9 +52,11 @@ def whole_skeleton(
             raise
         reason = f"transformers cannot build it from this config: {error!r}"
         raise unsupported(config, reason) from error
-    checked_plan(model)
-    for module in model.modules():
-        _compute_buffers(model, module)
+    if is_llama_like(model):
+        checked_plan(model)
+    else:
+        block_roles(model)
+    _compute_buffers(model)
     return model
 
 
@@ -67,12 +70,14 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 
 def fill(model: nn.Module, device: torch.device, zeros: bool = False) -> None:
-    """Give memory to the tensors that have none, and move the buffers that have some."""
+    """Give memory to the tensors that have none, and move those that have some."""
     make = torch.zeros_like if zeros else torch.empty_like
     for parameter in model.parameters():
         if parameter.is_meta:
             real = nn.Parameter(make(parameter, device=device), parameter.requires_grad)
             torch.utils.swap_tensors(parameter, real)  # in place, so that ties hold
+        else:
+            parameter.data = parameter.data.to(device)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_meta:
@@ -83,16 +88,23 @@ def fill(model: nn.Module, device: torch.device, zeros: bool = False) -> None:
 
 def _saved_class(config: PretrainedConfig) -> type:
     name = config.architectures[0] if config.architectures else ""
-    return getattr(transformers, name, transformers.AutoModelForCausalLM)
+    if hasattr(transformers, name):
+        return getattr(transformers, name)
+    if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel
 
 
-def _compute_buffers(model: PreTrainedModel, module: nn.Module) -> None:
+def _compute_buffers(model: PreTrainedModel) -> None:
     """Give values to those that no checkpoint holds, such as RoPE's frequencies."""
-    has_any = False
-    for name in module._non_persistent_buffers_set:
-        buffer = module._buffers[name]
-        if buffer is not None:
-            module._buffers[name] = torch.zeros_like(buffer, device="cpu")
-            has_any = True
-    if has_any:
-        initialize(model, module)
+    owners = set()
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set:
+            buffer = module._buffers[name]
+            if buffer is not None:
+                module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+                owners.add(module)
+    initialize_where(model, owners.__contains__)

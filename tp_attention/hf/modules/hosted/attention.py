@@ -15,10 +15,10 @@ from ....attention.batch import BATCH, Batch
 from ....attention.causal import CausalBlock
 from ....attention.core.parts import ScoreSettings
 from ....plans.attention import PlannedAttention
+from ....plans.sizes import ConfigOverride
 from ...architectures.plans import settings_at
 from ...compat import CACHE
 from ..blocks import DecoderBlock, refuse_other_mask
-from .config import ConfigOverride
 from .rotary import LengthDependentRope
 
 _IMPLEMENTATION = "tp_attention"

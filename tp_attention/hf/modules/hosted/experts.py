@@ -13,10 +13,10 @@ from ....parallel.layers.replicas import call_with_parameters
 from ....parallel.layers.sequence import computed_in, enter, leave
 from ....parallel.sharding.heads import split_evenly, widened
 from ....plans.blocks import PlannedBlock, PlannedModule
+from ....plans.sizes import ConfigOverride
 from ...architectures.roles import EXPERT_INPUTS, ExpertsParallel
 from ...compat import HFModule
 from ..blocks import DecoderBlock, Piecewise
-from .config import ConfigOverride
 from .mlp import SharedExpert
 
 ALIGNMENT = 8  # elements, since the grouped kernels need strides of 16 bytes

@@ -4,9 +4,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ....parallel.layers.watchers import has_users_hook_or_patch
+from ....plans.parts import has_parameters
 from ....positions.rope import RotaryEmbedding, head_size
 from ...architectures.families import Family
-from ...architectures.plans import has_parameters, layers_of
+from ...architectures.plans import layers_of
 from ...compat import HFModule
 from .attention import TunedAttention
 from .fused_layer import fuse
