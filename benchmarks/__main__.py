@@ -5,6 +5,7 @@ from importlib import import_module
 
 NAMES = (
     "cpu_peers",
+    "encoders",
     "experts",
     "gpu",
     "guards",
