@@ -84,6 +84,7 @@ def task_heads(mesh, model_type, tasks, folder):
         ("bart", ["ForSequenceClassification", "ForQuestionAnswering"]),
         ("whisper", ["ForAudioClassification"]),
         ("clip", ["ForImageClassification"]),
+        ("llama", ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"]),
     ],
 )
 def test_task_heads_load_and_save(model_type, tasks, tmp_path):
