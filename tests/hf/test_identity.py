@@ -109,7 +109,8 @@ def test_tensors_that_the_model_does_not_use_are_named(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         tpa.from_pretrained(tmp_path, tpa.Mesh())
-    with pytest.warns(UserWarning, match=r"does not use the checkpoint's layers\.1\..* and 3 more"):
+    message = r"does not use the checkpoint's model\.layers\.1\..* and 3 more"
+    with pytest.warns(UserWarning, match=message):
         tpa.from_pretrained(tmp_path, tpa.Mesh(), num_hidden_layers=1)
 
 
