@@ -128,8 +128,24 @@ class Slow(tuple):
     """The values of a case that only `-m slow` runs."""
 
 
+class Exhaustive(Slow):
+    """The values of a slow case that CI leaves to `.ci/run --all`."""
+
+
 def slow_unless(quick, all_cases):
-    return [case if case in quick else Slow(case) for case in all_cases]
+    """Return the quick cases, and the others as slow ones of which CI takes every third."""
+    all_cases = list(all_cases)
+    others = [case for case in all_cases if case not in quick]
+    slow = [Exhaustive(case) if index % 3 else Slow(case) for index, case in enumerate(others)]
+    return [case for case in all_cases if case in quick] + slow
+
+
+def sampled(names):
+    """Return parameters for a long list of like cases, of which CI takes every fourth."""
+    return [
+        pytest.param(name, marks=[pytest.mark.exhaustive] if index % 4 else [])
+        for index, name in enumerate(sorted(names))
+    ]
 
 
 def cases(names, cpu=(), *, interpreted=(), gpu=(), gpu_float32=(), gpu_bfloat16=()):
@@ -143,9 +159,14 @@ def cases(names, cpu=(), *, interpreted=(), gpu=(), gpu_float32=(), gpu_bfloat16
     }
     for target, chosen in by_target.items():
         for values in chosen:
-            marks = [pytest.mark.gpu] * (target in GPUS) + [pytest.mark.slow] * isinstance(
-                values, Slow
-            )
+            # In float32 a rehearsal is interpreted, so CI takes the quicker one in bfloat16.
+            is_rehearsed_twice = target == GPUS[0] and values in gpu
+            has_mark = {
+                "gpu": target in GPUS,
+                "slow": isinstance(values, Slow),
+                "exhaustive": isinstance(values, Exhaustive) or is_rehearsed_twice,
+            }
+            marks = [getattr(pytest.mark, name) for name in has_mark if has_mark[name]]
             is_bare = len(names) == 1 and not isinstance(values, Slow)
             values = (target, *([values] if is_bare else values))
             rows.append(

@@ -122,6 +122,7 @@ def test_every_public_name_is_in_the_reference():
         ("multi_head --tokens 256", r"\d\.\d+x"),
         ("long_context --lengths 600", r"600"),
         ("training_memory --tokens 32", r"\d\.\d%"),
+        pytest.param("encoders --tokens 8 --rounds 1", r"t5-small", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_benchmark_gives_results_at_a_small_size(arguments, result):

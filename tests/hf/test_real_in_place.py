@@ -87,7 +87,9 @@ def compare(mesh, name, path):
     return sum(entry.tensor.numel() for entry in cut) / whole * mesh.tp_size
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize(
+    "ranks", [3, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (2, 5))]
+)
 def test_a_checkpoint_gives_transformers_outputs_gradients_and_tokens(expected, ranks):
     shares = run_ranks(ranks, compare, *expected)
     is_lopsided = expected[0] == WHISPER and ranks == 5  # one rank gets two of its six heads

@@ -17,8 +17,9 @@ import tp_attention as tpa
 from tests.architectures import small_config, small_model
 from tests.models import assert_generates, close, gradients, left_padded, tokens
 from tests.ranks import run_ranks
-from tests.targets import Target
+from tests.targets import Target, sampled
 from tp_attention.hf.architectures.checks import is_llama_like
+from tp_attention.hf.architectures.multimodal import WRAPPERS
 
 MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
 UNBUILDABLE = "transformers cannot build it from its defaults"
@@ -43,7 +44,7 @@ def verdict(mesh, model_type, folder):
     model, is_small = outline(model_type)
     if model is None:
         return UNBUILDABLE
-    if not is_llama_like(model):
+    if model_type not in WRAPPERS and not is_llama_like(model):
         return IN_PLACE
     try:
         if model_type not in listed_in_the_manual():  # loading it will probe it
@@ -102,7 +103,7 @@ def listed_in_the_manual():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", sorted(listed_in_the_manual()))
+@pytest.mark.parametrize("model_type", sampled(listed_in_the_manual()))
 def test_an_architecture_in_the_manual_is_right(model_type, tmp_path):
     assert why_refused(model_type, tmp_path) is None
 

@@ -20,6 +20,7 @@ from tests.hf.test_sweep import FLOAT32, MANUAL, listed_in_the_manual
 from tests.in_place import small_config, small_model, usual_class
 from tests.models import gradients
 from tests.ranks import run_ranks
+from tests.targets import sampled
 from tp_attention.hf.architectures.checks import is_llama_like
 from tp_attention.hf.in_place.examples import candidate_inputs, generated_logits
 from tp_attention.hf.in_place.plans import block_roles
@@ -127,15 +128,18 @@ def listed_as_in_place():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", sorted(ALL_TYPES - listed_in_the_manual()))
-def test_an_architecture_is_right_if_the_manual_lists_it_and_else_right_or_refused(
-    model_type, tmp_path
-):
+@pytest.mark.parametrize("model_type", sampled(listed_as_in_place()))
+def test_an_architecture_in_the_manual_is_right(model_type, tmp_path):
+    assert why_refused(model_type, tmp_path) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model_type", sorted(ALL_TYPES - listed_in_the_manual() - listed_as_in_place())
+)
+def test_any_other_architecture_is_right_or_refused_by_name(model_type, tmp_path):
     reason = why_refused(model_type, tmp_path)
-    if model_type in listed_as_in_place():
-        assert reason is None
-    else:
-        assert reason in (None, UNTRIED) or re.search("not supported|exceed", reason), reason
+    assert reason in (None, UNTRIED) or re.search("not supported|exceed", reason), reason
 
 
 if __name__ == "__main__":

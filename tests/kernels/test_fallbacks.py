@@ -341,6 +341,7 @@ def as_on_a_gpu(path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not has_interpreter(), reason="needs Triton's interpreter")
 def test_generate_gives_transformers_tokens_for_smollm2_through_the_kernels_and_the_runner(
     tokenizer, tmp_path
