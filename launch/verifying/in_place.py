@@ -1,6 +1,5 @@
 """Compare a model that is sharded in place with transformers' own, which each rank loads whole."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -14,7 +13,7 @@ from ...parallel.communication.mesh import Mesh
 from ...parallel.saving.whole import full_state_dict
 from ...plans.proof.trace import Example, Trace, floats_in
 from .exact import NEW_TOKENS, Exactness, GradientDifference
-from .rounded import FLOAT32_ERROR, TIMES_THEIRS, WorkResult
+from .rounded import WorkResult, error_limit
 
 
 def compare_in_place(name: str, mesh: Mesh, dtype: torch.dtype) -> tuple[Exactness, WorkResult]:
@@ -32,11 +31,8 @@ def compare_in_place(name: str, mesh: Mesh, dtype: torch.dtype) -> tuple[Exactne
 
     worst = torch.tensor(mesh.world.gather_objects(errors)).amax(0).tolist()
     output_error, gradient_error, differing_tokens, ours, theirs = worst
-    limit = FLOAT32_ERROR
-    if math.isfinite(theirs):
-        limit = max(limit, TIMES_THEIRS * theirs)
     exactness = Exactness(output_error, gradient_error, int(differing_tokens))
-    return exactness, WorkResult("a forward pass", ours, limit, refusal=None)
+    return exactness, WorkResult("a forward pass", ours, error_limit([theirs]), refusal=None)
 
 
 def _load_both(

@@ -37,6 +37,12 @@ class WorkResult:
         return math.isfinite(self.error) and (self.limit is None or self.error <= self.limit)
 
 
+def error_limit(their_errors: Sequence[float]) -> float:
+    """Return how far off we may be, given how far off transformers is in the same dtype."""
+    allowed = [TIMES_THEIRS * error for error in their_errors if math.isfinite(error)]
+    return max([FLOAT32_ERROR, *allowed])
+
+
 def judge(
     outcomes: Sequence[Outcome],
     model: PreTrainedModel,
@@ -55,9 +61,7 @@ def judge(
     exact = reference_logprobs(torch.float32)
     limit = FLOAT32_ERROR
     if model.dtype != torch.float32:
-        for their_error in _distances(reference_logprobs(model.dtype), exact):
-            if math.isfinite(their_error):
-                limit = max(limit, TIMES_THEIRS * their_error)
+        limit = error_limit(_distances(reference_logprobs(model.dtype), exact))
 
     ours = [
         torch.tensor([sample.logprobs.tolist() for sample in outcome.samples])

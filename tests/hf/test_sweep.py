@@ -115,15 +115,20 @@ def test_any_other_architecture_is_right_or_refused_by_name(model_type, tmp_path
     assert reason in (None, UNBUILDABLE, IN_PLACE) or "not supported" in reason, reason
 
 
-if __name__ == "__main__":
-    from tests.hf import test_sweep
-
+def print_those_that_are_right(model_types, why_refused):
+    """Print the manual's list, of these types or of the command's arguments."""
     taken = []
     with tempfile.TemporaryDirectory() as scratch:
-        for name in sys.argv[1:] or CAUSAL:
-            reason = test_sweep.why_refused(name, Path(scratch, name))
+        for name in sys.argv[1:] or model_types:
+            reason = why_refused(name, Path(scratch, name))
             if reason:
                 print(f"{name}: {reason}", file=sys.stderr)
             else:
                 taken.append(name)
     print(textwrap.fill(" ".join(taken), 100))
+
+
+if __name__ == "__main__":
+    from tests.hf import test_sweep
+
+    print_those_that_are_right(CAUSAL, test_sweep.why_refused)

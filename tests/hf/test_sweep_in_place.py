@@ -4,10 +4,6 @@
 """
 
 import re
-import sys
-import tempfile
-import textwrap
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +12,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import tp_attention as tpa
-from tests.hf.test_sweep import FLOAT32, MANUAL, listed_in_the_manual
+from tests.hf.test_sweep import FLOAT32, MANUAL, listed_in_the_manual, print_those_that_are_right
 from tests.in_place import small_config, small_model, usual_class
 from tests.models import gradients
 from tests.ranks import run_ranks
@@ -145,12 +141,5 @@ def test_any_other_architecture_is_right_or_refused_by_name(model_type, tmp_path
 if __name__ == "__main__":
     from tests.hf import test_sweep_in_place
 
-    taken = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in sys.argv[1:] or sorted(ALL_TYPES - listed_in_the_manual()):
-            reason = test_sweep_in_place.why_refused(name, Path(scratch, name))
-            if reason:
-                print(f"{name}: {reason}", file=sys.stderr)
-            else:
-                taken.append(name)
-    print(textwrap.fill(" ".join(taken), 100))
+    others = sorted(ALL_TYPES - listed_in_the_manual())
+    print_those_that_are_right(others, test_sweep_in_place.why_refused)

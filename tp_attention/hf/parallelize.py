@@ -18,7 +18,7 @@ from ..parallel.sharding.shards import Sharded
 from ..plans.apply import resolve_all
 from ..plans.in_place.sharding import check_in_place, shard_in_place
 from ..plans.in_place.torch_modules import torch_role
-from ..plans.parts import joined
+from ..plans.parts import is_within, joined
 from ..plans.proof.prove import prove
 from ..plans.proof.trace import first_ranks_example
 from ..plans.roles import Plan, Replicated, Role
@@ -95,7 +95,7 @@ def _roles_in(model: nn.Module, plan: Plan | None) -> dict[str, Role]:
     left_alone = [*known, *(path for path, role in roles.items() if isinstance(role, Replicated))]
     for path, module in model.named_modules():
         role = torch_role(module)
-        if role is not None and not any(_is_within(path, outer) for outer in left_alone):
+        if role is not None and not any(is_within(path, outer) for outer in left_alone):
             roles.setdefault(path, role)
     if not roles and not known:
         raise ValueError(
@@ -112,7 +112,7 @@ def _known_parts(
     """Yield the outermost modules of ours, and transformers' models that have no user's plan."""
     if isinstance(roles.get(path), Replicated):
         return
-    is_planned = any(_is_within(each, path) for each in roles)
+    is_planned = any(is_within(each, path) for each in roles)
     if isinstance(module, Sharded) or (_is_transformers_model(module) and not is_planned):
         yield path, module
     else:
@@ -137,7 +137,7 @@ def _shard(
     for path, part in model.named_modules():
         if not isinstance(part, PreTrainedModel) or own_state(part) is not None:
             continue
-        if any(_is_within(each, path) for each in roles):
+        if any(is_within(each, path) for each in roles):
             wrap_methods(part, mesh)
     state_of(model).mesh = mesh
 
@@ -159,7 +159,3 @@ def _is_transformers_model(module: nn.Module) -> bool:
     if not isinstance(module, PreTrainedModel):
         return False
     return is_sharded(module) or not any(isinstance(part, Block) for part in module.modules())
-
-
-def _is_within(path: str, outer: str) -> bool:
-    return not outer or f"{path}.".startswith(f"{outer}.")

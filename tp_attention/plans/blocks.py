@@ -193,13 +193,13 @@ class PlannedMLP(PlannedBlock):
 
 def check_block(path: str, module: nn.Module, role: BlockRole) -> None:
     """Raise a ValueError unless a block can take over the whole of `module` in that role."""
-    for name in (*role.inputs, role.output):
+    for name in role.projections:
         if name not in module._modules:
             raise ValueError(f"{path} has no `{name}`")
     for name, child in module.named_children():
         # A norm has no children, so a part that has some is an adapter around a projection.
         is_linear = isinstance(child, nn.Linear) or (name in role.parts and child._modules)
-        must_be_linear = is_linear or name in (*role.inputs, role.output)
+        must_be_linear = is_linear or name in role.projections
         if must_be_linear and type(child) is not nn.Linear:
             raise not_plain(f"{path}.{name}", child)
     check_all_parts_are_named(path, module, role.parts)

@@ -22,6 +22,11 @@ def joined(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
+def is_within(path: str, outer: str) -> bool:
+    """Whether `path` is `outer`, or leads to something inside it."""
+    return not outer or f"{path}.".startswith(f"{outer}.")
+
+
 def is_projection(part: object) -> bool:
     """Whether it is a linear layer with plain weights, and nothing else in it."""
     if not isinstance(part, nn.Module) or isinstance(part, nn.Embedding) or part._modules:

@@ -97,6 +97,11 @@ class BlockRole(Role):
         raise NotImplementedError
 
     @property
+    def projections(self) -> tuple[str, ...]:
+        """The names of the inputs, and then that of the output."""
+        return *self.inputs, self.output
+
+    @property
     def parts(self) -> list[str]:
         """The names of all that the role accounts for."""
         raise NotImplementedError
@@ -134,7 +139,7 @@ class MLPParallel(BlockRole):
 
     @property
     def parts(self) -> list[str]:
-        return [*self.inputs, self.down, *self.shared]
+        return [*self.projections, *self.shared]
 
     def fused_projections(self, module: nn.Module) -> list[str]:
         """Name those of the inputs that hold both the gate and the up projection."""
@@ -143,7 +148,7 @@ class MLPParallel(BlockRole):
 
     def check(self, path: str, module: nn.Module) -> None:
         _check_lists(self, "shared", "feature_attributes")
-        check_projections(path, module, [*self.inputs, self.down])
+        check_projections(path, module, self.projections)
         width = features_in(find(module, self.down))
         for name in self.inputs:
             made = features_out(find(module, name))
@@ -215,7 +220,7 @@ class AttentionParallel(BlockRole):
 
     @property
     def parts(self) -> list[str]:
-        return [*self.inputs, self.out, *self.per_head, *self.per_kv_head, *self.shared]
+        return [*self.projections, *self.per_head, *self.per_kv_head, *self.shared]
 
     def heads_in(self, name: str) -> tuple[int, int]:
         """Return how many query heads a part has, and how many key and value heads together."""
@@ -239,7 +244,7 @@ class AttentionParallel(BlockRole):
         given = {field for field in ("q", "k", "v", "kv", "qkv") if getattr(self, field)}
         if given not in ({"q", "k", "v"}, {"q", "kv"}, {"qkv"}):
             raise ValueError(f"the role of {path} needs q=, k= and v=, or q= and kv=, or qkv=")
-        check_projections(path, module, [*self.inputs, self.out])
+        check_projections(path, module, self.projections)
         for name in self.inputs:
             size = features_out(find(module, name))
             if size % sum(self.heads_in(name)):

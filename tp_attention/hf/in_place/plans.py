@@ -68,7 +68,7 @@ def _role_of(path: str, module: nn.Module) -> Role | None:
 
 
 def _has_projections(path: str, module: nn.Module, layout: BlockRole) -> bool:
-    parts = {name: find(module, name) for name in (*layout.inputs, layout.output)}
+    parts = {name: find(module, name) for name in layout.projections}
     if not all(isinstance(part, nn.Module) for part in parts.values()):
         return False
     for name, part in parts.items():
@@ -114,7 +114,7 @@ def _check_covers_the_layers(model: PreTrainedModel, roles: dict[str, Role]) -> 
         )
     covered = set()
     for path, role in roles.items():
-        names = [*role.inputs, role.output] if isinstance(role, BlockRole) else [""]
+        names = role.projections if isinstance(role, BlockRole) else ("",)
         for name in names:
             covered.update(find(model.get_submodule(path), name).parameters())
     matrices = _matrices_in_layers(model)

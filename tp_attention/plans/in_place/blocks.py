@@ -86,7 +86,7 @@ def _open_block(module: nn.Module, role: BlockRole, mesh: Mesh) -> tuple[Host, E
     entrance = Entrance()
     host.entrances = (*host.entrances, entrance)
     host.paths_on_shares = (*host.paths_on_shares, *paths_on_shares(module, role))
-    host.projection_paths = (*host.projection_paths, *role.inputs, role.output)
+    host.projection_paths = (*host.projection_paths, *role.projections)
     return host, entrance
 
 

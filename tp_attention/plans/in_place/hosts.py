@@ -49,7 +49,7 @@ class Host(Sharded):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         parts = {path: find(self, path) for path in self.paths_on_shares}
         self._refuse_hooks(parts)
-        self._refuse_unsharded_adapters()
+        self._refuse_unsharded_adapters(parts)
         for entrance in self.entrances:
             entrance.forget()  # a pass may have ended early, as a recomputation does
             entrance.may_drop = any([getattr(part, "training", False) for part in parts.values()])
@@ -77,9 +77,9 @@ class Host(Sharded):
                     f"would see only this rank's share; hook the {type(self).__name__} itself"
                 )
 
-    def _refuse_unsharded_adapters(self) -> None:
+    def _refuse_unsharded_adapters(self, parts: Mapping[str, Any]) -> None:
         for path in self.projection_paths:
-            part = find(self, path)
+            part = parts[path]
             if isinstance(part, Projection):
                 continue
             layers = [layer for layer in part.modules() if layer._parameters]

@@ -70,7 +70,7 @@ def _check_no_weight_is_cut_twice(model: nn.Module, roles: Mapping[str, Role]) -
     for path, role in each_role(roles):
         if not isinstance(role, BlockRole):
             continue
-        for name in (*role.inputs, role.output):
+        for name in role.projections:
             layer = find(model, joined(path, name))
             if layer in seen:
                 raise ValueError(f"{joined(path, name)} is a projection of two roles")

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from torch import nn
 
 from ..apply import each_role
-from ..parts import features_in, find
+from ..parts import features_in, find, is_within
 from ..roles import AttentionParallel, BlockRole, MLPParallel, Role
 
 _IS_ABOUT_SHAPES = re.compile("shape|size|dimension|unpack|split", re.IGNORECASE)
 _NOT_THE_MODELS_CODE = ("torch.", "tp_attention.")
+_ADVICE_OUTSIDE_BLOCKS = "It may read a sharded weight itself, where it should call that layer"
 
 
 class Causes:
@@ -49,7 +50,7 @@ class Causes:
                 "fused projection does not hold its two halves end to end"
             )
         else:
-            advice = "It may read a sharded weight itself, where it should call that layer"
+            advice = _ADVICE_OUTSIDE_BLOCKS
         return (
             f"the output of {self._name(block_path)} is the first to differ once it is sharded, by "
             f"{error:.1e} of its size. {advice}"
@@ -80,7 +81,7 @@ class Causes:
                 "their number in feature_attributes="
             )
         if not isinstance(role, AttentionParallel):
-            return "It may read a sharded weight itself, where it should call that layer"
+            return _ADVICE_OUTSIDE_BLOCKS
         advice = (
             "A rank has only some heads, so the likely cause is a `view` or a `split` to the full "
             "width or number of heads. Write -1 there, or read the size from an attribute that "
@@ -93,11 +94,7 @@ class Causes:
 
     def _block_around(self, path: str) -> tuple[str, Role | None]:
         """Return the innermost module with a role that holds `path`, or else that path itself."""
-        around = [
-            (block_path, role)
-            for block_path, role in self._blocks
-            if not block_path or f"{path}.".startswith(f"{block_path}.")
-        ]
+        around = [(outer, role) for outer, role in self._blocks if is_within(path, outer)]
         return max(around, key=lambda each: len(each[0]), default=(path, None))
 
     def _name(self, path: str) -> str:

@@ -89,7 +89,7 @@ class _Attempt:
             if isinstance(role, BlockRole):
                 names = paths_on_shares(find(model, path), role)
                 self.on_shares.update(joined(path, name) for name in names)
-                self.projections += [joined(path, name) for name in (*role.inputs, role.output)]
+                self.projections += [joined(path, name) for name in role.projections]
 
     def run(self, jitter: float) -> _Failure | None:
         """Return the first way in which the sharded copy fails. All ranks return the same."""
