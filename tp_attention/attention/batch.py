@@ -1,12 +1,14 @@
 """The one description of a batch: made once a forward pass, and read by every layer."""
 
-from collections.abc import Callable, Hashable
+import copy
+from collections.abc import Callable, Hashable, Mapping
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ..cache.foreign import CachedTokens
 from ..cache.reads import PoolPlacement
 from ..cache.store import Placement
 from ..parallel.communication.context import ContextSplit
@@ -36,6 +38,12 @@ class Batch:
             (B or 1, Q) gives each token its own.
         context_split: Which tokens this rank has under context parallelism. `positions` and
             `length` are then of those tokens, and the masks are of the whole row.
+        past: How many tokens a cache holds before these, in the rows of `padding`.
+        axes: (3, B or 1, Q). The positions in time, height and width, for RoPE that has those.
+        has_media: Whether images or other media are merged into these tokens.
+        layer_masks: By layer type, masks like `mask` that the model has made for its images.
+        reused_tokens: By layer, what one of transformers' caches has returned, for later layers
+            that have no K and V of their own.
         unread_mask: What the layers get in place of a mask, where a hook could change it.
     """
 
@@ -49,6 +57,9 @@ class Batch:
         placement: Placement | PoolPlacement | None = None,
         planned_length: int | Tensor = 0,
         context_split: ContextSplit | None = None,
+        past: int = 0,
+        axes: Tensor | None = None,
+        has_media: bool = False,
     ) -> None:
         self.positions = positions
         self.length = positions.shape[-1]
@@ -58,6 +69,11 @@ class Batch:
         self.placement = placement
         self.planned_length = planned_length
         self.context_split = context_split
+        self.past = past
+        self.axes = axes
+        self.has_media = has_media
+        self.layer_masks: Mapping[object, Tensor] = {}
+        self.reused_tokens: dict[int, CachedTokens] = {}
         self.unread_mask: Tensor | None = None
         self._made: dict[Hashable, Any] = {}
 
@@ -73,6 +89,9 @@ class Batch:
         # RoPE may depend on the last position, which one rank alone has. So every token is told.
         text_length = positions.max().add(1).clamp(min=self.planned_length)
         planned_length = text_length.view(1, 1).expand(len(positions), 2 * context_split.chunk)
+        axes = None
+        if self.axes is not None:
+            axes = context_split.take(self.axes.movedim(0, 2)).movedim(2, 0)
         return Batch(
             context_split.take(positions),
             padding=self.padding,
@@ -80,7 +99,17 @@ class Batch:
             mask=self.mask,
             planned_length=planned_length,
             context_split=context_split,
+            axes=axes,
+            has_media=self.has_media,
         )
+
+    def for_layer(self, layer_type: object) -> "Batch":
+        """Return the batch as the layers of one type are to see it."""
+        if layer_type not in self.layer_masks:
+            return self
+        batch = copy.copy(self)
+        batch.mask = self.layer_masks[layer_type]
+        return batch
 
     def rotation(self, rope: nn.Module, dtype: torch.dtype) -> Rotation | None:
         """Return the tables of `rope` for these positions, which are made once for all layers.

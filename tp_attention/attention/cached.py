@@ -1,6 +1,7 @@
 """Attention over the store of a `ShardedCache`, in which each row of the batch is one sequence."""
 
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -35,10 +36,9 @@ def attend_cached(
     if scoring.dropout:
         raise ValueError("a ShardedCache is for inference and has no dropout; call model.eval()")
     if torch.is_grad_enabled():
-        with torch.no_grad():
-            out = attend_cached(q, k, v, batch, layer_idx, scoring=scoring, rotation=rotation)
-        out.requires_grad_().register_hook(_refuse_backward)
-        return out
+        return without_gradient(
+            partial(attend_cached, q, k, v, batch, layer_idx, scoring, rotation)
+        )
 
     placement = batch.placement
     assert isinstance(placement, Placement)
@@ -200,6 +200,16 @@ def _attend_stored(
         return reduce(merge, [over_span(*span) for span in spans])
 
     return across_ranks(q, layer, over_own_tokens)
+
+
+def without_gradient(compute: Callable[[], Tensor]) -> Tensor:
+    """Return the result of work on a store, through which backward refuses to go."""
+    if not torch.is_grad_enabled():
+        return compute()
+    with torch.no_grad():
+        out = compute()
+    out.requires_grad_().register_hook(_refuse_backward)
+    return out
 
 
 def _refuse_backward(gradient: Tensor) -> None:

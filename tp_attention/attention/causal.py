@@ -32,6 +32,9 @@ class CausalBlock(Block):
     rope: nn.Module | None
     window: int | None = None
     softcap: float | None = None
+    # A layer may attend over an earlier one's K and V. It then has that one's number in a cache.
+    reuses_kv: bool = False
+    is_kv_reused: bool = False
 
     def cache_shape(self) -> LayerShape:
         """Describe the K and V that a store must keep for this layer."""
@@ -90,7 +93,12 @@ class CausalBlock(Block):
         padding = batch.padding
         if cache is not None:
             latent = self.cache_shape().latent
-            stored = update_foreign(cache, k, v, layer_idx, padding=padding, latent=latent)
+            if self.reuses_kv:
+                stored = batch.reused_tokens[layer_idx]
+            else:
+                stored = update_foreign(cache, k, v, layer_idx, padding=padding, latent=latent)
+            if self.is_kv_reused:
+                batch.reused_tokens[layer_idx] = stored
             k = stored.k
             v = stored.v
             offset = stored.offset

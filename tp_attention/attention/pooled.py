@@ -65,7 +65,8 @@ def attend_pooled(
             scoring=scoring,
         )
 
-    own_tokens, slots = batch.once("writes", lambda: _find_writes(placement.places, layer))
+    writes = ("writes", layer.stride, layer.turn)  # layers may differ in their KV heads
+    own_tokens, slots = batch.once(writes, lambda: _find_writes(placement.places, layer))
     if placement.pieces is None:
         # A decode step's tokens become one row. They are stored first, and so read with the rest.
         layer.scatter(k.transpose(0, 2), v.transpose(0, 2), own_tokens, slots)
@@ -83,10 +84,16 @@ def attend_pooled(
 
 
 def make_tables(
-    store: Store, window: int | None, *, rows: int, reads: int, pairs: int, is_shared: bool
+    store: Store,
+    layer: Layer,
+    window: int | None,
+    *,
+    rows: int,
+    reads: int,
+    pairs: int,
+    is_shared: bool,
 ) -> ReadTables:
-    """Make room for that many reads, in the form that the decode kernel takes."""
-    layer = store.layers[0]  # all layers of a pool have one shape
+    """Make room for that many reads of layers like `layer`, as the decode kernel takes them."""
     kv_heads = len(layer.heads.kv)
     return ReadTables(
         rows=rows,
@@ -177,7 +184,7 @@ def _attend_reads(
         rows = rows.reshape(1, kv_heads, length * group, size)
 
         levels = batch.once(
-            (window, in_spans),
+            (window, in_spans, group, layer.stride, layer.turn),
             lambda: _find_levels(placement, layer, window=window, group=group, in_spans=in_spans),
         )
         total = _attend_level(rows, layer, levels[0], scoring)

@@ -29,7 +29,7 @@ class StoreCache(Cache):
 
     @property
     def nbytes(self) -> int:
-        """The number of bytes that are allocated for K and V on this rank."""
+        """The number of bytes that are allocated for K, V and recurrent states on this rank."""
         return self.store.nbytes
 
     @property
@@ -63,7 +63,8 @@ class StoreCache(Cache):
                 0 changes nothing.
 
         Raises:
-            ValueError: If a sliding window has already dropped tokens that would be needed again.
+            ValueError: If a sliding window has already dropped tokens that would be needed again,
+                or the model has a recurrent state, which cannot go back.
         """
         tokens = int(tokens)  # `generate` may pass a tensor
         length = int(self.store.lengths[:, 0].min())

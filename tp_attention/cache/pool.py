@@ -4,10 +4,12 @@ A token's *position* is its number in its sequence, and its *place* is its numbe
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from .states import States
 
 # To get one run of places, unused tokens are evicted until 1/8 of the pool would be left free.
 _SLACK_DIVISOR = 8
@@ -26,6 +28,7 @@ class Node:
     places: list[range] = field(default_factory=list)
     users: int = 0  # the sequences that pass through it
     is_computed: bool = False  # whether its K and V are in the store
+    states: States = field(default_factory=dict)  # the recurrent ones at its end, if they are kept
     children: dict[int, "Node"] = field(default_factory=dict)  # by their first tokens
 
     @property
@@ -62,14 +65,21 @@ class Pool:
     Tokens that no sequence uses stay until their places are needed. Then those go first that have
     been unused for longest.
 
+    Args:
+        size: The number of places.
+        kept_states: For a model with recurrent layers, how many nodes keep their states between
+            prompts. A prompt is then computed from the last node on its path that has them.
+
     Attributes:
         size: The number of places.
         in_use: How many of them belong to a sequence.
         free: How many of them hold nothing. The rest hold unused tokens.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, kept_states: int | None = None) -> None:
         self.size = size
+        self.kept_states = kept_states
+        self._with_states: dict[Node, None] = {}  # in the order of their last use
         self.in_use = 0
         self.free = size
         self._gaps = [range(size)]  # the free places, in order
@@ -103,6 +113,8 @@ class Pool:
                 self._split(node, wanted_from)
             if node.stop > wanted_from:
                 node.is_computed = False
+        if self.kept_states is not None:
+            _recompute_from_last_states(prefix, wanted_from)
 
         end = Node(prefix, prefix.stop, places=self._take_places(new + room), users=1)
         if new:
@@ -110,6 +122,25 @@ class Pool:
             prefix.children[int(end.tokens[0])] = end
             self._split(end, len(tokens))  # the new tokens move into a parent, and the room stays
         return end
+
+    def keep_states(self, nodes: Iterable[Node]) -> None:
+        """Note that `nodes` were just used, and drop the states for which there is no room.
+
+        Call it only while all nodes are computed. The states at a fork go last, since more prompts
+        are likely to come by there.
+        """
+        for node in nodes:
+            if node.states:
+                self._with_states.pop(node, None)
+                self._with_states[node] = None
+        surplus = len(self._with_states) - (self.kept_states or 0)
+        by_worth = sorted(self._with_states, key=lambda node: len(node.children) > 1)
+        for node in by_worth[: max(0, surplus)]:
+            self._drop_states(node)
+
+    def _drop_states(self, node: Node) -> None:
+        self._with_states.pop(node, None)
+        node.states = {}
 
     def release(self, node: Node, tokens: np.ndarray | None = None) -> None:
         """End one use of the path to `node`.
@@ -215,6 +246,7 @@ class Pool:
         node = next(iter(self._unused))
         assert node.parent is not None
         del self._unused[node]
+        self._drop_states(node)
         del node.parent.children[int(node.tokens[0])]
         self._free_places(node.places)
 
@@ -231,6 +263,18 @@ class Pool:
                 before = self._gaps.pop(index)
                 run = range(before.start, run.stop)
             self._gaps.insert(index, run)
+
+
+def _recompute_from_last_states(end: Node, wanted_from: int) -> None:
+    """Mark the path's nodes from the last one before `wanted_from` that has states, or will have.
+
+    Their K and V are in the store, but a recurrent layer cannot start in the middle of a text.
+    """
+    before = [node for node in end.path() if node.stop <= wanted_from]
+    for node in reversed(before):
+        if node.states or not node.is_computed:
+            return
+        node.is_computed = False
 
 
 def _common_length(tokens: np.ndarray, known: np.ndarray) -> int:

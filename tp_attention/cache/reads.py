@@ -1,12 +1,13 @@
 """Where the tokens of a forward pass go in a pool, and which stored ones they read."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ..kernels.read_tables import ReadTables
+from .states import States
 from .store import Store
 
 
@@ -33,6 +34,8 @@ class PoolPlacement:
         pieces: In a prompt's pass, the lengths of the runs of new tokens that attend to each other.
         tables: For each window, the reads as the decode kernel takes them, if that is to run.
         key: Steps with the same key read their tables from the same memory.
+        states: For each piece, or once for all rows of a decode step, the recurrent states that it
+            starts from and those that it is to overwrite.
     """
 
     store: Store
@@ -42,6 +45,7 @@ class PoolPlacement:
     pieces: list[int] | None = None
     tables: dict[int | None, ReadTables] | None = None
     key: Hashable = None
+    states: Sequence[tuple[States, States]] = ()
 
     @property
     def uses_kernels(self) -> bool:

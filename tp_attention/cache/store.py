@@ -1,4 +1,4 @@
-"""K and V of all layers, and the one owner of how many tokens each sequence has."""
+"""K, V and recurrent states of all layers, and the one owner of each sequence's length."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..parallel.layers.sequence import autocast_dtype
 from .layer import Layer, LayerShape
+from .states import State, StateLayer, StateShape, copy_state
 
 # What `Store.ids` holds in place of a token's id:
 UNKNOWN = -1  # the token was given as an embedding
@@ -39,6 +40,7 @@ class Store:
         model_dtype: The dtype of the model's weights.
         try_kernels: Tries the decode kernels for this store and the dtype of a step. It returns
             why they cannot be used, or None if they can.
+        state_shapes: What each recurrent layer stores. With any, all sequences have one length.
 
     Attributes:
         lengths: (layers, sequences), on the host. The number of tokens so far. Layers differ in it
@@ -57,6 +59,7 @@ class Store:
         device: torch.device,
         model_dtype: torch.dtype,
         try_kernels: "Callable[[Store, torch.dtype], str | None] | None" = None,
+        state_shapes: Sequence[StateShape] = (),
     ) -> None:
         self.max_tokens = max_tokens
         self.sequences = sequences
@@ -72,9 +75,13 @@ class Store:
                 Layer(shape, max_tokens, rows=sequences, dtype=dtype, device=device)
                 for shape in shapes
             ]
+            self.states = [
+                StateLayer(shape, sequences, model_dtype, device) for shape in state_shapes
+            ]
             self.ids = torch.empty(sequences, max_tokens, dtype=torch.int32, device=device)
             self.device_lengths = torch.zeros(sequences, dtype=torch.int32, device=device)
 
+        self._pending_length = 0  # that the recurrent layers' pending results belong to
         # Both are views of one array, so that one assignment, which no Ctrl-C splits, moves both.
         self._counts = np.zeros((2, len(shapes), sequences), np.int64)
         self.lengths = self._counts[0]
@@ -84,8 +91,10 @@ class Store:
 
     @property
     def nbytes(self) -> int:
-        """The number of bytes that are allocated for K and V on this rank."""
-        return sum(tensor.nbytes for layer in self.layers for tensor in layer.tensors)
+        """The number of bytes that are allocated for K, V and the states on this rank."""
+        tensors = [tensor for layer in self.layers for tensor in layer.tensors]
+        tensors += [tensor for layer in self.states for tensor in layer.state]
+        return sum(tensor.nbytes for tensor in tensors)
 
     @property
     def rows(self) -> int:
@@ -151,6 +160,12 @@ class Store:
             if uses_kernels:
                 self.device_lengths[run].fill_(past)
 
+        if self.states:
+            past = int(lengths[0, 0])
+            self._pending_length = past + new
+            for state in self.states:
+                state.begin(rows, is_first=past == 0, may_replay=uses_kernels)
+
         lengths_after = lengths + new
         oldest_after = np.maximum(oldest, lengths + (new - tentative) - self._windows[layers])
         if new == 1:  # it is written at once, over a token that even a second try does not need
@@ -175,11 +190,20 @@ class Store:
                     self.oldest[index, rows] = np.maximum(self.oldest[index, rows], first_kept)
                     layer.write(write.k[:, :, :count], write.v[:, :, :count], rows, write.start)
             layer.deferred.clear()
+        for state in self.states:
+            if self.lengths[0, 0] == self._pending_length:
+                state.accept()
+            state.pending = None
 
     def why_no_crop(self, length: int) -> str | None:
         """Say which layer has dropped tokens that a sequence of `length` tokens would need."""
         if length == 0:
             return None
+        if self.states and length < self.lengths[0, 0]:
+            return "a recurrent state holds all of its tokens as one"
+        return self._why_window_lacks(length)
+
+    def _why_window_lacks(self, length: int) -> str | None:
         for index, layer in enumerate(self.layers):
             is_cropped = self.lengths[index] > length
             oldest = self.oldest[index][is_cropped].max(initial=0)
@@ -203,6 +227,26 @@ class Store:
             counts[:, :, rows:] = 0
         self._counts[:] = counts
         self.settle()
+
+    @contextmanager
+    def undone_on_failure(self, rows: int) -> Iterator[None]:
+        """Take back all passes of the body if it fails, unless a window has moved on too far."""
+        self.settle()
+        length = int(self.lengths[0, 0])
+        before = []
+        if length > 0:
+            before = [State(*(x.clone() for x in state.read(rows))) for state in self.states]
+        try:
+            yield
+        except BaseException:
+            can_go_back = length == 0 or not self._why_window_lacks(length)
+            if self.lengths[0, 0] > length and can_go_back:
+                for state, old in zip(self.states, before, strict=False):
+                    state.pending = old
+                self._pending_length = length
+                self._counts[:] = np.minimum(self._counts, length)
+                self.settle()
+            raise
 
     def adopt(
         self, rows: int, length: int, oldest: Sequence[int] = (0,), ids: Tensor | None = None
@@ -233,6 +277,8 @@ class Store:
             used_slots = slice(0, -(-longest // layer.stride))
             for target, tensor in zip(layer.tensors, other_layer.tensors, strict=True):
                 target[:, :rows, :, used_slots] = tensor[:, :, :, used_slots][:, sources]
+        for state, other_state in zip(self.states, other.states, strict=True):
+            copy_state(State(*(x[sources] for x in other_state.state)), state.read(rows))
         self._counts[:, :, :rows] = counts
 
 

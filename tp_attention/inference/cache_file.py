@@ -5,6 +5,8 @@ docs/checkpoints.md describes the format.
 
 import json
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from ..cache.layer import Layer, from_stored
+from ..cache.states import State
 from ..cache.store import UNKNOWN, UNRECORDED, Store
 from ..parallel.communication.agreement import raise_on_all_ranks, roll_call
 from ..parallel.communication.collectives import pad_to
@@ -20,6 +23,7 @@ from ..parallel.communication.group import Group
 from ..parallel.saving.checksums import BLANK, SEAL, check_version, seal
 from ..parallel.saving.files import open_safetensors, replacing, write_safetensors
 from ..parallel.sharding.model_state import mesh_of
+from ..parallel.sharding.shards import Shard
 from .identity import difference, format_1_identity, settings_of, weights_of
 
 FORMAT = "tp-attention cache"
@@ -87,6 +91,8 @@ def save(store: Store, model: nn.Module, path: str | os.PathLike, notes: dict[st
         "notes": notes,
     }
     tensors = _gather_store(replica, store, rows, length)
+    for name, shard, tensor in _state_tensors(store, rows):
+        tensors[name] = shard.gather(tensor, mesh.tp).cpu()
     with raise_on_all_ranks(replica):
         if replica.rank == 0:
             check_target(path)
@@ -127,9 +133,22 @@ def load(store: Store, model: nn.Module, path: str | os.PathLike) -> dict[str, s
         first_token = length - states.shape[_TOKENS_DIM]  # a sliding layer has only its last ones
         layer.write(states[0], states[-1], slice(0, rows), first_token)
         oldest.append(first_token)
+    for name, shard, tensor in _state_tensors(store, rows):
+        tensor.copy_(shard.take(file.get_slice(name)))
     ids = file.get_tensor("token_ids") if _has(file, "token_ids") else None
     store.adopt(rows, length, oldest, ids)
     return header["notes"]
+
+
+def _state_tensors(store: Store, rows: int) -> Iterator[tuple[str, Shard, Tensor]]:
+    """Yield the parts of the recurrent states: the name in a file, the split, and this rank's."""
+    for index, layer in enumerate(store.states):
+        for part, shard, tensor in zip(State._fields, layer.shape, layer.read(rows), strict=True):
+            yield (
+                f"recurrent.{index}.{part}",
+                replace(shard, shape=(rows, *shard.shape[1:])),
+                tensor,
+            )
 
 
 def _gather_store(replica: Group, store: Store, rows: int, length: int) -> dict[str, Tensor]:
@@ -204,6 +223,9 @@ def _has_expected_tensors(file: safe_open, store: Store, rows: int, length: int)
     """Say whether the tensors are what the header says. Format 1 has no checksum to ensure it."""
     if _shape_in(file, "token_ids") not in (None, [rows, length]):
         return False
+    for name, shard, _ in _state_tensors(store, rows):
+        if _shape_in(file, name) != list(shard.shape):
+            return False
     for index, layer in enumerate(store.layers):
         shape = _shape_in(file, f"layers.{index}.states")
         if shape is None or len(shape) != 5:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..attention.delta import recurrences_of
 from ..cache.pool import Pool
+from ..cache.store import Store
 from ..parallel.communication.agreement import agree, raise_on_all_ranks
 from ..parallel.layers.linear import ColumnParallelLinear
 from ..parallel.sharding.inventory import unwrap
@@ -21,12 +23,16 @@ from .model_watch import WeightsStamp
 from .passes import Passes
 from .requests import Completion, Finished, Request, Sampling, whole_number
 from .sampling import Vocabulary
-from .scheduler import Scheduler
+from .scheduler import MAX_RUNNING, Scheduler
 from .sharded_cache import attentions_of, default_chunk_size, make_store
 
 _DEFAULT_POOL_TOKENS = {"cpu": 1 << 15, "cuda": 1 << 20}
 _MAX_POOL_TOKENS = 2**31 - 1
 _MEMORY_SHARE = 0.8  # of what is free, for a pool whose size the user has not set
+_STATES_SHARE = 0.5  # of what is free beside the pool, for recurrent states
+# While its prompt is computed, a sequence may need a state at a fork, one at the prompt's end and
+# its own. As many again stay for later prompts.
+_STATES_PER_SEQUENCE = 4
 _MAX_SCORED_LOGITS = 1 << 27  # that a rank holds at once
 
 
@@ -190,7 +196,7 @@ class Engine:
     def _allocate(self, max_tokens: int) -> Passes:
         self._passes = None  # first, to free its memory
         store = make_store(self._model, max_tokens, batch_size=1, dtype=self._dtype, pooled=True)
-        self._pool = Pool(max_tokens)
+        self._pool = Pool(max_tokens, self._sequences_whose_states_fit(store))
         self._allocated_for = self._device_and_dtype()
         self._passes = Passes(self._model, store)
         return self._passes
@@ -203,7 +209,7 @@ class Engine:
         has_changed = passes.runner.refresh()
         is_stale = has_changed or self._stamp is None or self._stamp.may_be_stale(self._model)
         if any(self._mesh.cp_tp.gather_objects(is_stale or was_interrupted)):
-            self._pool = Pool(self.max_tokens)
+            self._pool = Pool(self.max_tokens, self._pool.kept_states)
             self._stamp = WeightsStamp(self._model)
 
     def _chunk_size_for(self, requests: Sequence[Request]) -> int:
@@ -226,6 +232,16 @@ class Engine:
         tokens = int(_MEMORY_SHARE * self._free_bytes(sample.device) / bytes_per_token)
         fewest = min(self._mesh.cp_tp.gather_objects(tokens))
         return max(1, min(fewest, _MAX_POOL_TOKENS))
+
+    def _sequences_whose_states_fit(self, store: Store) -> int | None:
+        """Return how many may run at once, or None if the model has no recurrent states."""
+        shapes = [layer.state_shape for layer in recurrences_of(self._model)]
+        if not shapes:
+            return None
+        one = sum(shape.nbytes(self._mesh.tp_rank, store.model_dtype) for shape in shapes)
+        count = int(_STATES_SHARE * self._free_bytes(store.device) / (_STATES_PER_SEQUENCE * one))
+        fewest = min(self._mesh.cp_tp.gather_objects(count))
+        return max(1, min(fewest, MAX_RUNNING))
 
     def _free_bytes(self, device: torch.device) -> float:
         if device.type == "cuda":

@@ -101,6 +101,7 @@ class Executor:
             yield
         for node in users:
             node.is_computed = True
+        self._scheduler.after_prefill(sequences)
 
     def _prefill_chunk(self, spans: list[TokenSpan], wanted: list[_Wanted]) -> None:
         # Sequences with the same prompt want the same logits. A pass gives at least one row.
@@ -121,7 +122,8 @@ class Executor:
         """Take steps until one of the sequences has ended, or another has freed some room."""
         scheduler = self._scheduler
         rooms = [sequence.room for sequence in sequences]
-        steps = DecodeSteps(self._passes, rooms, [sequence.length for sequence in sequences])
+        lengths = [sequence.length for sequence in sequences]
+        steps = DecodeSteps(self._passes, rooms, lengths, [each.states for each in sequences])
         slots, random_keys, _ = self._rows_of(sequences)
         padded_slots = F.pad(slots, (0, steps.rows - len(sequences)))
         least_room = min(sequence.room.stop - sequence.length for sequence in sequences)
@@ -131,14 +133,15 @@ class Executor:
             logits = steps.take(self._last_tokens[padded_slots])
             for sequence in sequences:
                 sequence.length += 1
-            lengths = steps.positions[: len(sequences)]
-            self._sample(sequences, logits, _Rows(slots, random_keys, lengths))
+            positions = steps.positions[: len(sequences)]
+            self._sample(sequences, logits, _Rows(slots, random_keys, positions))
             yield
 
             if scheduler.waiting and scheduler.num_released > released_before:
-                return
+                break
             if not all(sequence.is_in_pool for sequence in sequences):
-                return
+                break
+        steps.end()
 
     def _sample(self, sequences: list[Sequence], logits: Tensor, rows: _Rows) -> None:
         """Choose each sequence's next token from its row of `logits`."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..attention.causal import CausalBlock
 from ..parallel.sharding.inventory import Entry, entries
-from ..parallel.sharding.model_state import access_to, mesh_of
+from ..parallel.sharding.model_state import access_to, mesh_of, name_in_text_model, state_of
 from ..positions.rope import RotaryEmbedding
 
 # A config's settings are left out if they leave the hidden states alone, or if the attention
@@ -47,10 +47,13 @@ _CHUNK_ELEMENTS = 1 << 22  # that are widened to int64 at a time
 def weights_of(model: nn.Module) -> dict[str, Any]:
     """Return a checksum of each weight's value, rounded to bfloat16, and of its place.
 
-    Every rank of a TP group must call it.
+    A multimodal model's towers have one of their own, so that a file of its text model alone fits
+    too. Every rank of a TP group must call it.
     """
-    sums = _sum_over_shards(model, _weighted_sum)
-    return {"weights": _digest([total % 2**64 for total in sums])}
+    weights = {"weights": _checksum(model, _text_entries(model))}
+    if state_of(model).text_model is not None:
+        weights["towers' weights"] = _checksum(model, _text_entries(model, of_text=False))
+    return weights
 
 
 def settings_of(model: nn.Module) -> dict[str, Any]:
@@ -58,7 +61,12 @@ def settings_of(model: nn.Module) -> dict[str, Any]:
     modules = list(model.modules())
     config = _first_config(modules)
     if config:
-        settings = _config_settings(config.to_dict())
+        settings = config.to_dict()
+        if state_of(model).text_model is not None:  # as the text model has them when it is alone
+            settings = settings["text_config"] | {
+                key: settings[key] for key in ["tie_word_embeddings"] if key in settings
+            }
+        settings = _config_settings(settings)
         epsilons = []  # the config has them
     else:
         settings = {}
@@ -77,7 +85,7 @@ def format_1_identity(model: nn.Module) -> dict[str, int]:
 
     Every rank of a TP group must call it.
     """
-    sums = _sum_over_shards(model, lambda shard, _: _sum_of_bits(shard))
+    sums = _sum_over_shards(model, _text_entries(model), lambda shard, _: _sum_of_bits(shard))
     return {
         "attention or RoPE settings": _digest(_attention_settings(model)),
         "weights": _digest(sorted(sums)),
@@ -138,12 +146,25 @@ def _lora_scales(modules: list[Any]) -> list[float]:
     return scales
 
 
-def _sum_over_shards(model: nn.Module, measure: Callable[[Tensor, Entry], int]) -> list[int]:
+def _text_entries(model: nn.Module, of_text: bool = True) -> list[Entry]:
+    """Return the weights of the text model, or else all the others."""
+    state = state_of(model)
+    weights = entries(model, buffers=False, ties=False)
+    return [each for each in weights if bool(name_in_text_model(state, each.name)) == of_text]
+
+
+def _checksum(model: nn.Module, weights: list[Entry]) -> int:
+    return _digest([total % 2**64 for total in _sum_over_shards(model, weights, _weighted_sum)])
+
+
+def _sum_over_shards(
+    model: nn.Module, weights: list[Entry], measure: Callable[[Tensor, Entry], int]
+) -> list[int]:
     """For each weight, add up `measure` over the ranks that own its parts."""
     mesh = mesh_of(model)
     access = access_to(model)
     own_terms = []
-    for entry in entries(model, buffers=False, ties=False):
+    for entry in weights:
         shard = access.read(entry.tensor)  # every rank reads, since that may gather
         own_terms.append(measure(shard, entry) if entry.is_owned(mesh) else 0)
     terms_by_rank = mesh.tp.gather_objects(own_terms)

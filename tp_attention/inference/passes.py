@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.batch import BATCH, Batch
+from ..attention.delta import recurrences_of
 from ..attention.pooled import fill_tables, make_tables
 from ..cache.pool import Node
 from ..cache.reads import PoolPlacement, Read, find_reads
+from ..cache.states import State, States
 from ..cache.store import Store
 from ..kernels.read_tables import ReadTables
 from ..kernels.transfer import to_device
@@ -44,6 +46,13 @@ class TokenSpan:
     def positions(self) -> np.ndarray:
         return np.arange(self.start, self.stop)
 
+    def states(self) -> tuple[States, States]:
+        """Return the recurrent states that it starts from, and those that it overwrites."""
+        node = self.node
+        assert node.parent is not None
+        is_first = self.start == node.start
+        return node.parent.states if is_first else node.states, node.states
+
     def places(self) -> np.ndarray:
         """Return where in the pool each token is stored."""
         runs = self.node.places_between(self.start, self.stop)
@@ -60,7 +69,11 @@ class Passes:
         self.model = model
         self.store = store
         self.runner = DecodeRunner(model, store, mesh_of(model))
-        self._attentions = attentions_of(model)
+        if recurrences_of(model):
+            self.runner.lasting_obstacle = "an Engine's recurrent states have no fixed place"
+        # Layers with one window have one shape, so any of them stands for the others.
+        windows = [attention.window for attention in attentions_of(model)]
+        self._layer_by_window = dict(zip(windows, store.layers, strict=True))
         self._tables: dict[Hashable, _Tables] = {}
         # In a decode step, RoPE takes each row's length from its position.
         self._no_planned_length = torch.zeros(1, 1, dtype=torch.long, device=store.device)
@@ -89,6 +102,7 @@ class Passes:
             positions=positions,
             places=np.concatenate([span.places() for span in spans]),
             pieces=sizes,
+            states=[span.states() for span in spans],
         )
         batch = Batch(device_positions, placement=placement, planned_length=device_lengths)
         return self._logits(device_ids, batch, logits_to_keep=to_device(offsets, device))[0]
@@ -117,20 +131,20 @@ class Passes:
 
         sizes = (rows, max_reads, max_pairs, is_shared)
         if sizes not in self._tables:
-            windows = {attention.window for attention in self._attentions}
             self._tables[sizes] = {
                 window: make_tables(
                     self.store,
+                    layer,
                     window,
                     rows=rows,
                     reads=max_reads,
                     pairs=max_pairs,
                     is_shared=is_shared,
                 )
-                for window in windows
+                for window, layer in self._layer_by_window.items()
             }
-        layer = self.store.layers[0]
-        for tables in self._tables[sizes].values():
+        for window, tables in self._tables[sizes].items():
+            layer = self._layer_by_window[window]
             fill_tables(tables, layer, reads, positions=positions, steps=MAX_DECODE_STEPS)
         return self._tables[sizes], sizes
 
@@ -143,10 +157,19 @@ class DecodeSteps:
 
     The sequences have stored `lengths` tokens and write into their own `rooms`. They come in the
     order of a walk through the pool's tree. A graph may have more `rows` than there are sequences;
-    the spare ones read and write nothing.
+    the spare ones read and write nothing. `states` are the sequences' recurrent ones, which the
+    steps take over until `end`.
     """
 
-    def __init__(self, passes: Passes, rooms: Sequence[Node], lengths: Sequence[int]) -> None:
+    def __init__(
+        self,
+        passes: Passes,
+        rooms: Sequence[Node],
+        lengths: Sequence[int],
+        states: Sequence[States],
+    ) -> None:
+        self._own_states = states
+        self._states = _stacked(states)
         self._passes = passes
         self._rooms = rooms
         self._lengths = np.array(lengths)
@@ -177,11 +200,27 @@ class DecodeSteps:
             places=np.array(places),
             tables=self._tables,
             key=self._table_sizes,
+            states=[(self._states, self._states)],
         )
         logits = self._passes.decode(ids, self.positions, placement)
         self._lengths = self._lengths + 1
         self.positions = self.positions + 1
         return logits[: len(self._rooms)]
+
+    def end(self) -> None:
+        """Give each sequence its recurrent states back."""
+        for index, state in self._states.items():
+            for row, own in enumerate(self._own_states):
+                own[index] = State(*(tensor[row : row + 1] for tensor in state))
+
+
+def _stacked(states: Sequence[States]) -> States:
+    """Move the sequences' states into one batch, a layer at a time."""
+    stacked = {}
+    for index in list(states[0]):
+        by_part = zip(*(own.pop(index) for own in states), strict=True)
+        stacked[index] = State(*(torch.cat(rows) for rows in by_part))
+    return stacked
 
 
 def _extents(node: Node, stop: int) -> Iterator[tuple[range, int]]:

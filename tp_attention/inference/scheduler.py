@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..cache.pool import Node, Pool
+from ..cache.states import States
 from ..positions.rope import RotaryEmbedding
 from .requests import Completion, Finished, Request, Sampling, group_by_prefix
 
@@ -33,8 +34,10 @@ class Sequence:
     prompt: np.ndarray = field(init=False)  # the tokens to prefill
     logits_from: int = field(init=False)  # the first position whose logits it needs
     room: Node = field(init=False)  # its own node, after the prompt's, for the tokens to come
+    prompt_end: Node = field(init=False)  # the node before that
     slot: int = field(init=False)  # its row in the tensors that have one for each running sequence
     length: int = field(init=False)  # the tokens that are stored, or on their way there
+    states: States = field(default_factory=dict)  # the recurrent ones after those tokens
 
 
 class Scheduler:
@@ -57,7 +60,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.finished: Finished = []
-        self.free_slots = list(range(MAX_RUNNING))
+        # With recurrent states, there is room for as many sequences as the pool keeps states for.
+        self.free_slots = list(range(pool.kept_states or MAX_RUNNING))
         self.num_released = 0  # since sequences were last admitted
         self._pool = pool
         self._ropes = ropes
@@ -81,6 +85,15 @@ class Scheduler:
             admitted.append(self.waiting.popleft())
         self.running = still_running + admitted
         return admitted
+
+    def after_prefill(self, sequences: list[Sequence]) -> None:
+        """Give the sequences the recurrent states at the ends of their prompts."""
+        used = []
+        for sequence in sequences:
+            used += sequence.prompt_end.path()
+            if sequence.is_in_pool:
+                sequence.states = dict(sequence.prompt_end.states)
+        self._pool.keep_states(used)
 
     def schedule_decode(self) -> list[Sequence]:
         """Return the sequences that have room for another token. Only they go on running."""
@@ -158,7 +171,9 @@ class Scheduler:
         sequence.is_in_pool = True
         sequence.prompt = prompt
         sequence.logits_from = logits_from
+        assert room.parent is not None
         sequence.room = room
+        sequence.prompt_end = room.parent
         sequence.slot = self.free_slots.pop()
         sequence.length = len(prompt)
         return True
@@ -173,6 +188,7 @@ class Scheduler:
         self.free_slots.append(sequence.slot)
         self.num_released += 1
         sequence.is_in_pool = False
+        sequence.states = {}
 
     def _reusable_tokens(self, sequence: Sequence) -> np.ndarray | None:
         """Return the generated tokens in the sequence's room, if another prompt could use them."""

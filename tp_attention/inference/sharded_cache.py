@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.causal import CausalBlock
+from ..attention.delta import recurrences_of
 from ..cache.interface import StoreCache
 from ..cache.layer import FP8
 from ..cache.store import UNKNOWN, UNRECORDED, Store
@@ -175,6 +176,8 @@ class ShardedCache(StoreCache):
         keep = min(common, length - 1)
         if rows > store.rows or self._rope_depends_on(max(past, length)):
             keep = 0
+        if store.states and keep < past:  # they cannot go back, so all is computed again
+            keep = 0
         if reason := store.why_no_crop(keep):
             raise ValueError(
                 f"this prompt can use only the first {keep} of the {past} tokens in the cache, "
@@ -202,8 +205,12 @@ def _matching_columns(held: Tensor, given: Tensor) -> int:
 
 
 def attentions_of(model: nn.Module) -> list[CausalBlock]:
-    """Return the attention layers that use a cache, in the order of `model.modules()`."""
-    attentions = [module for module in model.modules() if isinstance(module, CausalBlock)]
+    """Return the attention layers that store K and V, in the order of `model.modules()`."""
+    attentions = [
+        module
+        for module in model.modules()
+        if isinstance(module, CausalBlock) and not module.reuses_kv
+    ]
     if not attentions:
         raise ValueError(
             f"{type(model).__name__} has no GroupedQueryAttention, and is no sharded decoder laid "
@@ -225,7 +232,10 @@ def make_store(
     dtype: torch.dtype | None,
     pooled: bool = False,
 ) -> Store:
-    """Allocate K and V for `model`. In a `pooled` store, even a sliding layer keeps all tokens."""
+    """Allocate K and V for `model`.
+
+    In a `pooled` store even a sliding layer keeps all tokens, and recurrent states are the pool's.
+    """
     if max_tokens < 1 or batch_size < 1:
         raise ValueError(
             f"max_tokens and batch_size must be positive, got {max_tokens} and {batch_size}"
@@ -256,6 +266,7 @@ def make_store(
             device=weight.device,
             model_dtype=weight.dtype,
             try_kernels=partial(why_no_kernels, attentions, mesh_of(model).cp_tp, pooled),
+            state_shapes=[] if pooled else [each.state_shape for each in recurrences_of(model)],
         )
     except RuntimeError as error:
         if "allocate" not in str(error):

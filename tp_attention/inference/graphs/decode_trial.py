@@ -182,7 +182,13 @@ class DecodeRoute(Route):
         lengths = np.full(rows, shared + own - 1)
         places = np.array([room[-1] for room in rooms])
         tables = make_tables(
-            stores.fast, window, rows=rows, reads=rows + 1, pairs=2 * rows, is_shared=rows > 1
+            stores.fast,
+            layer,
+            window,
+            rows=rows,
+            reads=rows + 1,
+            pairs=2 * rows,
+            is_shared=rows > 1,
         )
         fill_tables(tables, layer, reads, positions=lengths, steps=1)
 

@@ -55,6 +55,7 @@ class DecodeRunner:
         self.store = store
         self.mesh = mesh
         self.obstacle: str | None = None  # why steps cannot be replayed
+        self.lasting_obstacle: str | None = None  # one that the runner's owner knows of
         self.fingerprint: list[object] | None = None  # of the model, at the last `refresh`
         self._steps: dict[Hashable, _Step] = {}
         self._capture_failure: str | None = None
@@ -155,6 +156,8 @@ class DecodeRunner:
 
     def _why_no_graph(self) -> str | None:
         """Return what keeps graphs from this store on this machine, whatever the model does."""
+        if self.lasting_obstacle:
+            return self.lasting_obstacle
         if reason := self.store.why_no_kernels():
             return f"the decode kernel does not run: {reason}"
         return self._why_graphs_fail
