@@ -25,7 +25,7 @@ def small_config(model_type, heads=(10, 2), **changes):
         )
         more = (
             {"vision_config": default.vision_config.to_dict() | vision}
-            if hasattr(default, "vision_config")
+            if getattr(default, "vision_config", None)
             else {}
         )
         return type(default)(text_config=text.to_dict(), **more)
@@ -76,6 +76,10 @@ def small_config(model_type, heads=(10, 2), **changes):
             sizes[key] = 40
         elif isinstance(value, list) and len(value) == given.get("num_hidden_layers"):
             sizes[key] = [heads[0]] * LAYERS if "heads" in key else value[: LAYERS - 1] + value[-1:]
+    if given.get("per_layer_config"):  # Gemma 4's last layer has wider heads
+        sizes["per_layer_config"] = {str(LAYERS - 1): {"head_dim": 16}}
+        sizes |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 4}
+    sizes |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
     if given.get("sliding_window"):
         sizes["sliding_window"] = 6
     ropes = given.get("rope_parameters") or {}

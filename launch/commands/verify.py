@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, LlamaConfig, PretrainedConfig, PreTrainedModel
 
-from ...hf.architectures.plans import heads_of
+from ...hf.architectures.plans import check_heads
 from ...hf.parallelize import parallelize
 from ...hf.weights.configs import describes_llama_like, read_config
 from ...hf.weights.hub import TEXT_FILES, fetch, fetch_with_weights
@@ -17,7 +17,6 @@ from ...hf.weights.loading import from_pretrained, read_weights
 from ...hf.weights.published import as_in_memory
 from ...kernels import verdicts
 from ...parallel.communication.mesh import Mesh
-from ...parallel.sharding.heads import plan_heads
 from ...parallel.sharding.shards import Sliceable
 from ..models import default_dtype, dtype_name, dtypes, fetch_weights
 from ..ranks import choose_layout, run_on_ranks
@@ -38,7 +37,7 @@ def run(args: Namespace) -> int:
     if args.model:
         config = read_config(fetch(args.model, TEXT_FILES))
         if describes_llama_like(config):
-            plan_heads(*heads_of(config), layout.tp)
+            check_heads(config, layout.tp)
         else:
             work = verify_in_place
         fetch_weights(args.model)

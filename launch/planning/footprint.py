@@ -3,13 +3,14 @@
 import math
 import os
 from bisect import bisect_right
-from collections import Counter
 
 import torch
 from torch import nn
 from transformers import PretrainedConfig
 
-from ...cache.layer import slots_needed
+from ...attention.causal import CausalBlock
+from ...attention.delta import recurrences_of
+from ...cache.layer import LayerShape, slots_needed
 from ...hf.architectures.plans import layers_of
 from ...hf.weights.skeleton import skeleton
 from ...inference.sharded_cache import attentions_of
@@ -45,28 +46,25 @@ class Footprint:
 
         model = skeleton(config, Mesh(tp), dtype)
         attentions = attentions_of(model)
-        self._cache_shape = attentions[0].cache_shape()
-        self._layers_by_window = Counter(attention.window for attention in attentions)
+        self._cache_shapes = [attention.cache_shape() for attention in attentions]
+        blocks = [module for module in model.modules() if isinstance(module, CausalBlock)]
+        self._attended_shapes = [block.cache_shape() for block in blocks]  # some store nothing
+        self._state_shapes = [layer.state_shape for layer in recurrences_of(model)]
         self._full_width_norms = sum(isinstance(each, FullWidthNorm) for each in model.modules())
         parts = [part for layer in layers_of(model) for part in layer.children()]
         self._blocks = sum(isinstance(part, Block) for part in parts)
 
         self.weights = _weight_bytes(model, tp)  # by rank
-        self.plan = self._cache_shape.heads.plan  # the heads, by rank
-        # For each range of KV heads, the query heads of each rank that holds it.
-        self._holders: dict[range, list[range]] = {}
-        for heads in self.plan:
-            self._holders.setdefault(heads.kv, []).append(heads.q)
+        self.plan = self._cache_shapes[0].heads.plan  # the first layer's heads, by rank
 
     def cache(self, rank: int, tokens: int) -> int:
         """Return the size of this rank's cache for `tokens` tokens in each row."""
-        kv_heads = self.plan[rank].kv
-        sharing_ranks = len(self._holders[kv_heads]) * self._cp
-        slots = sum(
-            layers * slots_needed(tokens, window, sharing_ranks)
-            for window, layers in self._layers_by_window.items()
-        )
-        return self._batch * len(kv_heads) * slots * self._cache_shape.token_bytes(self._kv_dtype)
+        total = sum(shape.nbytes(rank, self._dtype) for shape in self._state_shapes)
+        for shape in self._cache_shapes:
+            sharing_ranks = len(_holders(shape, rank)) * self._cp
+            slots = slots_needed(tokens, shape.window, sharing_ranks)
+            total += len(shape.heads.plan[rank].kv) * slots * shape.token_bytes(self._kv_dtype)
+        return self._batch * total
 
     def sent(self, rank: int, tokens: int) -> int:
         """Return what this rank hands to collectives in one decode step after `tokens` tokens."""
@@ -81,20 +79,19 @@ class Footprint:
 
         # A layer's tokens are spread over the ranks that hold its KV head, unless its window is
         # shorter than the row.
-        spread_layers = sum(
-            layers
-            for window, layers in self._layers_by_window.items()
-            if not window or window >= tokens
-        )
-        head_dim = self._cache_shape.head_dim
-        query = head_dim * itemsize
-        result = ((self._cache_shape.latent or head_dim) + 1) * FLOAT32  # with its log-sum-exp
-        holders = self._holders[self.plan[rank].kv]
-        if len(holders) > 1:  # queries go out, and results come back
-            most_heads = max(len(q_heads) for q_heads in holders)
-            total += spread_layers * most_heads * (query + len(holders) * result)
+        for shape in self._attended_shapes:
+            if shape.window and shape.window < tokens:
+                continue
+            query = shape.head_dim * itemsize
+            result = ((shape.latent or shape.head_dim) + 1) * FLOAT32  # with its log-sum-exp
+            holders = _holders(shape, rank)
+            if len(holders) > 1:  # queries go out, and results come back
+                most_heads = max(len(q_heads) for q_heads in holders)
+                total += most_heads * (query + len(holders) * result)
+            if self._cp > 1:
+                total += len(shape.heads.plan[rank].q) * result
         if self._cp > 1:
-            total += spread_layers * len(self.plan[rank].q) * result + hidden_state
+            total += hidden_state
         return total * self._batch
 
     def longest_context(self, memory: int) -> int | None:
@@ -128,6 +125,12 @@ class Footprint:
         raise ValueError(
             f"{what} do not fit in {readable(memory)}; try {advice} (see `tp-attention plan`)"
         )
+
+
+def _holders(shape: LayerShape, rank: int) -> list[range]:
+    """Return the query heads of each rank that holds the same KV heads of a layer as this one."""
+    plan = shape.heads.plan
+    return [heads.q for heads in plan if heads.kv == plan[rank].kv]
 
 
 def _weight_bytes(model: nn.Module, tp: int) -> list[int]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..communication.mesh import Mesh
-from ..sharding.shards import Sharded
+from ..sharding.shards import Section, Sharded
 from .hooks import call_column, call_row
 from .linear import ColumnParallelLinear, Matmul, ParallelLinear, RowParallelLinear
 from .overlap import Operands, can_overlap, enter_and_multiply
@@ -59,7 +59,11 @@ class Block(Sharded):
     stored_as: Mapping[str, str] = {}
 
     def shard_projections(
-        self, mesh: Mesh, slices: Sequence[tuple[range, ...] | None], matmul: Matmul
+        self,
+        mesh: Mesh,
+        slices: Sequence[Section | None],
+        matmul: Matmul,
+        sections: Mapping[str, tuple[Section, ...]] = {},
     ) -> None:
         """Shard the input projections and then the output projection.
 
@@ -67,6 +71,7 @@ class Block(Sharded):
             mesh: The ranks to shard over.
             slices: For each projection, every rank's features, or None for an even split.
             matmul: The product that the projections use in inference.
+            sections: For some input projections, several sections in place of their slices.
         """
         names = (*self.input_names, self.output_name)
         for name, features in zip(names, slices, strict=True):
@@ -76,7 +81,11 @@ class Block(Sharded):
                     f"{name} is wrapped in {type(layer).__name__}; "
                     "shard first and add adapters after"
                 )
-            layer.shard(mesh, features)
+            if name in sections:
+                assert isinstance(layer, ColumnParallelLinear)
+                layer.shard_sections(mesh, sections[name])
+            else:
+                layer.shard(mesh, features)
             layer.in_block = True
             layer.matmul = matmul
         self.mesh = mesh

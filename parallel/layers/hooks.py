@@ -6,6 +6,7 @@ gets collectives of its own, and every rank needs the same hooks.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor, nn
@@ -13,11 +14,12 @@ from torch import Tensor, nn
 from ..communication.collectives import (
     gather_slices,
     keep_slice,
+    paired,
     share_gradient,
     sum_gradient,
     sum_partials,
 )
-from ..sharding.shards import Sharded
+from ..sharding.shards import Shard, Sharded
 from .linear import added_once
 
 
@@ -28,18 +30,22 @@ def call_column(layer: nn.Module, x: Tensor) -> Tensor:
     """
     base = _sharded_layer(layer)
     group = base.mesh.tp
-    shard = base.shards["weight"]
+    weight = base.shards["weight"]
+
+    def by_feature(y: Tensor) -> Shard:
+        return replace(weight, shape=(*y.shape[:-1], weight.shape[0]), dim=y.ndim - 1)
 
     def forward_of_whole(forward: Callable[..., Tensor], x: Tensor) -> Tensor:
         columns = forward(sum_gradient(x, group))
         # Each holder of these columns gets their whole gradient, and the layer adds those up.
         columns = share_gradient(columns, base.holders)
-        return gather_slices(columns, group, -1, shard.slices)
+        shard = by_feature(columns)
+        return paired(columns, group, partial(shard.gather, group=group), shard.take)
 
     with _around_forward(layer, forward_of_whole):
         # The input's gradient is whole here, and the block adds up the ranks' once more.
         whole = layer(share_gradient(x, group))
-    return sum_gradient(whole, group)[..., shard.own.start : shard.own.stop].contiguous()
+    return by_feature(whole).take(sum_gradient(whole, group)).contiguous()
 
 
 def call_row(layer: nn.Module, x: Tensor) -> Tensor:

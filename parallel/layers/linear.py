@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..communication.collectives import gather_columns, paired, sum_gradient, sum_partials
 from ..communication.mesh import Mesh
-from ..sharding.shards import Sharded
+from ..sharding.shards import Section, Shard, Sharded
 from ..training.guards.entry import check_call
 from ..training.guards.inputs import InputWatch, compare_inputs
 from .overlap import can_overlap, enter_and_multiply
@@ -159,6 +159,15 @@ class ColumnParallelLinear(ParallelLinear):
             slices: Each TP rank's output features. The default is as even a split as there is.
         """
         self.shard_parameters(mesh, {"weight": 0, "bias": 0}, slices)
+
+    def shard_sections(self, mesh: Mesh, sections: tuple[Section, ...]) -> None:
+        """Do the same for a fused projection, whose output features come in sections."""
+        shards = {
+            name: Shard(self.full_shape(name), 0, sections, mesh.tp_rank)
+            for name, _ in self.named_parameters()
+        }
+        self.holders = mesh.holders_of(sections[0])
+        self.keep_shares(mesh, shards)
 
     def forward(
         self, x: Tensor, *, gathered: Gathered | None = None, keep_split: bool = False

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..communication.group import Group
 from ..communication.mesh import Mesh
 from ..layers.randomness import generators
 from ..sharding.inventory import Entry, entries, local_part
-from ..sharding.model_state import access_to, mesh_of
+from ..sharding.model_state import access_to, mesh_of, name_in_text_model, state_of
 from ..training.guards.weights import note_origins
 from .boxes import (
     INDEX,
@@ -131,11 +132,13 @@ def load_checkpoint(
 
     with raise_on_all_ranks(mesh.world):
         stored = tensors_in(read_index(shards_folder))
-        by_name = {entry.name: entry for entry in _entries_in_checkpoint(model, manifest["frozen"])}
+        found = _entries_in_checkpoint(model, manifest["frozen"])
+        by_name, left_out = _by_name_in_checkpoint(model, found, stored)
         _check_weights_fit(folder, by_name, stored)
+        in_optimizer = [*by_name.values(), *left_out]
         boxes = {}
         if optimizer is not None:
-            check_saved_optimizer(folder, manifest["optimizer"], optimizer, list(by_name.values()))
+            check_saved_optimizer(folder, manifest["optimizer"], optimizer, in_optimizer)
             boxes = empty_optimizer_boxes(optimizer, stored, by_name, mesh)
         boxes |= _empty_boxes(stored, by_name, mesh)
         read_boxes(boxes, shards_folder)
@@ -146,7 +149,7 @@ def load_checkpoint(
         if key in boxes:
             generator.set_state(boxes[key].tensor)
     if optimizer is not None:
-        restore_optimizer(optimizer, manifest["optimizer"], by_name, boxes)
+        restore_optimizer(optimizer, manifest["optimizer"], in_optimizer, boxes)
     return manifest["extra"]
 
 
@@ -177,6 +180,31 @@ def _entries_in_checkpoint(model: nn.Module, frozen: bool) -> list[Entry]:
         return isinstance(entry.tensor, nn.Parameter) and not entry.tensor.requires_grad
 
     return [entry for entry in entries(model, ties=False) if frozen or not is_frozen(entry)]
+
+
+def _by_name_in_checkpoint(
+    model: nn.Module, found: list[Entry], stored: StoredTensors
+) -> tuple[dict[str, Entry], list[Entry]]:
+    """Return the entries that the checkpoint must hold by their names there, and the others.
+
+    A multimodal model also takes a checkpoint of its text model alone. Its towers then stay as they
+    are, and have no state in the optimizer.
+    """
+    state = state_of(model)
+    is_of_text_model = state.text_model and not any(
+        f".{state.text_model}." in key for key in stored
+    )
+    if not is_of_text_model:
+        return {entry.name: entry for entry in found}, []
+    by_name = {}
+    left_out = []
+    for entry in found:
+        name = name_in_text_model(state, entry.name)
+        if name is None:
+            left_out.append(replace(entry, zero_if_missing=True))  # so its state may be missing
+        else:
+            by_name[name] = replace(entry, name=name)
+    return by_name, left_out
 
 
 def _random_key(mesh: Mesh, device_type: str) -> str:

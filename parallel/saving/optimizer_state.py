@@ -124,16 +124,17 @@ def empty_optimizer_boxes(
 def restore_optimizer(
     optimizer: Optimizer,
     saved: dict[str, Any],
-    by_name: dict[str, Entry],
+    saved_entries: list[Entry],
     boxes: dict[str, TensorBox],
 ) -> None:
     """Give the optimizer the settings and the numbers in `saved`, and the tensors in `boxes`."""
+    by_name = {entry.name: entry for entry in saved_entries}
     items = saved["numbers"] | {key: box.tensor for key, box in boxes.items()}
     state_by_name = _state_by_name(optimizer, items, by_name)
 
     state = {}
     groups = optimizer.state_dict()["param_groups"]  # Their "params" are indices.
-    all_names = _names_by_group(optimizer, list(by_name.values()))
+    all_names = _names_by_group(optimizer, saved_entries)
     for group, names, saved_group in zip(groups, all_names, saved["groups"], strict=True):
         for index, name in zip(group["params"], names, strict=True):
             if name in state_by_name:

@@ -50,7 +50,7 @@ def load_unsharded_state(model: nn.Module, optimizer: Optimizer, saved: dict[str
                         numbers[state_key(part.name, kind)] = share
 
     description = {"groups": saved["param_groups"], "numbers": numbers}
-    restore_optimizer(optimizer, description, {entry.name: entry for entry in parameters}, boxes)
+    restore_optimizer(optimizer, description, parameters, boxes)
 
 
 def _check_same_settings(group: dict[str, Any], saved_group: dict[str, Any]) -> None:

@@ -65,6 +65,10 @@ class StructureCheck(Protocol):
     def attentions(self) -> Sequence[nn.Module]:
         """The attention modules in the order of their layers, as of the last call."""
 
+    @property
+    def recurrences(self) -> Sequence[nn.Module]:
+        """The layers with a recurrent state."""
+
     def __call__(self) -> None:
         """Look at the model. Every rank of a replica must call it."""
 
@@ -83,10 +87,20 @@ class ModelState:
     # Of a transformers model:
     structure: StructureCheck | None = None
     refills_cache: bool = False  # as in its `Family`
+    text_model: str | None = None  # in a multimodal model, the name of the decoder in its base
     original_modules: list[str] = field(default_factory=list)  # their paths before sharding
     sharded_adapters: set[str] = field(default_factory=set)
     # The names in a loaded adapter's file, which may include weights of the base model.
     stored_with_adapter: set[str] = field(default_factory=set)
+
+
+def name_in_text_model(state: ModelState, name: str) -> str | None:
+    """Return a weight's name in a multimodal model's text model alone. A tower's has none."""
+    if state.text_model is None or "lm_head." in name:
+        return name
+    if f".{state.text_model}." in f".{name}":
+        return f".{name}".replace(f".{state.text_model}.", ".", 1)[1:]
+    return None
 
 
 def own_state(module: nn.Module) -> ModelState | None:

@@ -35,7 +35,13 @@ def data_parallel(model: nn.Module, mesh: Mesh, shard: bool = False) -> nn.Modul
         _apply_fsdp(model, mesh)
         return model
     replicas = mesh.dp_cp.process_group(next(model.parameters()).device)
-    return DistributedDataParallel(model, process_group=replicas, gradient_as_bucket_view=True)
+    return DistributedDataParallel(
+        model,
+        process_group=replicas,
+        gradient_as_bucket_view=True,
+        # A batch without images leaves a multimodal model's towers out.
+        find_unused_parameters=state_of(model).text_model is not None,
+    )
 
 
 def _apply_fsdp(model: nn.Module, mesh: Mesh) -> None:

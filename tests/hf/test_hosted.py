@@ -141,7 +141,7 @@ def test_a_family_that_is_registered_wrongly_is_refused_by_layer_and_nothing_cha
     ("family", "message"),
     [
         ("mamba", "state-space"),
-        ("qwen3_next", "linear-attention"),
+        ("olmo_hybrid", "linear-attention"),
         ("resnet", "layers of the types .*bottleneck"),
     ],
 )

@@ -95,11 +95,11 @@ def multimodal(family):
 
 def text_only(mesh, family, folder):
     ids, reference = tokens(1, 12), multimodal(family)
-    for model in (tpa.parallelize(multimodal(family), mesh), tpa.from_pretrained(folder, mesh)):
-        close(model(ids).logits, reference(ids).logits, 1e-4)
-        for call in (model, model.generate):
-            with pytest.raises(ValueError, match=r"images \(pixel_values\)"):
-                call(ids, pixel_values=torch.zeros(1, 3, 8, 8))
+    model = tpa.from_pretrained(folder, mesh, model_class=AutoModelForCausalLM)
+    close(model(ids).logits, reference(ids).logits, 1e-4)
+    for call in (model, model.generate):
+        with pytest.raises(ValueError, match="need a multimodal model"):
+            call(ids, pixel_values=torch.zeros(1, 3, 8, 8))
     assert model.generate(ids, token_type_ids=0 * ids, max_new_tokens=1).shape == (1, 13)
     with pytest.raises(ValueError, match="whose vision tower this would delete"):
         model.save_pretrained(folder)

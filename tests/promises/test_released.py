@@ -18,8 +18,9 @@ from safetensors.torch import load_file
 
 from tests.launch.commands import ROOT, command, finish, metrics, start
 from tests.models import SMOL, close
-from tests.promises import stored
+from tests.promises import stored, stored_gemma3
 from tests.ranks import run_ranks
+from tests.recent import multimodal_model
 from tests.test_docs import as_a_script
 from tp_attention.launch import cli
 from tp_attention.launch.ranks import host_store
@@ -70,6 +71,15 @@ def written(release, offline_folder, tmp_path_factory):
 
 def test_checkpoints_caches_adapters_and_exports_go_on_as_they_did(written):
     close(run_ranks(2, stored.going_on, written, False)[0], torch.load(written / "expected.pt"))
+
+
+def test_what_was_stored_from_gemma_3s_text_model_goes_on_in_the_whole_one(release, tmp_path):
+    if release.name.startswith(RELEASES[0]):
+        pytest.skip("this release took no multimodal checkpoint")
+    multimodal_model("gemma3").save_pretrained(tmp_path / "model")
+    old(release, stored_gemma3.__file__, tmp_path)
+    found = run_ranks(3, stored_gemma3.going_on, tmp_path, False)[0]
+    close(found, torch.load(tmp_path / "expected.pt"), 1e-4)
 
 
 def test_every_name_is_still_there_and_takes_the_same_arguments(written):

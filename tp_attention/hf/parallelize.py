@@ -23,8 +23,8 @@ from ..plans.proof.prove import prove
 from ..plans.proof.trace import first_ranks_example
 from ..plans.roles import Plan, Replicated, Role
 from .architectures.checks import checked_plan, is_llama_like
-from .architectures.edits import check_edits
-from .architectures.multimodal import WRAPPERS, keep_text_model
+from .architectures.edits import check_edits, check_methods
+from .architectures.multimodal import language_part
 from .in_place.methods import wrap_methods
 from .routes import shard_transformers_model
 from .sharding import is_sharded, refuse_sharded
@@ -145,12 +145,11 @@ def _shard(
 def _shard_whole_transformers_model(
     model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool
 ) -> None:
-    if model.config.model_type in WRAPPERS:
-        keep_text_model(model)
     with raise_on_all_ranks(mesh.cp_tp):
         refuse_sharded(model)
         if is_llama_like(model):
-            check_edits(model, checked_plan(model))
+            check_methods(model)
+            check_edits(language_part(model), checked_plan(language_part(model)))
     shard_transformers_model(model, mesh, sequence_parallel)
 
 

@@ -25,7 +25,7 @@ from ..parallel.layers.block import Block
 from ..parallel.layers.linear import ColumnParallelLinear, RowParallelLinear
 from ..parallel.layers.replicas import sum_gradients
 from ..parallel.layers.watchers import take_hooks
-from ..parallel.sharding.shards import Sharded, convert
+from ..parallel.sharding.shards import Section, Sharded, convert
 from .parts import not_plain
 from .roles import BlockRole, MLPParallel
 
@@ -86,6 +86,7 @@ class PlannedBlock(PlannedModule, Block):
         inputs: Mapping[str, tuple[range, ...] | None],
         output: str,
         output_slices: tuple[range, ...] | None,
+        sections: Mapping[str, tuple[Section, ...]] = {},
     ) -> None:
         """Shard the projections, and have the original's calls of them come to this block.
 
@@ -94,13 +95,14 @@ class PlannedBlock(PlannedModule, Block):
             inputs: Every rank's features of each input projection, or None for an even split.
             output: The output projection's name.
             output_slices: Every rank's features of that one.
+            sections: For some input projections, several sections in place of their features.
         """
         self.input_names = tuple(inputs)
         self.output_name = output
         for name in inputs:
             convert(self._modules[name], ColumnParallelLinear)
         convert(self._modules[output], RowParallelLinear)
-        self.shard_projections(mesh, [*inputs.values(), output_slices], linear)
+        self.shard_projections(mesh, [*inputs.values(), output_slices], linear, sections)
 
         for name in inputs:
             projection = _InputProjection(self, name)

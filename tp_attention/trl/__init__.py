@@ -182,7 +182,7 @@ def _forward(
         label_count = is_counted.sum().clamp(min=1)
     balancing_weight = kwargs.pop("router_aux_loss_coef", None)
     if balancing_weight is None:
-        balancing_weight = getattr(model.config, "router_aux_loss_coef", 0.0)
+        balancing_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
 
     request = {
         "targets": labels.where(is_counted, 0),
@@ -224,5 +224,5 @@ def _balancing_loss(
     if not router_logits:  # no layer has experts
         return 0 * loss
     experts = router_logits[0].shape[-1]
-    experts_per_token = model.config.num_experts_per_tok
+    experts_per_token = model.config.get_text_config().num_experts_per_tok
     return load_balancing_loss_func(router_logits, experts, experts_per_token, attention_mask)

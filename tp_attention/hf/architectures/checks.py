@@ -10,10 +10,13 @@ from ...plans.parts import has_parameters
 from ...plans.roles import AttentionParallel, BlockRole, Role
 from ...positions.rope import head_size
 from .families import FAMILIES, Family, is_built_in
+from .multimodal import WRAPPERS
 from .plans import has_latent, layers_of, plan_of
+from .roles import DeltaNetParallel
 from .table import ARCHITECTURES, architecture_of
 
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_TOKEN_MIXERS = AttentionParallel | DeltaNetParallel
 _WORDS_OF_RECURRENT_LAYERS = ("linear", "mamba", "hybrid")
 
 
@@ -41,7 +44,8 @@ def check_config(config: PretrainedConfig) -> None:
         )
     if config.model_type in FAMILIES:
         check_is_causal(config)
-    unknown = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYER_TYPES)
+    known = {*_ATTENTION_LAYER_TYPES, *architecture_of(config).other_layer_types}
+    unknown = sorted(set(getattr(config, "layer_types", None) or ()) - known)
     if not unknown:
         return
     kind = "layers"
@@ -51,7 +55,8 @@ def check_config(config: PretrainedConfig) -> None:
 
 
 def check_is_causal(config: PretrainedConfig) -> None:
-    is_bidirectional = getattr(config, "use_bidirectional_attention", False)
+    # With "vision" it holds only within an image, for which the model makes a mask.
+    is_bidirectional = getattr(config, "use_bidirectional_attention", False) in (True, "all")
     if is_bidirectional or getattr(config, "is_causal", True) is False:
         raise ValueError(
             "bidirectional attention (use_bidirectional_attention, is_causal=False) is not "
@@ -84,7 +89,7 @@ def is_llama_like(model: PreTrainedModel) -> bool:
 
     Any other is sharded in place, and keeps its own.
     """
-    if model.config.model_type in FAMILIES:
+    if model.config.model_type in FAMILIES or model.config.model_type in WRAPPERS:
         return True
     if model.config.model_type in ARCHITECTURES:  # whose entry must be right, or be refused
         return not architecture_of(model.config).is_in_place
@@ -118,7 +123,8 @@ def _check_roles(decoder: nn.Module, roles: Mapping[str, Role]) -> None:
 def _check_is_one_decoder(model: PreTrainedModel) -> None:
     config = model.config
     decoder = model.base_model
-    if not is_built_in(config):
+    may_recur = is_built_in(config) or architecture_of(config).other_layer_types
+    if not may_recur:
         check_has_no_recurrence(model)
     layers = architecture_of(config).layers
     if not isinstance(getattr(decoder, layers, None), nn.ModuleList):
@@ -128,7 +134,7 @@ def _check_is_one_decoder(model: PreTrainedModel) -> None:
         )
     if is_built_in(config):
         return
-    if any(isinstance(module, nn.Conv1d) for module in model.modules()):
+    if not may_recur and any(isinstance(module, nn.Conv1d) for module in model.modules()):
         raise ValueError("it has a convolution layer")
     if not hasattr(config, "num_attention_heads") or decoder.config is not config:
         raise ValueError("its config is not that of one decoder")
@@ -159,17 +165,21 @@ def _check_nothing_is_left_out(model: PreTrainedModel, roles: Mapping[str, Role]
 
     for layer in filter(has_parameters, layers):  # a miniature has empty ones
         children = layer.children()
-        count = sum(isinstance(role_of.get(child), AttentionParallel) for child in children)
+        count = sum(isinstance(role_of.get(child), _TOKEN_MIXERS) for child in children)
         if count != 1:
             raise ValueError(f"{type(layer).__name__} has {count} attention modules")
     for module, role in role_of.items():
         if isinstance(role, AttentionParallel) and not has_latent(model.config):
-            _check_head_size(module, role, head_size(model.config))
+            _check_head_size(module, role, model.config)
 
 
-def _check_head_size(attention: nn.Module, role: AttentionParallel, size: int) -> None:
+def _check_head_size(
+    attention: nn.Module, role: AttentionParallel, config: PretrainedConfig
+) -> None:
+    # Layers may differ in the size of their heads, if their code says so.
+    size = getattr(attention, "head_dim", None) or head_size(config)
     width = getattr(attention, role.out).in_features
-    if width != role.num_heads * size or getattr(attention, "head_dim", size) != size:
+    if width != role.num_heads * size:
         raise ValueError(
             f"{type(attention).__name__} has other heads, or values of another size, than the "
             "config's"

@@ -16,6 +16,7 @@ from ...plans.roles import AttentionParallel, MLPParallel, Replicated, Role
 from ..modules.structure import check_attention_settings, check_layer_count, repeated_layer
 from ..weights.skeleton import whole_skeleton
 from .families import FAMILIES
+from .multimodal import decoder_of
 from .plans import layers_of
 from .roles import ExpertsParallel
 
@@ -31,18 +32,21 @@ _ROPE_ADVICE = (
 )
 
 
-def check_edits(model: PreTrainedModel, roles: Mapping[str, Role]) -> None:
-    """Raise a ValueError for any such edit of a whole model with that plan. It changes nothing."""
-    decoder = model.base_model
-    check_attention_settings(model.config)
-    check_layer_count(decoder)
+def check_methods(model: PreTrainedModel) -> None:
+    """Raise a ValueError if a method that we override has been patched."""
     for name in _METHODS_THAT_WE_OVERRIDE:
-        if name in vars(model) or name in vars(decoder):
+        if any(name in vars(part) for part in (model, model.base_model, decoder_of(model))):
             raise ValueError(
                 f"this model has a patched `{name}`, which sharding would discard; "
                 "patch it afterwards"
             )
 
+
+def check_edits(model: PreTrainedModel, roles: Mapping[str, Role]) -> None:
+    """Raise a ValueError for any such edit of a whole model with that plan. It changes nothing."""
+    decoder = model.base_model
+    check_attention_settings(model.config)
+    check_layer_count(decoder)
     role_of = _roles_by_module(decoder, roles)
     paths = {module: path for path, module in model.named_modules()}
     _check_code_is_the_models_own(model, role_of, paths)

@@ -11,7 +11,7 @@ from ..compat import initialize, without_zero_init
 from ..modules.hosted.experts import ALIGNMENT
 from ..weights.skeleton import fill
 from .checks import checked_plan
-from .plans import has_latent, layers_of, settings_at
+from .plans import config_of_layer, has_latent, layers_of, settings_at
 
 WINDOW = 5  # the miniature's sliding window
 _MOST_WEIGHTS = 1 << 28
@@ -32,7 +32,8 @@ def miniature(kind: type[PreTrainedModel], config: PretrainedConfig, ranks: int)
 
     fill(model, torch.device("cpu"), zeros=True)
     for module in model.modules():
-        initialize(model, module)
+        if module.forward is not _pass_on:  # an emptied layer lacks what its class would set
+            initialize(model, module)
     # Untrained weights are too small for softcaps and routers to matter.
     for weight in model.state_dict().values():
         if weight.is_floating_point():
@@ -49,6 +50,9 @@ def _shrunk(config: PretrainedConfig, ranks: int) -> PretrainedConfig:
         "ffn_hidden_size": width,
         "vocab_size": 64 + ranks,
         "lora_rank": 16,
+        "linear_key_head_dim": _LEAST_HEAD_SIZE,
+        "linear_value_head_dim": _LEAST_HEAD_SIZE + 8,
+        "hidden_size_per_layer_input": 8,
         "sliding_window": WINDOW,
     }
     for key, value in vars(config).items():
@@ -65,8 +69,9 @@ def _shrunk(config: PretrainedConfig, ranks: int) -> PretrainedConfig:
 
 def _shrink_hidden_size(config: PretrainedConfig) -> None:
     heads = config.num_attention_heads
-    size = head_size(config)
-    if size * heads != config.hidden_size or has_latent(config):
+    size = head_size(config_of_layer(config, 0))
+    layers_differ = config_of_layer(config, 0) is not config
+    if size * heads != config.hidden_size or has_latent(config) or layers_differ:
         hidden_size = heads
         while hidden_size < _LEAST_HIDDEN_SIZE or hidden_size % ALIGNMENT:
             hidden_size += heads

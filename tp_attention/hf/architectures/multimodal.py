@@ -1,22 +1,57 @@
-"""The text model inside a multimodal one.
+"""Multimodal models: a decoder, the towers that encode images for it, and a wrapper around them.
 
-It runs as transformers' causal language model of that kind, and the rest is left out.
+Such a model is loaded whole, or on request only its text model. That one then runs as
+transformers' causal language model of its kind.
 """
 
 import copy
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-import transformers
 from transformers import PretrainedConfig, PreTrainedModel
 
 from ...parallel.saving.files import read_json
 from ..compat import Arguments
 
-WRAPPERS = ("gemma3", "mistral3")  # on text alone, they add nothing to their text model
+
+@dataclass(frozen=True)
+class Wrapper:
+    """How a multimodal base model holds its parts.
+
+    Attributes:
+        towers: The names of its encoders for images and sound. Some may be None.
+        decoder: The name of its text model.
+        makes_masks: Whether it makes the decoder's masks itself, so that an image's tokens can see
+            each other.
+        applies_softcap: Whether the model's head applies the text config's softcap.
+    """
+
+    towers: tuple[str, ...]
+    decoder: str = "language_model"
+    makes_masks: bool = False
+    applies_softcap: bool = False
+
+
+_IDEFICS = Wrapper(towers=("vision_model",), decoder="text_model")
+_QWEN = Wrapper(towers=("visual",))
+WRAPPERS = {
+    "gemma3": Wrapper(towers=("vision_tower",), makes_masks=True),
+    "gemma4": Wrapper(
+        towers=("vision_tower", "audio_tower"), makes_masks=True, applies_softcap=True
+    ),
+    "gemma4_unified": Wrapper(towers=(), makes_masks=True, applies_softcap=True),
+    "idefics3": _IDEFICS,
+    "mistral3": Wrapper(towers=("vision_tower",)),
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
+    "qwen3_vl": _QWEN,
+    "qwen3_vl_moe": _QWEN,
+    "smolvlm": _IDEFICS,
+}
 ORIGIN = "text_model_of"  # the key under which a text model's config names its wrapper's type
-_MEDIA_ARGUMENTS = ("pixel_values", "pixel_values_videos", "image_sizes", "image_hidden_states")
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # which mark the tokens of images
+_MEDIA_ARGUMENTS = ("pixel_values", "pixel_values_videos", "input_features", "image_hidden_states")
 _SETTINGS_OF_THE_WRAPPER = (
     "dtype",
     "quantization_config",
@@ -25,6 +60,29 @@ _SETTINGS_OF_THE_WRAPPER = (
     "eos_token_id",
     "pad_token_id",
 )
+
+
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the module that holds a model's decoder layers."""
+    wrapper = WRAPPERS.get(model.config.model_type)
+    if wrapper is None:
+        return model.base_model
+    return getattr(model.base_model, wrapper.decoder)
+
+
+def language_part(model: PreTrainedModel) -> PreTrainedModel:
+    """Return what has the plan of a decoder: the model, or else the text model in its wrapper."""
+    return decoder_of(model) if model.config.model_type in WRAPPERS else model
+
+
+def has_media(kwargs: Arguments) -> bool:
+    """Whether a call has images or sound, be they raw or already encoded by `generate`."""
+    if any(kwargs.get(key) is not None for key in _MEDIA_ARGUMENTS):
+        return True
+    encoded = kwargs.get("mm_encoder_outputs")
+    if isinstance(encoded, dict):
+        return any(value is not None for value in encoded.values())
+    return encoded is not None
 
 
 def text_config(config: PretrainedConfig) -> PretrainedConfig:
@@ -36,7 +94,10 @@ def text_config(config: PretrainedConfig) -> PretrainedConfig:
         value = getattr(config, key, None)
         if value is not None:
             setattr(text, key, value)
-    if getattr(text, "final_logit_softcapping", None):
+    if (text.pad_token_id or 0) >= text.vocab_size:  # SmolVLM has kept a larger model's default
+        text.pad_token_id = config.text_config.pad_token_id
+    applies_softcap = WRAPPERS[config.model_type].applies_softcap
+    if getattr(text, "final_logit_softcapping", None) and not applies_softcap:
         text.final_logit_softcapping = None  # the wrapper has its own head, which does not apply it
     text.architectures = None
     text.name_or_path = config.name_or_path
@@ -44,42 +105,30 @@ def text_config(config: PretrainedConfig) -> PretrainedConfig:
     return text
 
 
-def text_name(name: str) -> str | None:
+def text_name(name: str, wrapper: Wrapper) -> str | None:
     """Return the text model's name for a multimodal checkpoint's weight, if it is part of that."""
-    if "language_model." in name:
-        return name.replace("model.language_model.", "model.", 1).removeprefix("language_model.")
-    if "vision_tower." in name or "multi_modal_projector." in name:
-        return None
-    return name
-
-
-def keep_text_model(model: PreTrainedModel) -> None:
-    """Turn a multimodal model into its text model, in place."""
-    if not hasattr(model, "lm_head"):
-        raise ValueError(f"of a {type(model).__name__}, pass its language_model")
-    with torch.device("meta"):
-        text = transformers.AutoModelForCausalLM.from_config(text_config(model.config))
-    text.model = model.model.language_model
-    text.lm_head = model.lm_head
-    text.generation_config = model.generation_config
-    text.train(model.training)
-    for module in text.modules():
-        if "config" in vars(module):
-            module.config = text.config
-    model.__class__ = type(text)
-    model.__dict__ = vars(text)
+    decoder = f"{wrapper.decoder}."
+    if decoder in name:
+        return name.replace(f"model.{decoder}", "model.", 1).removeprefix(decoder)
+    if name.startswith("lm_head."):
+        return name
+    return None
 
 
 def refuse_media(config: PretrainedConfig, kwargs: Arguments) -> None:
-    """Raise a ValueError if `kwargs` has images, and remove from it what only they need."""
-    if ORIGIN in vars(config):
-        kwargs.pop("token_type_ids", None)  # they mark images, and a processor gives a text some
-    for key in _MEDIA_ARGUMENTS:
-        if kwargs.pop(key, None) is not None:
-            raise ValueError(
-                f"images ({key}) are not supported: only the text model of a multimodal one is "
-                "loaded"
-            )
+    """For a text model, refuse images in `kwargs`, and remove from it what only they need."""
+    if config.model_type in WRAPPERS:
+        return
+    if has_media(kwargs):
+        raise ValueError(
+            "images and sound (such as pixel_values) need a multimodal model, and this is a text "
+            "model; load it without model_class="
+        )
+    for key in (*_MEDIA_ARGUMENTS, "image_sizes"):
+        kwargs.pop(key, None)
+    if ORIGIN in vars(config):  # a processor gives a text some too
+        for key in TOKEN_TYPES:
+            kwargs.pop(key, None)
 
 
 def refuse_to_replace_whole(config: PretrainedConfig, folder: Path) -> None:

@@ -9,9 +9,12 @@ from collections.abc import Mapping
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ...parallel.sharding.heads import plan_heads
 from ...plans.apply import matches, resolve
 from ...plans.parts import has_parameters
 from ...plans.roles import AttentionParallel, MLPParallel, Role, VocabParallel
+from ..compat import HFModule
+from .multimodal import decoder_of
 from .roles import ExpertsParallel, LatentAttentionParallel
 from .table import USUAL_ATTENTION, USUAL_MLP, architecture_of
 
@@ -35,7 +38,8 @@ def plan_of(model: PreTrainedModel) -> dict[str, Role]:
 
 def layers_of(model: PreTrainedModel) -> nn.ModuleList:
     """Return the decoder layers of a model, whether it is sharded or not."""
-    return getattr(model.base_model, architecture_of(model.config).layers)
+    decoder = decoder_of(model)
+    return getattr(decoder, architecture_of(decoder.config).layers)
 
 
 def embedding_path(model: PreTrainedModel) -> str:
@@ -45,12 +49,31 @@ def embedding_path(model: PreTrainedModel) -> str:
     return paths[embedding]
 
 
-def heads_of(config: PretrainedConfig) -> tuple[int, int]:
-    """Return the numbers of query and KV heads. A latent counts as one KV head."""
+def heads_of(config: PretrainedConfig, index: int = 0) -> tuple[int, int]:
+    """Return the numbers of query and KV heads in a layer. A latent counts as one KV head."""
+    config = config_of_layer(config, index)
     heads = config.num_attention_heads
     if has_latent(config):
         return heads, 1
     return heads, getattr(config, "num_key_value_heads", None) or heads
+
+
+def config_of_layer(config: PretrainedConfig, index: int) -> PretrainedConfig:
+    """Return a config that may be asked for one layer's heads, where the layers differ in them."""
+    if getattr(config, "is_heterogeneous", False):
+        return config.per_layer_config[index]
+    return config
+
+
+def check_heads(config: PretrainedConfig, tp_size: int) -> None:
+    """Raise a ValueError unless each rank can get some heads of every layer."""
+    plan_heads(*heads_of(config), tp_size)
+    key_heads = getattr(config, "linear_num_key_heads", tp_size)
+    if tp_size > key_heads:
+        raise ValueError(
+            f"{tp_size} ranks exceed the {key_heads} key heads of the linear attention; use 1 to "
+            f"{key_heads} for tensor parallelism and the rest for context or data parallelism"
+        )
 
 
 def has_latent(config: PretrainedConfig) -> bool:
@@ -77,25 +100,29 @@ def _role_of(path: str, block: nn.Module, config: PretrainedConfig) -> Role | No
     return _mlp_role(path, block, config)
 
 
-def _attention_role(path: str, block: nn.Module, config: PretrainedConfig) -> Role | None:
+def _attention_role(path: str, block: HFModule, config: PretrainedConfig) -> Role | None:
     heads, kv_heads = heads_of(config)
     if has_latent(config):
         return LatentAttentionParallel(heads)
     columns, rows = _projections(path, block, config, USUAL_ATTENTION)
-    if len(rows) != 1 or len(columns) in (0, 2):
+    if len(rows) != 1 or not columns:
         return None
+    head_dim = getattr(getattr(block, rows[0]), "in_features", 0) // heads
 
     # A plan lists the projections in the order q, k, v and then any others, or else a fused one.
-    if len(columns) == 1:
-        q = k = v = None
+    q = k = v = qkv = None
+    if hasattr(block, "is_kv_shared_layer"):  # it may have no v, or use an earlier layer's k and v
+        q, k, v = (*columns, None, None)[:3]
+        kv_heads = heads // block.num_key_value_groups
+    elif len(columns) == 1:
         qkv = columns[0]
+    elif len(columns) == 2:
+        return None
     else:
         q, k, v = columns[:3]
-        qkv = None
     per_head = columns[3:] + [name for name, _ in block.named_parameters(recurse=False)]
     per_kv_head = []
     shared = []
-    head_dim = getattr(getattr(block, rows[0]), "in_features", 0) // heads
     for name, weight in _norms_in(block).items():
         if weight.shape == (head_dim,):
             shared.append(name)

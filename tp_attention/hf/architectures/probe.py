@@ -9,7 +9,6 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from ...parallel.communication.group import CollectiveError
 from ...parallel.communication.mesh import Mesh
-from ...parallel.sharding.heads import plan_heads
 from ...plans.proof.measures import TOLERANCE, GradientErrors, isolated, relative_error
 from ..modules.structure import has_patched_code
 from ..sharding import shard_model
@@ -17,7 +16,7 @@ from .checks import UnsupportedArchitecture, checked_plan, unsupported
 from .exercise import Exercise
 from .families import is_built_in
 from .miniature import miniature
-from .plans import heads_of
+from .plans import check_heads
 
 _ATTEMPTS = 2  # rounding can tip a router's choice, but not twice
 _LARGEST_POSITION = 1 << 22  # beyond it, float32 would blur the positions
@@ -38,7 +37,7 @@ def prove_architecture(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bo
     if is_built_in(config) and not any(mesh.cp_tp.gather_objects(has_patched_code(model))):
         return
     checked_plan(model)
-    plan_heads(*heads_of(config), mesh.tp_size)
+    check_heads(config, mesh.tp_size)
     kind = type(model) if hasattr(model, "lm_head") else type(model.base_model)
     if mesh.cp_tp.is_local:
         mesh = Mesh()
@@ -118,8 +117,8 @@ def _gradient_errors(sharded: nn.Module, whole: nn.Module) -> dict[str, float]:
 
 def _position_jump(model: PreTrainedModel, config: PretrainedConfig) -> int:
     """Return a number of positions beyond every length in the config, where RoPE may change."""
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    if len(tables) > 1:  # the other one holds learned positions, and has none beyond its end
+    sizes = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)}
+    if len(sizes) > 1:  # one holds learned positions, and has none beyond its end
         return 0
     return 2 * min(_largest_integer(config.to_dict()), _LARGEST_POSITION)
 

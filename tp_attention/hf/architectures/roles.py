@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ...plans.blocks import check_all_parts_are_named, check_block
-from ...plans.roles import AttentionParallel, MLPParallel, Role
+from ...plans.roles import AttentionParallel, BlockRole, MLPParallel, Role
 
 # The parameters of transformers' experts. The first dimension of each counts the experts.
 EXPERT_INPUTS = ("gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias")
@@ -37,11 +37,50 @@ class LatentAttentionParallel(AttentionParallel):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNetParallel(BlockRole):
+    """A gated delta net, of which each rank keeps some key heads.
+
+    Their value heads, their channels of the convolution and their state go with them.
+
+    Attributes:
+        is_interleaved: Whether two projections hold all parts of one key head after the other, as
+            in Qwen3-Next. In Qwen3.5 there are four, of which the first has all of q, k and then v.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    is_interleaved: bool = False
+    out: str = "out_proj"
+
+    @property
+    def group(self) -> int:
+        """The number of value heads that read one key head."""
+        return self.value_heads // self.key_heads
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        if self.is_interleaved:
+            return ("in_proj_qkvz", "in_proj_ba")
+        return ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+
+    @property
+    def output(self) -> str:
+        return self.out
+
+    @property
+    def parts(self) -> list[str]:
+        return [*self.inputs, self.out, "conv1d", "norm", "A_log", "dt_bias"]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExpertsParallel(Role):
     """A mixture of experts, of which each rank keeps some hidden features of every expert.
 
     Attributes:
-        experts: The child that holds the routed experts, in 3-D parameters.
+        experts: The child that holds the routed experts, in 3-D parameters. With "" the module
+            itself does, and the layer around it routes.
         shared: The role of each child that is an expert for all tokens.
         whole: The children that every rank runs alike, such as the router.
     """

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from transformers import PretrainedConfig
 
-from ...plans.roles import AttentionParallel, MLPParallel, Plan
+from ...plans.roles import AttentionParallel, MLPParallel, Plan, Replicated, VocabParallel
+from .roles import DeltaNetParallel, ExpertsParallel
 
 
 def _no_roles(config: PretrainedConfig) -> Plan:
@@ -27,6 +28,7 @@ class Architecture:
             class has that setting. The next two are applied after it, on the same condition.
         logit_divisor: The setting by which the model divides the logits.
         logit_softcap: The setting with the softcap of the logits.
+        other_layer_types: The layer types beside attention for which `roles` has a role.
         is_in_place: Whether it is sharded in place although it looks like Llama, because its layers
             do not hand on the arguments that our attention needs.
     """
@@ -36,6 +38,7 @@ class Architecture:
     logit_factor: str | None = "logit_scale"
     logit_divisor: str | None = "logits_scaling"
     logit_softcap: str | None = "final_logit_softcapping"
+    other_layer_types: tuple[str, ...] = ()
     is_in_place: bool = False
 
 
@@ -61,12 +64,41 @@ def _persimmon(config: PretrainedConfig) -> Plan:
     }
 
 
+def _delta_nets(config: PretrainedConfig) -> Plan:
+    return {
+        "layers.*.linear_attn": DeltaNetParallel(
+            key_heads=config.linear_num_key_heads,
+            value_heads=config.linear_num_value_heads,
+            key_size=config.linear_key_head_dim,
+            value_size=config.linear_value_head_dim,
+            is_interleaved=config.model_type == "qwen3_next",
+        )
+    }
+
+
+def _gemma4(config: PretrainedConfig) -> Plan:
+    return {
+        "embed_tokens_per_layer": VocabParallel(),
+        "per_layer_model_projection": Replicated(),
+        "layers.*.per_layer_input_gate": Replicated(),
+        "layers.*.per_layer_projection": Replicated(),
+        "layers.*.router": Replicated(),
+        "layers.*.experts": ExpertsParallel(experts="", shared={}, whole=()),
+    }
+
+
+_QWEN_HYBRID = Architecture(roles=_delta_nets, other_layer_types=("linear_attention",))
+
 ARCHITECTURES = {
+    "gemma4_text": Architecture(roles=_gemma4),
     "gpt_neox": Architecture(roles=_gpt_neox),
     "hyperclovax": Architecture(logit_factor="logits_scaling", logit_divisor=None),
     "minicpm3": Architecture(logit_divisor=None),  # it divides before its head
     "nemotron": Architecture(is_in_place=True),
     "persimmon": Architecture(roles=_persimmon),
+    "qwen3_5_moe_text": _QWEN_HYBRID,
+    "qwen3_5_text": _QWEN_HYBRID,
+    "qwen3_next": _QWEN_HYBRID,
     "stablelm": Architecture(is_in_place=True),
 }
 

@@ -23,6 +23,8 @@ def candidate_inputs(model: PreTrainedModel) -> Iterator[Inputs]:
     accepted = inspect.signature(type(model).forward).parameters
     generator = torch.Generator().manual_seed(0)
     known = {**_text(model, generator), **_media(model, generator)}
+    if "grid_thw" in accepted:
+        known |= _patches(model, generator)
     everything = {name: x.to(model.device) for name, x in known.items() if name in accepted}
     if "input_ids" not in everything:  # the mask would be of the audio, or of the decoder
         everything.pop("attention_mask", None)
@@ -92,6 +94,18 @@ def _media(model: PreTrainedModel, generator: torch.Generator) -> Inputs:
     else:
         shapes["input_values"] = (ROWS, _AUDIO_SAMPLES)
     return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+
+
+def _patches(model: PreTrainedModel, generator: torch.Generator) -> Inputs:
+    """Return one image as Qwen's towers take it: its flat patches, and their grid."""
+    names = ("spatial_merge_size", "in_channels", "temporal_patch_size", "patch_size")
+    sizes = [_first(model, name) for name in names]
+    if not all(type(size) is int for size in sizes):
+        return {}
+    merged, channels, frames, patch = sizes
+    side = 2 * merged
+    patches = torch.randn(side * side, channels * frames * patch**2, generator=generator)
+    return {"hidden_states": patches, "grid_thw": torch.tensor([[1, side, side]])}
 
 
 def _settings(model: PreTrainedModel, name: str) -> list[int]:

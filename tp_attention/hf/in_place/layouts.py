@@ -77,6 +77,7 @@ MLP_LAYOUTS = [
     MLPParallel(up=["gate_proj", "up_proj"], down="down_proj"),  # DINOv2's largest
     MLPParallel(up="gate_up_proj", down="down_proj"),
     MLPParallel(up="up_proj", down="down_proj"),  # MPT
+    MLPParallel(up="linear_fc1", down="linear_fc2"),  # Qwen's vision tower
     MLPParallel(up="c_fc", down="c_proj"),  # GPT-2
     MLPParallel(up="wi", down="wo"),  # T5
     MLPParallel(up=["wi_0", "wi_1"], down="wo"),  # Flan-T5

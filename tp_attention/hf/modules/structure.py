@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AttentionInterface, PretrainedConfig, PreTrainedModel
 
 from ...attention.causal import CausalBlock
+from ...attention.delta import RecurrentBlock, recurrences_of
 from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
 from ...parallel.layers.watchers import (
@@ -40,7 +41,9 @@ class Structure:
     """Watches over what sharding has taken for granted of a decoder.
 
     Attributes:
-        attentions: The attention modules in the order of their layers, as of the last call.
+        attentions: The attention modules with K and V of their own, in the order of their layers,
+            as of the last call.
+        recurrences: The recurrent layers.
         is_edited: Whether any rank has a hook or a patch on a layer or a block.
     """
 
@@ -51,6 +54,9 @@ class Structure:
         self.decoder = decoder
         self.mesh = mesh
         self.attentions: list[CausalBlock] = []
+        self.recurrences = recurrences_of(decoder)
+        for number, recurrence in enumerate(self.recurrences):
+            recurrence.state_idx = number
         self.is_edited = False
         self._unedited: Snapshot | None = None  # from when this rank last found no hook or patch
         self._window = getattr(decoder.config, "sliding_window", None)
@@ -112,6 +118,7 @@ class Structure:
     def _numbered_attentions(self) -> list[CausalBlock]:
         """Give each attention its layer's place in the cache, since layers may have moved."""
         attentions: list[CausalBlock] = []
+        recurrences = []
         layer_types = getattr(self.decoder.config, "layer_types", None)
         for index, layer in enumerate(layers_of(self.decoder)):
             if not layer._modules and has_own_forward(layer) and not has_users_patch(layer):
@@ -121,6 +128,9 @@ class Structure:
                 raise ValueError(
                     f"layer {index} has no sharded attention; delete it, or add it before you shard"
                 )
+            if isinstance(attention, RecurrentBlock):
+                recurrences.append(attention)
+                continue
             if attention in attentions:
                 raise repeated_layer(index)
             if vars(attention).get("is_causal") is False:
@@ -133,9 +143,16 @@ class Structure:
                     f"layer {index} was built for {attention.layer_type}; "
                     "make config.layer_types agree"
                 )
-            if attention.layer_idx != len(attentions):  # setting a module's attribute is slow
-                attention.layer_idx = len(attentions)
+            if attention.reuses_kv:
+                _follow_source(attention, attentions)
+                continue
+            vars(attention).update(layer_idx=len(attentions), foreign_idx=index)
             attentions.append(attention)
+        if recurrences != self.recurrences:
+            raise ValueError(
+                "the linear-attention layers have changed since the model was sharded; "
+                "change them before"
+            )
         return attentions
 
     def _find_edits(self) -> _Report:
@@ -201,13 +218,13 @@ def has_patched_code(model: nn.Module) -> bool:
             files.add(sys.modules[kind.__module__])
     for file in files:
         for value in vars(file).values():
-            if isinstance(value, FunctionType) and not _is_from_python(value):
+            if isinstance(value, FunctionType) and not _is_imported_helper(value):
                 functions.append(value)
     return not all(is_library_code(function) for function in functions)
 
 
-def _is_from_python(function: FunctionType) -> bool:
-    return function.__globals__["__name__"] in sys.stdlib_module_names
+def _is_imported_helper(function: FunctionType) -> bool:
+    return function.__globals__["__name__"] in {*sys.stdlib_module_names, "accelerate.hooks"}
 
 
 def _checksum(report: _Report) -> int:
@@ -216,9 +233,21 @@ def _checksum(report: _Report) -> int:
 
 def _attention_in(layer: nn.Module) -> Any:
     for block in _blocks_in(layer):
-        if isinstance(block, CausalBlock):
+        if isinstance(block, CausalBlock | RecurrentBlock):
             return block
     return None
+
+
+def _follow_source(attention: Any, earlier: list[Any]) -> None:
+    """Point a layer without K and V of its own at the last earlier one of its type."""
+    sources = [each for each in earlier if each.layer_type == attention.layer_type]
+    if not sources:
+        raise ValueError(
+            f"a {attention.layer_type} layer has no earlier one whose K and V it reads"
+        )
+    source = sources[-1]
+    vars(source)["is_kv_reused"] = True
+    vars(attention).update(layer_idx=source.layer_idx, foreign_idx=source.foreign_idx)
 
 
 def _blocks_in(layer: nn.Module) -> Iterator[DecoderBlock]:

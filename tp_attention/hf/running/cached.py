@@ -1,5 +1,7 @@
 """A language model's pass with a cache: prompts in chunks, and single tokens through the runner."""
 
+from contextlib import nullcontext
+
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -8,6 +10,7 @@ from ...attention.batch import BATCH, Batch
 from ...inference.graphs.runner import say_why_no_graph
 from ...inference.sharded_cache import ShardedCache
 from ...parallel.sharding.model_state import ModelState
+from ..architectures.multimodal import has_media
 from ..compat import CACHE, Arguments, Method
 from .call import GenerateCall, current_call, generating
 from .inputs import described, token_key
@@ -52,7 +55,9 @@ def run_pooled(
 
 
 def _needs_whole_pass(model: PreTrainedModel, kwargs: Arguments) -> bool:
-    """Whether the caller wants more than logits, or has a mask that we cannot divide."""
+    """Whether the caller wants more than logits, or has images or a mask that we cannot divide."""
+    if has_media(kwargs):
+        return True
     if kwargs.get("output_hidden_states") or model.config.output_hidden_states:
         return True
     mask = kwargs.get("attention_mask")
@@ -130,14 +135,9 @@ def _prefill(
             cache.on_prefill(tokens.stop - tokens.start)
         return out
 
-    try:
+    with cache.store.undone_on_failure(rows) if chunks else nullcontext():
         for chunk in chunks:
             run(model.base_model, {}, chunk)
         # Assisted decoding asks for the logits of its guesses, and then crops the wrong ones.
         guesses = max(0, min(logits_to_keep, length) - 1)
         return run(forward, kwargs, rest, tentative=guesses)
-    except BaseException:
-        # Where the cache cannot be cropped, the finished chunks stay.
-        if cache.get_seq_length() > past and not cache.store.why_no_crop(past):
-            cache.store.crop(past)
-        raise

@@ -15,6 +15,7 @@ from ...parallel.layers.watchers import output_hooks
 from ...parallel.sharding.model_state import ModelState
 from ..compat import CACHE, Arguments
 from .inputs import token_key
+from .media import own_tokens_of, with_embeddings
 
 OWN_TOKENS = "tpa_own_tokens"  # the keyword by which a caller leaves `last_hidden_state` ungathered
 
@@ -64,20 +65,17 @@ def run_own_tokens(
     """
     batch = kwargs[BATCH].part(state.mesh.cp)
     split = batch.context_split
-    key = token_key(kwargs)
-    tokens = kwargs[key]
+    tokens = kwargs[token_key(kwargs)]
     average_gradients_over_cp(decoder, state)
-    if key == "input_ids":
+    if tokens.ndim == 2:
         embedding = decoder.get_input_embeddings()
-        check_ids(key, tokens, embedding.num_embeddings)
+        check_ids("input_ids", tokens, embedding.num_embeddings)
         if _needs_whole_rows(embedding):
-            kwargs = kwargs | {"input_ids": None}
-            key = "inputs_embeds"
-            tokens = embedding(tokens)
+            kwargs = with_embeddings(decoder, kwargs)
 
     # Different tokens must not drop alike.
     with rank_rng(split.group, tokens) if decoder.training else nullcontext():
-        out = run(kwargs | {BATCH: batch, key: split.split(tokens)})
+        out = run(own_tokens_of(kwargs, split.split) | {BATCH: batch})
 
     if gathers:
         out.last_hidden_state = split.gather(out.last_hidden_state)

@@ -1,30 +1,34 @@
 """What runs around a sharded model's own `forward`: the checks, and the batch's description.
 
 A call of a language model passes through `run_language_model`, transformers' code, `run_decoder`
-and transformers' code again, which then calls the layers.
+and transformers' code again, which then calls the layers. In a multimodal model, `run_wrapper` and
+the wrapper's own code come before the decoder.
 """
 
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
+from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from ...attention.batch import BATCH
+from ...attention.batch import BATCH, Batch
 from ...inference.sharded_cache import ShardedCache
 from ...parallel.communication.collectives import gather_tokens, split_tokens
 from ...parallel.layers.randomness import share_rng
 from ...parallel.sharding.model_state import ModelState, state_of
 from ...parallel.training.guards.inputs import compare_inputs
 from ...parallel.training.guards.weights import check_weights
-from ..architectures.multimodal import refuse_media
-from ..compat import CACHE, Arguments, Method, ready_mask, remove_output_hooks
+from ..architectures.multimodal import TOKEN_TYPES, WRAPPERS, decoder_of, refuse_media
+from ..compat import CACHE, Arguments, HFModule, Method, ready_mask, remove_output_hooks
 from .cached import run_cached, run_pooled
 from .call import calling_head_by, current_call, is_generating, pending_head_call
 from .context import OWN_TOKENS, context_split_of, run_own_tokens
 from .inputs import described
 from .logprobs import SCORING, run_scoring
 from .loss import VocabParallelLoss, forward_with_labels
+from .media import add_positions, check_embeddings, check_media, own_tokens_of, with_embeddings
 
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _LABELS = ("labels", "shift_labels")
@@ -41,13 +45,14 @@ def run_language_model(
     state = state_of(model)
     _check_language_model(model, state, kwargs)
     is_engines_pass = BATCH in kwargs
-    if getattr(model.config, "output_router_logits", False) and (
+    if getattr(decoder_of(model).config, "output_router_logits", False) and (
         is_engines_pass or is_generating()
     ):
         kwargs["output_router_logits"] = False  # it is left from training, and nobody reads them
 
     if is_engines_pass:
         return run_pooled(model, state, forward, kwargs)
+    add_positions(model.base_model, kwargs)
     if SCORING in kwargs:
         request = kwargs.pop(SCORING)
         return run_scoring(model, forward, kwargs, **request)
@@ -74,20 +79,52 @@ def run_decoder(
     state = state_of(decoder)
     if BATCH in kwargs:
         return _run_described(decoder, state, forward, kwargs)
-    _refuse_options(decoder.config, kwargs)
+    with _checked_and_described(decoder, decoder.config, state, kwargs) as batch:
+        return _run_described(decoder, state, forward, kwargs | {BATCH: batch})
+
+
+def run_wrapper(base: PreTrainedModel, forward: Method, kwargs: Arguments) -> object:
+    """Stand in for the `forward` of a multimodal base model, which merges images into the rows."""
+    state = state_of(base)
+    decoder = decoder_of(base)
+    if BATCH not in kwargs:
+        add_positions(base, kwargs)
+        with _checked_and_described(decoder, base.config, state, kwargs) as batch:
+            return run_wrapper(base, forward, kwargs | {BATCH: batch})
+
+    batch = kwargs[BATCH]
+    check_media(base, state, kwargs)
+    check_embeddings(decoder, kwargs)
+    if batch.has_media:
+        kwargs.setdefault("position_ids", batch.positions)
+    else:  # the decoder reads all it needs from the batch, so the wrapper need work nothing out
+        kwargs["position_ids"] = batch.positions
+        for name in TOKEN_TYPES:
+            kwargs.pop(name, None)
+        if WRAPPERS[base.config.model_type].makes_masks:
+            kwargs["attention_mask"] = {}
+    if base.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
+        kwargs["use_cache"] = False
+    return forward(**kwargs)
+
+
+def _checked_and_described(
+    decoder: PreTrainedModel, config: PretrainedConfig, state: ModelState, kwargs: Arguments
+) -> AbstractContextManager[Batch]:
+    _refuse_options(config, kwargs)
     _check_pass(decoder, state, kwargs)
     planned_length = 0
     if kwargs.get(CACHE) is not None:
         call = current_call(state)
         planned_length = call.planned_length if call else 0
-    with described(kwargs, planned_length) as batch:
-        return _run_described(decoder, state, forward, kwargs | {BATCH: batch})
+    return described(kwargs, planned_length)
 
 
 def _run_described(
     decoder: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments
 ) -> BaseModelOutputWithPast | tuple:
     keeps_own_tokens = kwargs.pop(OWN_TOKENS, False)
+    check_embeddings(decoder, kwargs)
     if kwargs[BATCH].placement or not context_split_of(decoder, state, kwargs):
         return _run_layers(decoder, state, forward, kwargs)
     out = run_own_tokens(
@@ -105,13 +142,20 @@ def _run_layers(
 ) -> BaseModelOutputWithPast | tuple:
     batch = kwargs[BATCH]
     mesh = state.mesh
-    kwargs["position_ids"] = batch.positions
+    kwargs["position_ids"] = _positions_for(decoder, batch)
+    masks = kwargs.get("attention_mask")
+    if batch.has_media and isinstance(masks, dict):  # the wrapper has made them
+        batch.layer_masks = {kind: mask for kind, mask in masks.items() if _is_whole_mask(mask)}
     kwargs["attention_mask"] = ready_mask()
     is_edited = state.structure is not None and state.structure.is_edited
     if is_edited:
         batch.unread_mask = kwargs["attention_mask"]
     if decoder.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
         kwargs["use_cache"] = False
+    if batch.documents and state.structure is not None and state.structure.recurrences:
+        kwargs["use_cache"] = False  # a state is of one document
+        kwargs[CACHE] = None
+    kwargs.pop("logits_to_keep", None)  # with it, Gemma 4 would give its last layers fewer tokens
 
     if mesh.tp_size > 1 and state.sequence_parallel and not is_generating():
         out = _run_sequence_parallel(decoder, state, forward, kwargs)
@@ -124,6 +168,24 @@ def _run_layers(
     return out
 
 
+def _positions_for(decoder: PreTrainedModel, batch: Batch) -> Tensor:
+    if batch.axes is None:
+        return batch.positions
+    rotary: HFModule = getattr(decoder, "rotary_emb", None)
+    if not hasattr(rotary, "mrope_section"):
+        raise ValueError("position_ids has three axes, and this model's RoPE only one")
+    if batch.has_media and rotary.rope_type in ("dynamic", "longrope"):
+        raise ValueError(f"images are not supported with {rotary.rope_type} RoPE")
+    return batch.axes
+
+
+def _is_whole_mask(mask: object) -> bool:
+    """Whether it has an entry for each query and key. Without one, our own rule is right."""
+    if mask is not None and not isinstance(mask, Tensor):
+        raise ValueError("with images, use attn_implementation='sdpa'")
+    return mask is not None and mask.ndim == 4
+
+
 def _run_sequence_parallel(
     decoder: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments
 ) -> BaseModelOutputWithPast | tuple:
@@ -132,12 +194,9 @@ def _run_sequence_parallel(
         raise ValueError("output_hidden_states is not supported with sequence_parallel=True")
     group = state.mesh.tp
     length = kwargs[BATCH].length
-    embeddings = kwargs.get("inputs_embeds")
-    if embeddings is None:
-        embeddings = decoder.get_input_embeddings()(kwargs["input_ids"])
-    kwargs["input_ids"] = None
-    kwargs["inputs_embeds"] = split_tokens(embeddings, group)
-    out = forward(**kwargs)
+    out = forward(
+        **own_tokens_of(with_embeddings(decoder, kwargs), partial(split_tokens, group=group))
+    )
 
     hidden = gather_tokens(out[0], group, length)
     if isinstance(out, tuple):
@@ -167,7 +226,7 @@ def _check_language_model(model: PreTrainedModel, state: ModelState, kwargs: Arg
     _refuse_options(model.config, kwargs)
     # With our cache, the batch is described before the decoder is reached, which then trusts it.
     if BATCH not in kwargs and isinstance(kwargs.get(CACHE), ShardedCache):
-        _check_pass(model.base_model, state, kwargs)
+        _check_pass(decoder_of(model), state, kwargs)
     labels = {name: kwargs[name] for name in _LABELS if kwargs.get(name) is not None}
     if labels:
         compare_inputs(mesh, mesh.cp_tp, "the model's inputs", labels)

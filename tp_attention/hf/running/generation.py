@@ -16,10 +16,11 @@ from ...parallel.communication.agreement import agree
 from ...parallel.layers.randomness import share_rng
 from ...parallel.sharding.model_state import ModelState, state_of
 from ..architectures.families import FAMILIES
-from ..architectures.multimodal import refuse_media
+from ..architectures.multimodal import has_media, refuse_media
 from ..compat import CACHE, Arguments, Method, adapt_generation_internals, override
 from .call import GenerateCall, current_call, generating
 from .inputs import cached_length, with_padding_marked
+from .media import forget_images
 from .stopping import shared_criteria
 
 _KEYS_OF_THE_PROMPT = ("inputs_embeds", "inputs", "input_ids")
@@ -47,7 +48,7 @@ def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> ob
     settings = _prepare_ranks(model, kwargs)
     assert state.structure is not None
     state.structure()
-    with generating(_begin_call(state, kwargs, settings.get("prefill_chunk_size"))):
+    with generating(_begin_call(model, kwargs, settings.get("prefill_chunk_size"))):
         return generate(**kwargs)
 
 
@@ -121,8 +122,9 @@ def _agree_on_call(state: ModelState, settings: Arguments, kwargs: Arguments) ->
     agree(state.mesh.cp_tp, "generate", must_be_equal)
 
 
-def _begin_call(state: ModelState, kwargs: Arguments, chunk_size: int | None) -> GenerateCall:
+def _begin_call(model: PreTrainedModel, kwargs: Arguments, chunk_size: int | None) -> GenerateCall:
     """Describe the call for its passes, and get a cache of ours ready."""
+    state = state_of(model)
     cache = kwargs.get(CACHE)
     prompt = _prompt_of(kwargs)
     mask = kwargs.get("attention_mask")
@@ -143,6 +145,10 @@ def _begin_call(state: ModelState, kwargs: Arguments, chunk_size: int | None) ->
                 f"the cache holds {past} tokens and the input {text_length}; pass the whole text"
             )
         cache.refresh(has_whole_text=has_whole_text)
+        if has_whole_text:
+            forget_images(model.base_model)
+            if has_media(kwargs):  # equal ids may stand for other images
+                cache.reset()
         kwargs["use_cache"] = True
         if chunk_size:
             kwargs["prefill_chunk_size"] = None  # our own pass makes the chunks
@@ -181,6 +187,11 @@ def _room_for_guesses(model: PreTrainedModel) -> int | None:
     say_why_no_graph(state, model.device, "assisted decoding checks several tokens at a time")
     call = current_call(state)
     if call is not None and isinstance(call.cache, ShardedCache):
+        if call.cache.store.states:
+            raise ValueError(
+                "assisted decoding takes back its wrong guesses, which the recurrent states in a "
+                "ShardedCache cannot; leave out the cache"
+            )
         return call.cache.max_tokens
     return None
 

@@ -10,6 +10,7 @@ from ...attention.batch import Batch, find_documents
 from ...cache.interface import StoreCache
 from ...cache.store import PADDING, Placement
 from ...positions.rope import check_positions
+from ..architectures.multimodal import has_media
 from ..compat import CACHE, Arguments
 
 
@@ -62,7 +63,7 @@ def described(
             padding = mask.bool()
         mask = None
 
-    positions = kwargs.get("position_ids")
+    positions, axes = _text_and_axes(kwargs.get("position_ids"))
     documents = None
     if positions is None:
         positions = torch.arange(past, past + length, device=tokens.device)[None]
@@ -75,8 +76,8 @@ def described(
 
     extending: AbstractContextManager[Placement | None] = nullcontext()
     if isinstance(cache, StoreCache):
-        ids = None  # embeddings have none
-        if tokens.ndim == 2:
+        ids = None  # embeddings have none, and those of an image say nothing of it
+        if tokens.ndim == 2 and not has_media(kwargs):
             is_real = None if padding is None else padding[:, past : past + length]
             ids = with_padding_marked(tokens, is_real)
         extending = cache.extend(rows, length, None, ids, tentative)
@@ -88,7 +89,19 @@ def described(
             mask=mask,
             placement=placement,
             planned_length=planned_length,
+            past=past,
+            axes=axes,
+            has_media=has_media(kwargs),
         )
+
+
+def _text_and_axes(positions: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Take apart Qwen's positions: time, height and width, perhaps after those in the text."""
+    if positions is None or positions.ndim != 3 or len(positions) not in (1, 3, 4):
+        return positions, None
+    if len(positions) == 1 or positions.shape[2] == 1:  # the axes differ only within an image
+        return positions[-1], None
+    return positions[0], positions[-3:]
 
 
 def _check_padding_mask(mask: Tensor, rows: int, length: int, has_cache: bool) -> None:

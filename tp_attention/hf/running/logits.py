@@ -21,6 +21,7 @@ from ...parallel.layers.watchers import (
 )
 from ...parallel.sharding.heads import split_evenly
 from ...parallel.sharding.model_state import state_of
+from ..architectures.multimodal import WRAPPERS, decoder_of
 from ..architectures.table import architecture_of
 from ..compat import Arguments, Method
 from ..modules.vocabulary import Head
@@ -36,7 +37,8 @@ def user_sees_logits(model: PreTrainedModel) -> bool:
     if has_users_patch(head) or not all(map(is_library_code, output_hooks(head))):
         return True
     # A hook on the decoder runs just before the head, and may call the head itself.
-    return has_users_hook_or_patch(model.base_model) or not is_library_code(type(model).forward)
+    is_hooked = any(map(has_users_hook_or_patch, (model.base_model, decoder_of(model))))
+    return is_hooked or not is_library_code(type(model).forward)
 
 
 def forward_with_own_logits(
@@ -54,7 +56,7 @@ def forward_with_own_logits(
 
 def finish_logits(model: PreTrainedModel, temperature: float, product: Tensor) -> Tensor:
     """Do to the head's `product` what the model's `forward` would, and apply a temperature."""
-    architecture = architecture_of(model.config)
+    architecture = architecture_of(decoder_of(model).config)
     factor = _setting(model, architecture.logit_factor)
     divisor = _setting(model, architecture.logit_divisor)
     softcap = _setting(model, architecture.logit_softcap)
@@ -80,7 +82,10 @@ def _own_columns(head: Callable[..., Tensor], hidden: Tensor) -> Tensor:
 
 
 def _setting(model: PreTrainedModel, name: str | None) -> float | None:
+    config = model.config
+    if config.model_type in WRAPPERS and WRAPPERS[config.model_type].applies_softcap:
+        config = config.text_config
     # A config keeps any key that its file has, but the model reads only those of its class.
-    if name is None or not hasattr(type(model.config), name):
+    if name is None or not hasattr(type(config), name):
         return None
-    return vars(model).get(name, getattr(model.config, name))  # some models keep their own copy
+    return vars(model).get(name, getattr(config, name))  # some models keep their own copy

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from ...parallel.communication.collectives import pad_to
 from ...parallel.loss.scores import Scores, ScoringRequest, score_logits
 from ...parallel.sharding.model_state import state_of
+from ..architectures.multimodal import decoder_of
 from ..compat import Arguments, Method
 from ..modules.vocabulary import Head
 from .call import calling_head_by
@@ -84,7 +85,7 @@ def run_scoring(
         )
         return {**scores._asdict(), "router_logits": out.get("router_logits")}
 
-    context_split = context_split_of(model.base_model, state, kwargs)
+    context_split = context_split_of(decoder_of(model), state, kwargs)
     if context_split:
         average_gradients_over_cp(model.lm_head, state)
         targets = context_split.take(pad_to(targets, 1, context_split.length))

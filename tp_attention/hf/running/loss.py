@@ -20,6 +20,7 @@ from ...parallel.communication.mesh import Mesh
 from ...parallel.loss.cross_entropy import vocab_parallel_cross_entropy
 from ...parallel.loss.scores import ScoringRequest
 from ...parallel.sharding.model_state import state_of
+from ..architectures.multimodal import decoder_of
 from ..compat import CACHE, Arguments, Method
 from .call import calling_head_by, pending_head_call, wants_loss_alone
 from .context import OWN_TOKENS, average_gradients_over_cp, check_ids, context_split_of
@@ -136,9 +137,9 @@ def _forward_in_chunks(
         divisor = (labels != ignored).sum()
 
     state = state_of(model)
-    context_split = context_split_of(model.base_model, state, kwargs)
+    context_split = context_split_of(decoder_of(model), state, kwargs)
     if context_split:
-        check_ids("labels", labels.where(labels != ignored, 0), model.config.vocab_size)
+        check_ids("labels", labels.where(labels != ignored, 0), decoder_of(model).config.vocab_size)
         average_gradients_over_cp(model.lm_head, state)
         labels = context_split.take(labels, ignored)
     labels = labels.flatten()

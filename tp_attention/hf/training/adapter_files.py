@@ -5,14 +5,15 @@ import dataclasses
 import os
 import re
 
+import torch
 from safetensors import safe_open
 
 from ...parallel.communication.agreement import raise_on_all_ranks, roll_call
 from ...parallel.saving.files import drafting, open_safetensors, read_json, write_safetensors
 from ...parallel.saving.whole import load_shares, some, whole_tensors
 from ...parallel.sharding.inventory import Entry, entries
-from ...parallel.sharding.model_state import access_to, mesh_of, state_of
-from ..architectures.multimodal import ORIGIN
+from ...parallel.sharding.model_state import access_to, mesh_of, name_in_text_model, state_of
+from ..architectures.multimodal import ORIGIN, WRAPPERS
 from ..compat import Arguments, Method
 from ..weights.hub import fetch
 from ..weights.loading import shapes_of
@@ -26,7 +27,7 @@ _TRAINED_BIASES = {"all": ("bias",), "lora_only": ("base_layer.bias",)}  # by Lo
 _ADAPTERS_OWN = re.compile(r"\.(lora_[AB]|modules_to_save)\.")
 _NOT_IN_FILES = re.compile(r"(\.modules_to_save|\.default)+\.")
 _TEXT_MODEL = re.compile(
-    r"^base_model\.model\.(model\.language_model|language_model\.model|model)\."
+    r"^base_model\.model\.(model\.(language|text)_model|language_model\.model|model)\."
 )
 
 
@@ -64,7 +65,16 @@ def fill_adapter(wrapped: peft.PeftModel, file: safe_open, origin: str | os.Path
             f"{origin} is an adapter for another model: this one has no {some(unknown)}"
         )
     state_of(wrapped).stored_with_adapter = set(stored)
-    load_shares(wrapped, _adapter_entries(wrapped), stored, shapes_of(stored))
+    # An adapter of the text model alone has nothing for the towers, whose factors stay at zero.
+    state = state_of(wrapped)
+    is_of_text_model = all(name_in_text_model(state, name) for name in stored)
+    to_load = []
+    for entry in _adapter_entries(wrapped):
+        if name_in_text_model(state, entry.name) or not is_of_text_model:
+            to_load.append(entry)
+        elif ".lora_B." in entry.name:
+            access_to(wrapped).write(entry.tensor, torch.zeros_like(entry.tensor))
+    load_shares(wrapped, to_load, stored, shapes_of(stored))
 
 
 def save_adapter(wrapped: peft.PeftModel, _: Method, kwargs: Arguments) -> None:
@@ -113,6 +123,7 @@ def _entries_as_in_file(wrapped: peft.PeftModel) -> list[Entry]:
 def _name_in_file(wrapped: peft.PeftModel, name: str) -> str:
     name = _NOT_IN_FILES.sub(".", name)
     # An adapter's config names the multimodal model, so its weights are named as for that one.
-    if hasattr(getattr(wrapped, "config", None), ORIGIN):
-        name = _TEXT_MODEL.sub("base_model.model.model.language_model.", name)
+    origin = getattr(getattr(wrapped, "config", None), ORIGIN, None)
+    if origin:
+        name = _TEXT_MODEL.sub(f"base_model.model.model.{WRAPPERS[origin].decoder}.", name)
     return name

@@ -151,12 +151,13 @@ def _shard_factors(layer: peft.tuners.lora.LoraLayer, mesh: Mesh) -> None:
     sharded: ParallelLinear
     if is_row:
         sharded = convert(layer.lora_A["default"], RowParallelLinear)
+        sharded.shard(mesh, base.shards["weight"].slices)
         replicated = layer.lora_B["default"]
     else:
         sharded = convert(layer.lora_B["default"], ColumnParallelLinear)
+        sharded.shard_sections(mesh, base.shards["weight"].sections)
         sharded.gather_output = base.gather_output
         replicated = layer.lora_A["default"]
-    sharded.shard(mesh, base.shards["weight"].slices)
     sharded.in_block = base.in_block
     sharded.sequence_parallel = base.sequence_parallel
 

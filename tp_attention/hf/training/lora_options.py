@@ -93,7 +93,8 @@ def check_targets(model: nn.Module, config: peft.LoraConfig) -> None:
         is_table_or_shared = isinstance(module, Host) and isinstance(
             module, nn.Embedding | nn.Linear
         )
-        if is_vocabulary or is_table_or_shared or name.endswith("lm_head"):
+        is_convolution = isinstance(module, nn.Conv1d)
+        if is_vocabulary or is_table_or_shared or is_convolution or name.endswith("lm_head"):
             if _is_target(model, name, config):
                 raise ValueError(
                     f"target_modules names {name}; LoRA can be sharded on attention and MLP "

@@ -16,6 +16,7 @@ from ..architectures.multimodal import WRAPPERS, text_config
 from .published import take_quantisation
 from .skeleton import whole_skeleton
 
+_SETTINGS_OF_ALL_PARTS = ("attn_implementation", "num_labels", "tie_word_embeddings")
 _LARGEST = {
     "num_hidden_layers": 2**10,
     "num_attention_heads": 2**10,
@@ -28,15 +29,18 @@ _LARGEST = {
 
 
 def read_config(folder: Path, **changes: object) -> PretrainedConfig:
-    """Return the config of the text model that loading makes, from a folder or a JSON file."""
+    """Return the config of a model, or of its text model, from a folder or a JSON file."""
     config, _ = read_config_and_fp8_block(folder, changes)
     return config
 
 
 def read_config_and_fp8_block(
-    folder: Path, changes: Mapping[str, object]
+    folder: Path, changes: Mapping[str, object], text_only: bool = True
 ) -> tuple[PretrainedConfig, list[int] | None]:
-    """Return the config without its quantisation, and the size of its FP8 blocks if it has some."""
+    """Return the config without its quantisation, and the size of its FP8 blocks if it has some.
+
+    Of a multimodal model, `changes` apply to the text model, and `text_only` returns only that.
+    """
     settings = read_json(folder / "config.json" if folder.is_dir() else folder)
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
@@ -45,7 +49,7 @@ def read_config_and_fp8_block(
             "code for it"
         )
     try:
-        config = _build_config(model_type, settings, changes)
+        config = _build_config(model_type, settings, changes, text_only)
     except StrictDataclassError as error:
         raise ValueError(f"the config of {folder} is not valid: {error}") from None
 
@@ -56,7 +60,7 @@ def read_config_and_fp8_block(
             "know"
         )
     fp8_block = take_quantisation(config)
-    check_config(config)
+    check_config(config.get_text_config() if config.model_type in WRAPPERS else config)
     if not is_built_in(config):
         whole_skeleton(copy.deepcopy(config), None)  # refuses it before its weights are fetched
     return config, fp8_block
@@ -97,13 +101,25 @@ def check_sizes(settings: Mapping[str, object]) -> None:
 
 
 def _build_config(
+    model_type: str, settings: dict, changes: Mapping[str, object], text_only: bool
+) -> PretrainedConfig:
+    if model_type not in WRAPPERS:
+        return _changed_config(model_type, settings, changes)
+    check_sizes(settings.get("text_config") or {})
+    whole = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
+    if text_only:
+        text = text_config(whole)
+        return _changed_config(text.model_type, text.to_dict(), changes)
+    text = whole.text_config
+    of_both = {key: value for key, value in changes.items() if key in _SETTINGS_OF_ALL_PARTS}
+    whole = _changed_config(model_type, settings, of_both)
+    whole.text_config = _changed_config(text.model_type, text.to_dict(), changes)
+    return whole
+
+
+def _changed_config(
     model_type: str, settings: dict, changes: Mapping[str, object]
 ) -> PretrainedConfig:
-    if model_type in WRAPPERS:
-        check_sizes(settings.get("text_config") or {})
-        text = text_config(transformers.CONFIG_MAPPING[model_type].from_dict(settings))
-        model_type = text.model_type
-        settings = text.to_dict()
     check_sizes({**settings, **changes})
     kind = transformers.CONFIG_MAPPING[model_type]
     config, unused = kind.from_dict(settings, return_unused_kwargs=True, **changes)

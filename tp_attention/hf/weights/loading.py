@@ -17,7 +17,7 @@ from ...parallel.sharding.inventory import entries
 from ...parallel.sharding.shards import Sharded
 from ...plans.norms import PerHeadNorm
 from ..architectures.checks import is_llama_like
-from ..architectures.multimodal import ORIGIN
+from ..architectures.multimodal import WRAPPERS
 from ..compat import initialize
 from ..routes import shard_transformers_model
 from .configs import read_config_and_fp8_block, read_generation_config
@@ -58,7 +58,8 @@ def from_pretrained(
         dtype: The dtype of the weights. The default is the checkpoint's.
         sequence_parallel: Whether each rank keeps only a part of the tokens between the blocks.
         model_class: A class such as `AutoModelForSequenceClassification`. The default is the class
-            that was saved.
+            that was saved. With `AutoModelForCausalLM`, only the text model of a multimodal
+            checkpoint is loaded.
         revision: The branch, tag or commit on the hub.
         token: The access token for the hub.
         cache_dir: Where downloads are kept.
@@ -85,7 +86,9 @@ def from_pretrained(
     }
     with raise_on_all_ranks(mesh.cp_tp):
         folder = fetch(name_or_folder, TEXT_FILES, **hub_options)
-        config, fp8_block = read_config_and_fp8_block(folder, config_changes)
+        config, fp8_block = read_config_and_fp8_block(
+            folder, config_changes, _wants_text_model(model_class)
+        )
         refuse_adapter_beside(folder)
         if trust_remote_code and getattr(config, "auto_map", None):
             raise ValueError(
@@ -101,8 +104,6 @@ def from_pretrained(
 
     if dtype in (None, "auto"):
         dtype = config.dtype or _stored_dtype(first_rows)
-    if hasattr(config, ORIGIN) and _is_multimodal_class(model_class):
-        model_class = None  # only its text model is loaded
     model = whole_skeleton(config, dtype, model_class)
     source = as_in_memory(weights, model)
     has_our_attention = is_llama_like(model)
@@ -146,14 +147,15 @@ def from_config(
 
 def load_weights(model: PreTrainedModel, folder: Path) -> None:
     """Fill a sharded model from a folder that transformers has saved for the same architecture."""
-    source = as_in_memory(read_weights(folder), model)
+    text_only = model.config.model_type not in WRAPPERS
+    source = as_in_memory(read_weights(folder, text_only), model)
     load_shares(model, entries(model), source, shapes_of(source))
 
 
-def read_weights(folder: Path) -> dict[str, Lazy]:
-    """Return the text model's dequantised weights, unread and under the checkpoint's names."""
+def read_weights(folder: Path, text_only: bool = True) -> dict[str, Lazy]:
+    """Return the dequantised weights, unread and under the checkpoint's names."""
     in_files = stored_tensors(folder)
-    config, fp8_block = read_config_and_fp8_block(folder, {})
+    config, fp8_block = read_config_and_fp8_block(folder, {}, text_only)
     return plain_tensors(in_files, config, fp8_block)
 
 
@@ -176,8 +178,14 @@ def _stored_dtype(first_rows: Mapping[str, Tensor]) -> torch.dtype:
     return next(row.dtype for row in rows if row.is_floating_point() and row.itemsize > 1)
 
 
-def _is_multimodal_class(model_class: type | None) -> bool:
-    return getattr(model_class, "__name__", "").endswith(("Generation", "ImageTextToText"))
+def _wants_text_model(model_class: type | None) -> bool:
+    """Whether the class asks for only the text model, should the checkpoint be a multimodal one."""
+    if model_class is None:
+        return False
+    config_class = getattr(model_class, "config_class", None)
+    if getattr(config_class, "model_type", None) in WRAPPERS:
+        return False
+    return not model_class.__name__.endswith(("ImageTextToText", "MultimodalLM"))
 
 
 def _shard_and_allocate(model: PreTrainedModel, mesh: Mesh, sequence_parallel: bool) -> None:

@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightConverter
 
 from ...parallel.saving.files import open_safetensors
 from ...parallel.sharding.inventory import entries
-from ..architectures.multimodal import ORIGIN, text_name
+from ..architectures.multimodal import ORIGIN, WRAPPERS, Wrapper, text_name
 from ..compat import conversions
 from .hub import weight_files
 from .lazy import BlockFp8, Joined, Lazy, Mxfp4, Narrowed, Stacked, Transposed
@@ -63,9 +63,9 @@ def take_quantisation(config: PretrainedConfig) -> list[int] | None:
 def plain_tensors(
     stored: dict[str, StoredTensor], config: PretrainedConfig, fp8_block: list[int] | None
 ) -> dict[str, Lazy]:
-    """Return the tensors of the text model, each joined with its scales."""
+    """Return the tensors of the model that `config` describes, each joined with its scales."""
     if hasattr(config, ORIGIN):
-        stored = _of_text_model(stored)
+        stored = _of_text_model(stored, WRAPPERS[getattr(config, ORIGIN)])
     plain = dict(stored)
     for name, tensor in stored.items():
         shape = tensor.get_shape()
@@ -129,10 +129,10 @@ def _name_in(model: PreTrainedModel, names: Container[str], name: str) -> str:
     return next((each for each in (name, prefix + bare, bare) if each in names), name)
 
 
-def _of_text_model(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+def _of_text_model(stored: dict[str, StoredTensor], wrapper: Wrapper) -> dict[str, StoredTensor]:
     renamed = {}
     for name, tensor in stored.items():
-        new_name = text_name(name)
+        new_name = text_name(name, wrapper)
         if new_name is not None:
             renamed[new_name] = tensor
     return renamed

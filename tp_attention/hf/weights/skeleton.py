@@ -9,6 +9,7 @@ from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
 from ..architectures.checks import checked_plan, is_llama_like, unsupported
 from ..architectures.families import is_built_in
+from ..architectures.multimodal import WRAPPERS, language_part
 from ..compat import initialize_where, without_zero_init
 from ..in_place.plans import block_roles
 from ..sharding import shard_model
@@ -53,7 +54,7 @@ def whole_skeleton(
         reason = f"transformers cannot build it from this config: {error!r}"
         raise unsupported(config, reason) from error
     if is_llama_like(model):
-        checked_plan(model)
+        checked_plan(language_part(model))
     else:
         block_roles(model)
     _compute_buffers(model)
@@ -90,6 +91,8 @@ def _saved_class(config: PretrainedConfig) -> type:
     name = config.architectures[0] if config.architectures else ""
     if hasattr(transformers, name):
         return getattr(transformers, name)
+    if config.model_type in WRAPPERS:
+        return transformers.AutoModelForImageTextToText
     if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForSeq2SeqLM
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

@@ -58,7 +58,9 @@ class HostedAttention(DecoderBlock, PlannedAttention, CausalBlock):
     ) -> None:
         """Take the settings of layer `layer_idx`, and have the model's code call our attention."""
         self.config = config
-        self.layer_idx = layer_idx
+        self.layer_idx = layer_idx  # in a store of ours, which counts only layers with K and V
+        self.foreign_idx = layer_idx  # in one of transformers' caches
+        self.reuses_kv = getattr(self.original, "is_kv_shared_layer", False)
         self.rope = rope
         self.layer_settings = settings_at(config, layer_idx)
         self.layer_type = self.layer_settings.get("layer_types")
@@ -82,6 +84,7 @@ class HostedAttention(DecoderBlock, PlannedAttention, CausalBlock):
                 "arguments on"
             )
         refuse_other_mask(batch, kwargs)
+        batch = batch.for_layer(self.layer_type)
 
         cache_key = _key_of_cache(kwargs)
         call = AttentionCall(self, batch, kwargs.get(cache_key), PassthroughCache())
@@ -105,7 +108,8 @@ class HostedAttention(DecoderBlock, PlannedAttention, CausalBlock):
                 f"{type(self.original).__name__} has keys of size {k.shape[3]} and values of size "
                 f"{v.shape[3]}"
             )
-        return self.attend_heads(q, k, v, call.batch, call.cache, self.layer_idx, settings)
+        index = self.layer_idx if call.batch.placement else self.foreign_idx
+        return self.attend_heads(q, k, v, call.batch, call.cache, index, settings)
 
     def fingerprint(self) -> list:
         rope = getattr(self.config, "rope_parameters", None)

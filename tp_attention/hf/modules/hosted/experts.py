@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from ....kernels.chip import chip_of
+from ....parallel.communication.collectives import sum_gradient, sum_partials
 from ....parallel.communication.mesh import Mesh
 from ....parallel.layers.linear import added_once
 from ....parallel.layers.replicas import call_with_parameters
@@ -95,6 +96,21 @@ class Experts(PlannedModule):
         return call_with_parameters(
             substitutes, self.original_forward, x.to(dtype), chosen, weights
         )
+
+
+class LooseExperts(Experts):
+    """Routed experts that stand in a layer by themselves, and so make their own collectives."""
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        group = self.mesh.tp
+        term = super().forward(sum_gradient(x, group), chosen, sum_gradient(weights, group))
+        return sum_partials(term, group)
+
+
+def shard_experts(original: HFModule, role: ExpertsParallel, mesh: Mesh) -> nn.Module:
+    if role.experts:
+        return ExpertBlock(original, role, mesh)
+    return LooseExperts(original, mesh)
 
 
 def split_width(width: int, ranks: int) -> tuple[range, ...]:

@@ -67,7 +67,8 @@ class TunedAttention(DecoderBlock, GroupedQueryAttention):
                 "a hook or a patch has set position_embeddings, which a sharded layer would not "
                 "read"
             )
-        return self.run(hidden_states, tpa_batch, kwargs.get(CACHE), self.layer_idx), None
+        batch = tpa_batch.for_layer(self.layer_type)
+        return self.run(hidden_states, batch, kwargs.get(CACHE), self.layer_idx), None
 
     def normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """Apply the family's norms to q (B, Q, H × D) and k (B, Q, KV × D)."""
