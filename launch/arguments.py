@@ -61,6 +61,7 @@ def _generate(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a hub name or a folder")
     add("--prompt")
+    add("--image", action="append", metavar="FILE", help="shown before the prompt; may be repeated")
     add("--prompt-file", help="UTF-8 text; - is stdin")
     add("--prompts", metavar="FILE", help='JSON Lines, each with "prompt" or "messages"')
     add(

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PretrainedConfig
 
 from ..inference.cache_file import check_target, read_header
 from ..positions.rope import rope_settings
+from .images import encode_with_images
 from .models import checked_config, default_dtype, dtypes, fetch_weights, tokenizer_for
 from .offline.texts import Prompter, StopStrings
 from .planning.footprint import Footprint
@@ -40,6 +42,7 @@ class Job:
     config_changes: dict[str, Any]
     day: date  # what the chat template takes for today; a saved cache holds its day as tokens
     system: str | None
+    media: dict[str, Tensor]  # what the model takes beside the ids, for --image
 
 
 @dataclass
@@ -93,7 +96,11 @@ def prepare(args: Namespace, layout: Layout, text: str) -> Job:
     system = saved.system if args.system is None else args.system
     prompter = Prompter(tokenizer, saved.day, args.raw, system)
     StopStrings(tokenizer, args.stop)  # refuses bad ones now
-    ids = prompter.ids(text)
+    media: dict[str, Tensor] = {}
+    if args.image:
+        ids, media = encode_with_images(args.model, args.image, text, system)
+    else:
+        ids = prompter.ids(text)
     lasting = 0
     if args.save_cache:
         with_more_text = prompter.ids(f"{text}{SEPARATOR}?")
@@ -116,6 +123,7 @@ def prepare(args: Namespace, layout: Layout, text: str) -> Job:
         config_changes=changes,
         day=saved.day,
         system=system,
+        media=media,
     )
 
 

@@ -14,7 +14,8 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..hf.architectures.plans import heads_of
+from ..hf.architectures.multimodal import ORIGIN
+from ..hf.architectures.plans import check_heads
 from ..hf.weights.configs import describes_llama_like, read_config, read_generation_config
 from ..hf.weights.hub import TEXT_FILES, fetch, fetch_with_weights, weight_files
 from ..hf.weights.loading import from_pretrained, refuse_adapter_beside
@@ -36,7 +37,7 @@ def checked_config(model: str, tp: int, **changes: object) -> PretrainedConfig:
             "decoders that are laid out like Llama. Load it with tpa.from_pretrained, and use its "
             "own `generate` or tpa.Trainer"
         )
-    plan_heads(*heads_of(config), tp)
+    check_heads(config, tp)
     return config
 
 
@@ -80,10 +81,20 @@ def files_of(model: str, adapter: str | None) -> list[Path]:
 
 
 def load_model(
-    mesh: Mesh, name: str, dtype: torch.dtype, adapter: str | None, config_changes: dict[str, Any]
+    mesh: Mesh,
+    name: str,
+    dtype: torch.dtype,
+    adapter: str | None,
+    config_changes: dict[str, Any],
+    with_towers: bool = False,
 ) -> PreTrainedModel:
     """Load this rank's share for generating. An adapter is merged, and its end tokens count."""
-    model = from_pretrained(name, mesh, dtype, model_class=AutoModelForCausalLM, **config_changes)
+    model_class: type = AutoModelForCausalLM
+    config = read_config(fetch(name, TEXT_FILES), **config_changes)
+    can_stand_alone = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if hasattr(config, ORIGIN) and (with_towers or not can_stand_alone):
+        model_class = transformers.AutoModelForImageTextToText
+    model = from_pretrained(name, mesh, dtype, model_class=model_class, **config_changes)
     if not adapter:
         return model
     from ..hf.training.lora import load_adapter

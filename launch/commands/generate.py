@@ -38,6 +38,10 @@ def run(args: Namespace) -> int:
         raise ValueError(
             "give exactly one of --prompt and --prompt-file, or --prompts for a file of many"
         )
+    if args.image:
+        for name in ("prompts", "raw", "save_cache", "load_cache"):
+            if getattr(args, name):
+                raise ValueError(f"--image does not go with --{name.replace('_', '-')}")
     if args.prompts is not None:
         return prompt_file.run(args)
     if args.output or args.n > 1 or (args.dp or 1) > 1:
@@ -63,12 +67,19 @@ def _generate(mesh: Mesh, job: Job) -> None:
     tokenizer = tokenizer_for(args.model, args.adapter)
     stops = StopStrings(tokenizer, args.stop)
     model = load_model(
-        mesh, args.model, job.dtype, adapter=args.adapter, config_changes=job.config_changes
+        mesh,
+        args.model,
+        job.dtype,
+        adapter=args.adapter,
+        config_changes=job.config_changes,
+        with_towers=bool(job.media),
     )
     cache = ShardedCache(model, job.capacity, dtype=job.kv_dtype)
     if args.load_cache:
         _load_cache(cache, job)
     options = _sampling_options(model, job, mesh)
+    for name, x in job.media.items():
+        options[name] = x.to(mesh.device, job.dtype if x.is_floating_point() else None)
     if args.stop:
         options["stopping_criteria"] = [_StopAtStrings(stops, len(job.ids))]
 
@@ -138,7 +149,7 @@ def _sampling_options(model: PreTrainedModel, job: Job, mesh: Mesh) -> Arguments
     args = job.args
     settings = choice_settings(model.generation_config)
     limits = Limits(
-        vocab_size=model.config.vocab_size,
+        vocab_size=model.config.get_text_config().vocab_size,
         max_tokens=len(job.ids) + args.max_new_tokens,
         generation_settings={key: settings[key] for key in ONLY_WHEN_SAMPLING if key in settings},
     )
