@@ -9,6 +9,7 @@ NAMES = (
     "experts",
     "gpu",
     "guards",
+    "hybrids",
     "long_context",
     "long_rows",
     "many_prompts",

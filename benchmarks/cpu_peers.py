@@ -102,7 +102,10 @@ def compare(mesh: tpa.Mesh, folder: str, args: argparse.Namespace) -> None:
 
 @torch.no_grad()
 def prefill(ids: torch.Tensor, model: Any) -> torch.Tensor:
-    cache = tpa.ShardedCache(model, ids.shape[1]) if is_sharded(model) else DynamicCache()
+    if is_sharded(model):
+        cache = tpa.ShardedCache(model, ids.shape[1])
+    else:
+        cache = DynamicCache(config=model.config)
     return model(ids, past_key_values=cache, logits_to_keep=1).logits
 
 
