@@ -27,6 +27,7 @@ NEEDS = {
     "training.md": ["peft", "accelerate", "trl"],
     "your-code.md": ["accelerate"],
 }
+exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def blocks(name, language):
@@ -120,10 +121,10 @@ def test_every_public_name_is_in_the_reference():
     [
         ("gpu --rehearse", r"\d\.\d+x"),
         ("multi_head --tokens 256", r"\d\.\d+x"),
-        ("hybrids --layers 4 --tokens 16 --rounds 1", r"cp 4: \d+\.\d%"),
         ("long_context --lengths 600", r"600"),
-        ("training_memory --tokens 32", r"\d\.\d%"),
-        pytest.param("encoders --tokens 8 --rounds 1", r"t5-small", marks=pytest.mark.exhaustive),
+        exhaustive("training_memory --tokens 32", r"\d\.\d%"),
+        exhaustive("hybrids --layers 4 --tokens 16 --rounds 1", r"cp 4: \d+\.\d%"),
+        exhaustive("encoders --tokens 8 --rounds 1", r"t5-small"),
     ],
 )
 def test_a_benchmark_gives_results_at_a_small_size(arguments, result):

@@ -172,7 +172,11 @@ def compile_for(mesh, capability):
     return found
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize(
+    "capability",
+    # The least shared memory, and the two chips that have instructions of their own.
+    [89, 90, 100, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in (80, 86, 120))],
+)
 def test_every_kernel_compiles_and_fits_the_chip(capability):
     (found,) = run_ranks(1, compile_for, capability, limit=900)
     kernels = {"split", "merge", "forward", "grad_q", "grad_kv", "matvec", "rotary"}

@@ -234,6 +234,7 @@ def test_a_bad_setting_is_refused_by_name_before_ranks_start(change, message, tr
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_smollm2_fine_tunes_under_zero_2_and_plain_transformers_loads_it(tmp_path):
     overrides = [f"output={tmp_path}", "deepspeed=zero2.json", "steps=8", "eval_data=null"]
     result = command("train", "smollm2-135m.yaml", *overrides, "--json", ranks=2).json
