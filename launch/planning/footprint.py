@@ -10,7 +10,7 @@ from transformers import PretrainedConfig
 
 from ...attention.causal import CausalBlock
 from ...attention.delta import recurrences_of
-from ...cache.layer import LayerShape, slots_needed
+from ...cache.layer import slots_needed
 from ...hf.architectures.plans import layers_of
 from ...hf.weights.skeleton import skeleton
 from ...inference.sharded_cache import attentions_of
@@ -61,7 +61,7 @@ class Footprint:
         """Return the size of this rank's cache for `tokens` tokens in each row."""
         total = sum(shape.nbytes(rank, self._dtype) for shape in self._state_shapes)
         for shape in self._cache_shapes:
-            sharing_ranks = len(_holders(shape, rank)) * self._cp
+            sharing_ranks = len(shape.heads.q_sharing_kv_with(rank)) * self._cp
             slots = slots_needed(tokens, shape.window, sharing_ranks)
             total += len(shape.heads.plan[rank].kv) * slots * shape.token_bytes(self._kv_dtype)
         return self._batch * total
@@ -84,7 +84,7 @@ class Footprint:
                 continue
             query = shape.head_dim * itemsize
             result = ((shape.latent or shape.head_dim) + 1) * FLOAT32  # with its log-sum-exp
-            holders = _holders(shape, rank)
+            holders = shape.heads.q_sharing_kv_with(rank)
             if len(holders) > 1:  # queries go out, and results come back
                 most_heads = max(len(q_heads) for q_heads in holders)
                 total += most_heads * (query + len(holders) * result)
@@ -125,12 +125,6 @@ class Footprint:
         raise ValueError(
             f"{what} do not fit in {readable(memory)}; try {advice} (see `tp-attention plan`)"
         )
-
-
-def _holders(shape: LayerShape, rank: int) -> list[range]:
-    """Return the query heads of each rank that holds the same KV heads of a layer as this one."""
-    plan = shape.heads.plan
-    return [heads.q for heads in plan if heads.kv == plan[rank].kv]
 
 
 def _weight_bytes(model: nn.Module, tp: int) -> list[int]:

@@ -49,7 +49,12 @@ class HeadShare(NamedTuple):
     @property
     def q_by_kv_rank(self) -> list[range]:
         """The query heads of each of the `kv_ranks`."""
-        return [heads.q for heads in self.plan if heads.kv == self.kv]
+        return self.q_sharing_kv_with(self.tp.rank)
+
+    def q_sharing_kv_with(self, rank: int) -> list[range]:
+        """Return the query heads of each TP rank that holds the same KV heads as `rank`."""
+        kv = self.plan[rank].kv
+        return [heads.q for heads in self.plan if heads.kv == kv]
 
 
 def split_evenly(total: int, parts: int, start: int = 0) -> tuple[range, ...]:

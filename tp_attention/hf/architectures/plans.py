@@ -49,9 +49,9 @@ def embedding_path(model: PreTrainedModel) -> str:
     return paths[embedding]
 
 
-def heads_of(config: PretrainedConfig, index: int = 0) -> tuple[int, int]:
-    """Return the numbers of query and KV heads in a layer. A latent counts as one KV head."""
-    config = config_of_layer(config, index)
+def heads_of(config: PretrainedConfig) -> tuple[int, int]:
+    """Return the numbers of the first layer's query and KV heads. A latent counts as one."""
+    config = config_of_layer(config, 0)
     heads = config.num_attention_heads
     if has_latent(config):
         return heads, 1

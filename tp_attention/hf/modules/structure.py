@@ -27,6 +27,7 @@ from .blocks import DecoderBlock
 from .tuned.decoder import NoRotary
 
 _ATTENTION_FUNCTIONS = AttentionInterface()  # a view of all that are registered
+_MODULES_OF_HELPERS = {*sys.stdlib_module_names, "accelerate.hooks"}
 
 
 class _Report(NamedTuple):
@@ -224,7 +225,7 @@ def has_patched_code(model: nn.Module) -> bool:
 
 
 def _is_imported_helper(function: FunctionType) -> bool:
-    return function.__globals__["__name__"] in {*sys.stdlib_module_names, "accelerate.hooks"}
+    return function.__globals__["__name__"] in _MODULES_OF_HELPERS
 
 
 def _checksum(report: _Report) -> int:

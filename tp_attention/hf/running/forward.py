@@ -103,9 +103,14 @@ def run_wrapper(base: PreTrainedModel, forward: Method, kwargs: Arguments) -> ob
             kwargs.pop(name, None)
         if WRAPPERS[base.config.model_type].makes_masks:
             kwargs["attention_mask"] = {}
-    if base.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
-        kwargs["use_cache"] = False
+    _spare_cache_in_training(base, kwargs)
     return forward(**kwargs)
+
+
+def _spare_cache_in_training(module: PreTrainedModel, kwargs: Arguments) -> None:
+    """Keep transformers from making a cache that the caller has not asked for."""
+    if module.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
+        kwargs["use_cache"] = False
 
 
 def _checked_and_described(
@@ -150,8 +155,7 @@ def _run_layers(
     is_edited = state.structure is not None and state.structure.is_edited
     if is_edited:
         batch.unread_mask = kwargs["attention_mask"]
-    if decoder.training and kwargs.get(CACHE) is None and kwargs.get("use_cache") is None:
-        kwargs["use_cache"] = False
+    _spare_cache_in_training(decoder, kwargs)
     if batch.documents and state.structure is not None and state.structure.recurrences:
         kwargs["use_cache"] = False  # a state is of one document
         kwargs[CACHE] = None

@@ -74,10 +74,11 @@ def described(
     if padding is not None:
         padding = padding.to(tokens.device)
 
+    with_media = has_media(kwargs)
     extending: AbstractContextManager[Placement | None] = nullcontext()
     if isinstance(cache, StoreCache):
         ids = None  # embeddings have none, and those of an image say nothing of it
-        if tokens.ndim == 2 and not has_media(kwargs):
+        if tokens.ndim == 2 and not with_media:
             is_real = None if padding is None else padding[:, past : past + length]
             ids = with_padding_marked(tokens, is_real)
         extending = cache.extend(rows, length, None, ids, tentative)
@@ -91,7 +92,7 @@ def described(
             planned_length=planned_length,
             past=past,
             axes=axes,
-            has_media=has_media(kwargs),
+            has_media=with_media,
         )
 
 

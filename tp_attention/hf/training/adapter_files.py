@@ -64,9 +64,9 @@ def fill_adapter(wrapped: peft.PeftModel, file: safe_open, origin: str | os.Path
         raise ValueError(
             f"{origin} is an adapter for another model: this one has no {some(unknown)}"
         )
-    state_of(wrapped).stored_with_adapter = set(stored)
-    # An adapter of the text model alone has nothing for the towers, whose factors stay at zero.
     state = state_of(wrapped)
+    state.stored_with_adapter = set(stored)
+    # An adapter of the text model alone has nothing for the towers, whose factors stay at zero.
     is_of_text_model = all(name_in_text_model(state, name) for name in stored)
     to_load = []
     for entry in _adapter_entries(wrapped):

@@ -38,6 +38,7 @@ class DeltaNet(DecoderBlock, PlannedBlock, RecurrentBlock):
     dt_bias: Tensor
 
     def __init__(self, original: nn.Module, role: DeltaNetParallel, mesh: Mesh) -> None:
+        require_names(sys.modules[type(original).__module__], *_RECURRENCES)
         super().__init__(original)
         self.role = role
         key_heads = split_evenly(role.key_heads, mesh.tp_size)
@@ -118,7 +119,6 @@ class DeltaNet(DecoderBlock, PlannedBlock, RecurrentBlock):
 
     def _mix(self, x: Tensor, gates: Tensor, batch: Batch) -> Tensor:
         code = sys.modules[type(self.original).__module__]
-        require_names(code, *_RECURRENCES)
         # These are flash-linear-attention's where that is installed.
         in_chunks, by_token = (
             vars(self.original).get(name.removeprefix("torch_")) or getattr(code, name)
