@@ -1,6 +1,7 @@
 """Data parallelism over a sharded model."""
 
 from collections import Counter
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -34,14 +35,15 @@ def data_parallel(model: nn.Module, mesh: Mesh, shard: bool = False) -> nn.Modul
     if shard:
         _apply_fsdp(model, mesh)
         return model
+    return with_ddp(model, mesh, gradient_as_bucket_view=True)
+
+
+def with_ddp(model: nn.Module, mesh: Mesh, **options: Any) -> DistributedDataParallel:
+    """Put DDP, with these options of its own, over the ranks that hold the same shards."""
+    if state_of(model).text_model is not None:  # a batch without images leaves the towers out
+        options["find_unused_parameters"] = True
     replicas = mesh.dp_cp.process_group(next(model.parameters()).device)
-    return DistributedDataParallel(
-        model,
-        process_group=replicas,
-        gradient_as_bucket_view=True,
-        # A batch without images leaves a multimodal model's towers out.
-        find_unused_parameters=state_of(model).text_model is not None,
-    )
+    return DistributedDataParallel(model, process_group=replicas, **options)
 
 
 def _apply_fsdp(model: nn.Module, mesh: Mesh) -> None:

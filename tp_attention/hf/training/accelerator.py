@@ -19,6 +19,7 @@ from ...parallel.saving.checkpoint import load_checkpoint, save_checkpoint
 from ...parallel.saving.whole import full_state_dict
 from ...parallel.sharding.model_state import state_of
 from ...parallel.training.clipping import clip_grad_norm_
+from ...parallel.training.data_parallel import with_ddp
 from ...parallel.training.optimizers.copies import parameters_of
 from .streams import stream_of, with_counted_stream
 
@@ -97,8 +98,8 @@ class Accelerator(accelerate.Accelerator):
         if evaluation_mode or is_frozen or state.is_fully_sharded or self.mesh.dp_cp.size == 1:
             return model
         state.mesh = self.mesh
-        replicas = self.mesh.dp_cp.process_group(self.mesh.device)
-        return DistributedDataParallel(model, process_group=replicas, **self._ddp_options())
+        options = self.ddp_handler.to_kwargs() if self.ddp_handler else {}
+        return with_ddp(model, self.mesh, **options)
 
     def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> DataLoader:
         """Deal the rows out to the replicas. All ranks of a replica get the same batches."""
@@ -144,7 +145,8 @@ class Accelerator(accelerate.Accelerator):
             return gathered
 
         def of_first_ranks(x: Tensor) -> Tensor:
-            by_rank = x.unflatten(0, (self.mesh.dp_size, self.mesh.cp_tp.size, -1))
+            rows = len(x) // self.mesh.size
+            by_rank = x.unflatten(0, (self.mesh.dp_size, self.mesh.cp_tp.size, rows))
             return by_rank[:, 0].flatten(0, 1)
 
         return accelerate.utils.recursively_apply(of_first_ranks, gathered)
@@ -233,9 +235,6 @@ class Accelerator(accelerate.Accelerator):
                 "tpa.Accelerator does not support dispatch_batches; "
                 "each rank reads its replica's rows"
             )
-
-    def _ddp_options(self) -> dict[str, Any]:
-        return self.ddp_handler.to_kwargs() if self.ddp_handler else {}
 
     def _count_last_rows_of_stream(self) -> None:
         """At the end of a stream, tell Accelerate how many rows of the last batches are real."""

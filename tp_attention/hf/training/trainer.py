@@ -22,6 +22,7 @@ from ...parallel.training.optimizers.trial import why_not_elementwise
 from ...parallel.training.optimizers.whole import whole_tensor_optimizer
 from ...zero.config import Config
 from ..running.call import loss_alone
+from .accelerator import accelerate
 from .streams import stream_of
 from .trainer_accelerator import TrainerAccelerator
 from .trainer_files import (
@@ -103,6 +104,10 @@ class Trainer(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         accelerator = convert(self.accelerator, TrainerAccelerator)
         accelerator.dataloader_config.dispatch_batches = False
+        accelerator.ddp_handler = accelerate.DistributedDataParallelKwargs(
+            gradient_as_bucket_view=True,
+            find_unused_parameters=bool(self.args.ddp_find_unused_parameters),
+        )
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         """Make the optimizer that the arguments name, with whole tensors if it needs them."""
@@ -184,10 +189,10 @@ class Trainer(transformers.Trainer):
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         """Return this rank's share of the whole model's operations. Trainer adds up all ranks'."""
-        tokens = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
-        if tokens is None or not hasattr(self.model, "num_parameters"):
+        name = getattr(self.model, "main_input_name", "input_ids")
+        if name not in inputs or not hasattr(self.model, "num_parameters"):
             return 0
-        return 6 * tokens.numel() * self._multiplied_weights // self.mesh.cp_tp.size
+        return 6 * inputs[name].numel() * self._multiplied_weights // self.mesh.cp_tp.size
 
     @cached_property
     def _multiplied_weights(self) -> int:

@@ -55,6 +55,3 @@ class TrainerAccelerator(Accelerator):
             # Evaluation must count the stream's rows, which takes a single reader.
             data_loader.num_workers = min(data_loader.num_workers, 1)
         return super().prepare_data_loader(data_loader, *args, **kwargs)
-
-    def _ddp_options(self) -> dict[str, Any]:
-        return {"gradient_as_bucket_view": True}
