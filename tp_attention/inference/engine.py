@@ -46,7 +46,8 @@ class Engine:
     Every rank of the replica must make the engine and call it, with the same arguments.
 
     Args:
-        model: A causal language model from `from_pretrained` or `parallelize`.
+        model: A causal language model from `from_pretrained` or `parallelize`, with or without a
+            LoRA adapter.
         max_tokens: The size of the pool, over all sequences. By default it is sized by the free
             memory, and grows for a prompt that needs it.
         dtype: The pool's dtype. It defaults to the model's, and may be `torch.float8_e4m3fn`.
@@ -64,7 +65,7 @@ class Engine:
         self, model: nn.Module, max_tokens: int | None = None, dtype: torch.dtype | None = None
     ) -> None:
         state = state_of(model)
-        self._model = unwrap(model)
+        self._model = _language_model_in(model)
         self._mesh = state.mesh
         self._refills_cache = state.refills_cache
         self._dtype = dtype
@@ -77,19 +78,14 @@ class Engine:
         self._refuse_partitioned_weights()
         agree(self._mesh.cp_tp, "Engine", {"max_tokens": max_tokens, "dtype": dtype})
 
-        device = self._lm_head.weight.device
         self._is_sized_by_user = max_tokens is not None
-        if max_tokens is None:
-            self._token_limit = self._tokens_that_fit()
-            max_tokens = min(
-                self._token_limit, _DEFAULT_POOL_TOKENS.get(device.type, self._token_limit)
-            )
-        else:
+        if max_tokens is not None:
             self._token_limit = whole_number(max_tokens, "max_tokens", least=1)
+        self._pool: Pool
         self._passes: Passes | None = None
-        self._allocate(max_tokens)
+        self._allocate(self._choose_size())
 
-        self.chunk_size = default_chunk_size(device)
+        self.chunk_size = default_chunk_size(self._lm_head.weight.device)
         self.prefilled_tokens = 0
         self._stamp: WeightsStamp | None = None  # of the model that has filled the pool
         self._is_call_unfinished = False
@@ -161,6 +157,18 @@ class Engine:
         finished = dict(chain.from_iterable(self._serve(requests, sampling)))
         return [finished[request.number] for request in requests]
 
+    def release(self) -> None:
+        """Give the pool's memory back, and forget the stored tokens. Every rank must call it.
+
+        The next call makes a pool again. Without `max_tokens`, its size follows the memory that is
+        free by then.
+        """
+        self._passes = None
+        self._pool = Pool(self.max_tokens, self._pool.kept_states)  # its nodes may hold states
+        if self._lm_head.weight.is_cuda:
+            # One small tensor that came to lie in the pool's block would keep all of it reserved.
+            torch.cuda.empty_cache()
+
     def _serve(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Finished]:
         self._refuse_partitioned_weights()
         self._refuse_changed_layers()
@@ -186,12 +194,22 @@ class Engine:
         self._is_call_unfinished = False
 
     def _passes_for(self, longest_text: int) -> Passes:
-        """Allocate anew if the pool is too small, or the model has another device or dtype."""
-        if longest_text > self.max_tokens:
-            return self._allocate(min(self._token_limit, longest_text + longest_text // 4))
+        """Allocate anew if there is no pool, or it is too small, or the model has been cast."""
+        size = self._choose_size() if self._passes is None else self.max_tokens
+        if longest_text > size:
+            spare = min(longest_text // 4, self._token_limit - longest_text)
+            return self._allocate(longest_text + max(0, spare))
         if self._passes is None or self._allocated_for != self._device_and_dtype():
-            return self._allocate(self.max_tokens)
+            return self._allocate(size)
         return self._passes
+
+    def _choose_size(self) -> int:
+        """Return the size for a first pool. Unless the user has set the limit, measure it now."""
+        if self._is_sized_by_user:
+            return self._token_limit
+        self._token_limit = self._tokens_that_fit()
+        default = _DEFAULT_POOL_TOKENS.get(self._lm_head.weight.device.type, self._token_limit)
+        return min(self._token_limit, default)
 
     def _allocate(self, max_tokens: int) -> Passes:
         self._passes = None  # first, to free its memory
@@ -296,6 +314,17 @@ def serve(engine: Engine, requests: Sequence[Request], sampling: Sampling) -> It
     Every rank of the replica must call it, and take the same number of items.
     """
     return engine._serve(requests, sampling)
+
+
+def _language_model_in(model: nn.Module) -> nn.Module:
+    """Return the model inside any wrappers. LoRA's layers lie in it, so it can do without them."""
+    inner: Any = unwrap(model)
+    adapter = getattr(inner, "active_peft_config", None)
+    if adapter is None:
+        return inner
+    if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+        raise ValueError("an Engine cannot run a learned prompt or an activated LoRA")
+    return inner.get_base_model()
 
 
 def _sharded_lm_head(model: nn.Module) -> ColumnParallelLinear:

@@ -100,7 +100,7 @@ class Limits:
             salt = (drawn, index) if seed is None else whole_number(seed, "seed")
             digest = hashlib.blake2b(tokens.tobytes()).hexdigest()
             for sample in range(n):
-                key = _random_key(salt, digest, sample)
+                key = random_key(salt, digest, sample)
                 requests.append(Request(index * n + sample, tokens, new_tokens, key))
             self.check_fits(requests[-1], name or f"prompt {index}")
         return requests
@@ -143,8 +143,7 @@ def _one_count_each(max_new_tokens: Any, prompts: int) -> list[Any]:
     return list(max_new_tokens)
 
 
-def _random_key(salt: int | tuple[int, int], prompt_digest: str, sample: int) -> int:
-    """Hash to an int64. Any change here changes the samples that a seed gives."""
-    text = repr((salt, prompt_digest, sample))
-    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
+def random_key(*parts: object) -> int:
+    """Hash plain values to an int64. Any change here changes the samples that a seed gives."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)

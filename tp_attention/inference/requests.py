@@ -63,6 +63,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     suppress_tokens: tuple[int, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
+    logprobs_at_temperature: bool = False  # or else they are the model's own
     # It is called with a request's new tokens so far.
     should_stop: Callable[[list[int]], bool] | None = field(default=None, repr=False)
 

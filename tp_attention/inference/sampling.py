@@ -62,6 +62,8 @@ class Vocabulary:
         """
         logits = widen(logits)
         scores = self.scores(widen(penalised), sampling, keys, positions)
+        if sampling.logprobs_at_temperature:
+            logits = logits / sampling.temperature
 
         # Each rank proposes the best of its own tokens. All four numbers are (rows, 1).
         best_score, column = scores.max(1, keepdim=True)
