@@ -1,7 +1,7 @@
 """The one description of a batch: made once a forward pass, and read by every layer."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from ..parallel.layers.watchers import has_forward_hook
 from ..positions.rope import RotaryEmbedding
 from ..positions.rotation import Rotation
 from .asserts import refuse_if
+from .branches import Fork
 
 Value = TypeVar("Value")
 BATCH = "tpa_batch"  # the keyword under which a model hands the batch down to its layers
@@ -32,6 +33,7 @@ class Batch:
         length: Q, the number of new tokens in a row.
         padding: (B, all tokens so far). False for padding.
         documents: For each row, the lengths of its packed documents, from `find_documents`.
+        forks: For a single row of texts that share prefixes, its parts. It then has no documents.
         mask: The caller's own mask, for all heads and all tokens so far. It alone governs.
         placement: Where the new tokens go in a store of ours.
         planned_length: The length of the whole prompt, if this is a chunk of it. A tensor of
@@ -53,6 +55,7 @@ class Batch:
         *,
         padding: Tensor | None = None,
         documents: list[list[int]] | None = None,
+        forks: Sequence[Fork] | None = None,
         mask: Tensor | None = None,
         placement: Placement | PoolPlacement | None = None,
         planned_length: int | Tensor = 0,
@@ -65,6 +68,7 @@ class Batch:
         self.length = positions.shape[-1]
         self.padding = padding
         self.documents = documents
+        self.forks = forks
         self.mask = mask
         self.placement = placement
         self.planned_length = planned_length

@@ -12,6 +12,7 @@ from ..parallel.layers.block import Block
 from ..parallel.sharding.heads import HeadShare
 from ..positions.rotation import Rotation
 from .batch import Batch
+from .branches import attend_branches
 from .cached import attend_cached
 from .context import attend_across
 from .core.attend import attend
@@ -82,6 +83,8 @@ class CausalBlock(Block):
         with self.dropout_rng(scoring.dropout, q):
             if batch.context_split is not None:
                 return attend_across(q, k, v, mask, scoring, context_split=batch.context_split)
+            if batch.forks is not None:
+                return attend_branches(q, k, v, batch.forks, window=self.window, scoring=scoring)
             return attend(q, k, v, mask, scoring)
 
     def _keys_and_mask(

@@ -14,6 +14,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from ...attention.batch import BATCH, Batch
+from ...attention.branches import FORKS
 from ...inference.sharded_cache import ShardedCache
 from ...parallel.communication.collectives import gather_tokens, split_tokens
 from ...parallel.layers.randomness import share_rng
@@ -129,6 +130,7 @@ def _run_described(
     decoder: PreTrainedModel, state: ModelState, forward: Method, kwargs: Arguments
 ) -> BaseModelOutputWithPast | tuple:
     keeps_own_tokens = kwargs.pop(OWN_TOKENS, False)
+    kwargs.pop(FORKS, None)  # the batch has them
     check_embeddings(decoder, kwargs)
     if kwargs[BATCH].placement or not context_split_of(decoder, state, kwargs):
         return _run_layers(decoder, state, forward, kwargs)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...attention.batch import Batch, find_documents
+from ...attention.branches import FORKS
 from ...cache.interface import StoreCache
 from ...cache.store import PADDING, Placement
 from ...positions.rope import check_positions
@@ -69,7 +70,7 @@ def described(
         positions = torch.arange(past, past + length, device=tokens.device)[None]
     else:
         check_positions(positions, rows, length)
-        if cache is None and mask is None:
+        if cache is None and mask is None and FORKS not in kwargs:
             documents = find_documents(positions, padding)
     if padding is not None:
         padding = padding.to(tokens.device)
@@ -87,6 +88,7 @@ def described(
             positions.to(tokens.device),
             padding=padding,
             documents=documents,
+            forks=kwargs.get(FORKS),
             mask=mask,
             placement=placement,
             planned_length=planned_length,

@@ -7,7 +7,6 @@ from functools import partial
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...parallel.communication.collectives import pad_to
 from ...parallel.loss.scores import Scores, ScoringRequest, score_logits
 from ...parallel.sharding.model_state import state_of
 from ..architectures.multimodal import decoder_of
@@ -18,7 +17,7 @@ from .context import OWN_TOKENS, average_gradients_over_cp, context_split_of
 from .logits import finish_logits, forward_with_own_logits, no_logits, user_sees_logits
 
 # The keyword under which a request reaches the model through DDP, FSDP2, DeepSpeed and PEFT.
-# Its value has the last three arguments of `run_scoring`.
+# Its value has the keyword arguments of `run_scoring`.
 SCORING = "tpa_scoring"
 
 
@@ -60,8 +59,9 @@ def run_scoring(
     targets: Tensor,
     temperature: float,
     with_statistics: bool,
+    columns: Tensor | None = None,
 ) -> dict[str, object]:
-    """Score `targets` (B, T), which follow the first T tokens of each row.
+    """Score `targets` (B, T), which follow the tokens in `columns` (T,), or else the first T.
 
     Returns:
         The fields of `Scores`, and the model's `router_logits`.
@@ -70,11 +70,11 @@ def run_scoring(
     kwargs.pop("labels", None)
     kwargs.pop("logits_to_keep", None)
     state = state_of(model)
-    count = targets.shape[1]
+    scored: slice | Tensor = slice(targets.shape[1]) if columns is None else columns
 
     if user_sees_logits(model):
         out = forward_with_own_logits(model, forward, kwargs)
-        logits = out.logits[:, :count]
+        logits = out.logits[:, scored]
         head = next(module for module in model.modules() if isinstance(module, Head))
         scores = score_logits(
             logits if temperature == 1 else logits.float() / temperature,
@@ -86,18 +86,22 @@ def run_scoring(
         return {**scores._asdict(), "router_logits": out.get("router_logits")}
 
     context_split = context_split_of(decoder_of(model), state, kwargs)
-    if context_split:
-        average_gradients_over_cp(model.lm_head, state)
-        targets = context_split.take(pad_to(targets, 1, context_split.length))
     finish = partial(finish_logits, model, temperature)
-    head_call = _ScoringCall(targets, finish, with_statistics)
+    if context_split:  # each rank scores all its tokens, and the wanted ones are picked afterwards
+        average_gradients_over_cp(model.lm_head, state)
+        all_targets = targets.new_zeros(len(targets), context_split.length)
+        all_targets[:, scored] = targets
+        own_targets = context_split.take(all_targets)
+        head_call = _ScoringCall(own_targets, slice(None), finish, with_statistics)
+    else:
+        head_call = _ScoringCall(targets, scored, finish, with_statistics)
     with calling_head_by(head_call):
         out = forward(**kwargs, **{OWN_TOKENS: True})
 
     results: dict[str, object] = {"router_logits": out.get("router_logits")}
     for name, values in Scores(*head_call.fields)._asdict().items():
         if context_split and values is not None:
-            values = context_split.gather(values)[:, :count]
+            values = context_split.gather(values)[:, scored]
         results[name] = values
     return results
 
@@ -107,6 +111,7 @@ class _ScoringCall:
     """Has the head score the targets in place of returning logits."""
 
     targets: Tensor
+    columns: slice | Tensor  # of the tokens that they follow
     finish: Callable[[Tensor], Tensor]
     with_statistics: bool
     fields: tuple[Tensor, ...] = ()  # of the `Scores`, once the head has been called
@@ -114,5 +119,5 @@ class _ScoringCall:
     def __call__(self, head: Method, hidden: Tensor) -> Tensor:
         targets = self.targets.to(hidden.device)
         request = ScoringRequest(targets, self.finish, self.with_statistics)
-        self.fields = head(hidden[:, : targets.shape[1]], scoring=request)
+        self.fields = head(hidden[:, self.columns], scoring=request)
         return no_logits(hidden)
