@@ -41,6 +41,8 @@ for name, needs in (
 ):
     if find_spec(needs):
         getattr(tpa, name)
+if find_spec("trl"):
+    import_module("tp_attention.trl")
 if find_spec("deepspeed") and not torch.cuda.device_count():
     import_module("deepspeed").ops.__compatible_ops__  # noqa: B018 - probes for compilers on first use
     import_module("torch._inductor.compile_fx")

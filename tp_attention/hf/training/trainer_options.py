@@ -34,13 +34,14 @@ def refuse_trl_trainers(trainer_class: type) -> None:
     """Raise a TypeError if the class derives from one of TRL's other than by way of ours."""
     adapted: set[type] = set()
     for base in trainer_class.__mro__:
-        if base.__module__ == "tp_attention.trl":
+        if base.__module__.startswith("tp_attention.trl."):
             adapted.update(base.__mro__)
     for base in trainer_class.__mro__:
         is_trls = base.__module__.partition(".")[0] == "trl"
         if is_trls and base not in adapted:
             raise TypeError(
                 f"TRL's {base.__name__} would take this rank's share of lm_head for the whole "
-                "vocabulary; use tp_attention.trl's SFTTrainer or DPOTrainer, or write your loss "
-                "with tpa.token_logprobs"
+                "vocabulary, and each rank for a replica; use tp_attention.trl's SFTTrainer, "
+                "DPOTrainer, GRPOTrainer or RewardTrainer, or write your loss with "
+                "tpa.token_logprobs"
             )

@@ -89,7 +89,12 @@ def expected(offline_folder, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("tp", "cp", "dp", "extra"),
-    [(3, 1, 1, None), (2, 1, 2, None), (2, 1, 2, {"deepspeed": ZERO}), (1, 2, 1, None)],
+    [
+        (3, 1, 1, None),
+        pytest.param(2, 1, 2, None, marks=pytest.mark.exhaustive),
+        (2, 1, 2, {"deepspeed": ZERO}),
+        (1, 2, 1, None),
+    ],
     ids=str,
 )
 def test_losses_gradient_norms_and_metrics_match_one_process(
