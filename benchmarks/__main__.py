@@ -8,6 +8,7 @@ NAMES = (
     "encoders",
     "experts",
     "gpu",
+    "grpo",
     "guards",
     "hybrids",
     "long_context",
