@@ -23,6 +23,8 @@ EXAMPLES = sorted(path.name for path in ROOT.glob("examples/*.py"))
 NEEDS = {
     "deepspeed.md": ["deepspeed"],
     "deepspeed_zero.py": ["deepspeed"],
+    "grpo_format.py": ["trl"],
+    "reinforcement.md": ["peft", "trl"],
     "trainer_lora.py": ["peft", "accelerate"],
     "training.md": ["peft", "accelerate", "trl"],
     "your-code.md": ["accelerate"],
@@ -69,7 +71,7 @@ def test_an_example_is_listed_in_the_manual(name):
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "long_document.py"])
 def test_an_example_runs_on_two_ranks(name, folder, tmp_path):
     skip_without_extras(name)
-    code = (ROOT / "examples" / name).read_text()
+    code = (ROOT / "examples" / name).read_text().replace("STEPS = 60", "STEPS = 1")
     run_ranks(2, as_a_script, code.replace(SMOL, str(folder)), tmp_path)
 
 
@@ -124,6 +126,7 @@ def test_every_public_name_is_in_the_reference():
         ("long_context --lengths 600", r"600"),
         exhaustive("training_memory --tokens 32", r"\d\.\d%"),
         exhaustive("hybrids --layers 4 --tokens 16 --rounds 1", r"cp 4: \d+\.\d%"),
+        exhaustive("grpo --prompt-tokens 8 --new-tokens 2 --steps 1", r"1\.00x"),
         exhaustive("encoders --tokens 8 --rounds 1", r"t5-small"),
     ],
 )
