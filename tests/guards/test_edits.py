@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama
 import tp_attention as tpa
 from tests.models import assert_generates, close, gradients, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks
-from tests.targets import CPU, Slow, cases
+from tests.targets import CPU, Exhaustive, Slow, cases
 
 IDS = tokens(2, 9)
 RANKS = pytest.mark.parametrize("ranks", [2, 3])
@@ -84,7 +84,9 @@ def honoured(mesh, target, family):
 
 
 @cases(
-    "ranks family", [(2, "llama"), (3, "llama"), Slow((3, "ernie4_5"))], gpu_float32=[(2, "llama")]
+    "ranks family",
+    [(2, "llama"), (3, "llama"), Slow((3, "ernie4_5"))],
+    gpu_float32=[Exhaustive((2, "llama"))],
 )
 @pytest.mark.filterwarnings("ignore:decoding without a CUDA graph")
 def test_hooks_wrapped_forwards_and_moved_layers_give_one_devices_results(target, ranks, family):

@@ -18,7 +18,7 @@ import tp_attention as tpa
 from tests.launch.commands import finish, is_gone, start, wait_for
 from tests.models import close
 from tests.ranks import run_ranks
-from tests.targets import cases
+from tests.targets import Exhaustive, cases
 from tp_attention.inference.requests import Request, Sampling
 from tp_attention.launch.offline import replica
 from tp_attention.launch.offline.texts import Prompter
@@ -98,7 +98,7 @@ def joined(mesh, target, folder, tp):
         return ask(llm), llm.generate("Hi", 9, temperature=2.0)[0].token_ids
 
 
-@cases("ranks tp", [(4, 2)], gpu_float32=[(2, 1)])
+@cases("ranks tp", [(4, 2)], gpu_float32=[Exhaustive((2, 1))])
 def test_under_a_launcher_every_rank_gets_all_results_and_they_are_one_processs(
     target, ranks, tp, offline_folder
 ):
