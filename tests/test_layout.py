@@ -76,7 +76,7 @@ def test_no_import_runs_upward():
     ours = [
         (path, folder, name[1]) for path, folder, name in all_imports() if name[0] == "tp_attention"
     ]
-    assert {imported for _, _, imported in ours} == set(ORDER) - {"trl", "__main__"}
+    assert {imported for _, _, imported in ours} == set(ORDER) - {"__main__"}
     for path, folder, imported in ours:
         assert imported in [folder, *ONLY.get(folder, ORDER[: ORDER.index(folder)])], (
             f"{path} imports {imported}"

@@ -17,7 +17,7 @@ from ..parallel.layers.watchers import has_forward_hook
 from ..positions.rope import RotaryEmbedding
 from ..positions.rotation import Rotation
 from .asserts import refuse_if
-from .branches import Fork
+from .core.branches import Fork
 
 Value = TypeVar("Value")
 BATCH = "tpa_batch"  # the keyword under which a model hands the batch down to its layers

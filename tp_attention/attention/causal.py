@@ -12,10 +12,10 @@ from ..parallel.layers.block import Block
 from ..parallel.sharding.heads import HeadShare
 from ..positions.rotation import Rotation
 from .batch import Batch
-from .branches import attend_branches
 from .cached import attend_cached
 from .context import attend_across
 from .core.attend import attend
+from .core.branches import attend_branches
 from .core.masks import Mask, for_heads
 from .core.parts import ScoreSettings
 from .given_mask import expand_causal_mask

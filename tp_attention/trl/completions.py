@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..attention.branches import FORKS, Fork
+from ..attention.core.branches import FORKS, Fork
 from ..attention.delta import recurrences_of
 from ..hf.running.logprobs import SCORING
 from ..parallel.sharding.model_state import mesh_of

@@ -14,7 +14,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from ...attention.batch import BATCH, Batch
-from ...attention.branches import FORKS
+from ...attention.core.branches import FORKS
 from ...inference.sharded_cache import ShardedCache
 from ...parallel.communication.collectives import gather_tokens, split_tokens
 from ...parallel.layers.randomness import share_rng

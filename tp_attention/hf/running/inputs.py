@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...attention.batch import Batch, find_documents
-from ...attention.branches import FORKS
+from ...attention.core.branches import FORKS
 from ...cache.interface import StoreCache
 from ...cache.store import PADDING, Placement
 from ...positions.rope import check_positions

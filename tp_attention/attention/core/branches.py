@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .core.attend import attend
-from .core.masks import Mask
-from .core.parts import ScoreSettings
+from .attend import attend
+from .masks import Mask
+from .parts import ScoreSettings
 
 FORKS = "tpa_forks"  # the keyword under which a model takes the description of such a row
 
