@@ -23,7 +23,7 @@ from tests.models import (
     tokens,
 )
 from tests.ranks import run_ranks, traced
-from tests.targets import Slow, cases
+from tests.targets import Exhaustive, Slow, cases
 from tp_attention.attention import context
 from tp_attention.attention.core import attend as core
 from tp_attention.hf.compat import enable_recomputation
@@ -123,6 +123,7 @@ def compiled(mesh):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_compiled_model_matches():
     run_ranks(2, compiled, cp=2)
 
@@ -298,7 +299,7 @@ def inference(mesh, target, family, heads, path):
     "tp cp family heads",
     [(1, 3, "qwen2", (6, 2)), (2, 2, "llama", (3, 1))],
     interpreted=[Slow((1, 2, "gemma2", (2, 1)))],
-    gpu_float32=[(1, 2, "qwen2", (6, 2))],
+    gpu_float32=[Exhaustive((1, 2, "qwen2", (6, 2)))],
 )
 def test_a_cache_and_an_engine_store_each_token_once_over_all_ranks(
     target, tp, cp, family, heads, tmp_path

@@ -14,7 +14,7 @@ import tp_attention as tpa
 from tests import replay
 from tests.models import FAMILIES, VOCABULARY, cast, close, model_pair, tiny_model, tokens
 from tests.ranks import run_ranks, traced
-from tests.targets import Slow, cases
+from tests.targets import Exhaustive, Slow, cases
 from tp_attention.cache.layer import Layer
 from tp_attention.inference import scheduler
 from tp_attention.inference.executor import Executor
@@ -97,7 +97,7 @@ def families(mesh, target, names, heads):
     ],
     interpreted=[Slow((2, ["gemma2"], (6, 1)))],
     gpu=[(1, ["llama", "gemma2"], (8, 2))],
-    gpu_float32=[(3, ["qwen3"], (10, 2))],
+    gpu_float32=[Exhaustive((3, ["qwen3"], (10, 2)))],
     gpu_bfloat16=[
         (2, ["mistral"], (8, 1)),
         (1, ["phi3", "olmo2", "granite", "gemma3_text"], (4, 4)),
@@ -146,7 +146,7 @@ def crowded(mesh, target, family, scale, seed):
     "ranks family scale seed",
     [(1, "llama", 1, 0), (1, "qwen2", 1, 1), (3, "qwen2", 1, 2), Slow((1, "qwen2", 9, 3))],
     interpreted=[Slow((1, "qwen2", 16, 0))],
-    gpu=[(1, "qwen2", 9, 0), (1, "llama", 64, 1)],
+    gpu=[(1, "qwen2", 9, 0), Exhaustive((1, "llama", 64, 1))],
     gpu_bfloat16=[(2, "qwen2", 9, 2)],
 )
 def test_a_pool_too_small_for_all_still_finishes_all(target, ranks, family, scale, seed):
@@ -269,7 +269,7 @@ def sampled(mesh, target, others):
     return found
 
 
-@cases("ranks", [3], gpu_float32=[2])
+@cases("ranks", [3], gpu_float32=[Exhaustive([2])])
 def test_samples_depend_on_the_seed_and_the_prompt_alone(target, ranks):
     (alone,) = target.run(1, sampled, 0)
     crowded = target.run(ranks, sampled, 7)
@@ -466,7 +466,7 @@ def as_shipped(mesh, target):
             generate()
 
 
-@cases("ranks", [2, 3], gpu_float32=[1])
+@cases("ranks", [2, 3], gpu_float32=[Exhaustive([1])])
 def test_the_generation_config_is_applied_or_refused_by_name_and_arguments_override_it(
     target, ranks
 ):

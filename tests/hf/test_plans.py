@@ -139,6 +139,7 @@ def compiled(mesh):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_hosted_model_compiles():
     run_ranks(2, compiled)
 

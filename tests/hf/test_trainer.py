@@ -145,7 +145,9 @@ def with_short_last_step(tmp_path_factory):
 
 @needs_deepspeed
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(
+    "stage", [*(pytest.param(n, marks=pytest.mark.exhaustive) for n in (0, 1)), 2, 3]
+)
 def test_deepspeed_with_auto_values_matches_one_process_also_on_resuming(
     stage, with_short_last_step, tmp_path
 ):

@@ -155,7 +155,7 @@ def predicted(mesh, folder, workers):
     [
         (1, 2, 0),
         pytest.param(2, 1, 0, marks=pytest.mark.slow),
-        pytest.param(1, 3, 2, marks=pytest.mark.slow),
+        pytest.param(1, 3, 2, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
     ],
 )
 def test_a_streamed_set_is_evaluated_as_a_list_is(tp, dp, workers, tmp_path):

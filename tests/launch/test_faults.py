@@ -209,7 +209,9 @@ def test_two_jobs_on_one_host_do_not_collide(generating):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
+@pytest.mark.parametrize(
+    "launcher", [pytest.param("torchrun", marks=pytest.mark.exhaustive), "deepspeed"]
+)
 def test_deepspeed_trains_on_two_ranks_under_both_launchers(launcher, training, tmp_path):
     training += ["steps=2"]
     # With tp=2 the command refuses a launcher that has started only one rank.

@@ -14,7 +14,7 @@ from tests import replay
 from tests.launch.commands import command, finish, start, with_quick_rates
 from tests.models import tiny_model, tokens
 from tests.ranks import run_ranks, traced
-from tests.targets import Slow, cases, has_interpreter
+from tests.targets import Exhaustive, Slow, cases, has_interpreter
 from tp_attention.attention import cached
 from tp_attention.launch.ranks import host_store
 
@@ -152,7 +152,7 @@ def test_verify_reaches_every_kernel_and_reports_one_that_is_dropped(target, tmp
         assert route["error"] is not None
 
 
-@cases("ranks", gpu_float32=[2])
+@cases("ranks", gpu_float32=[Exhaustive([2])])
 def test_verify_passes_in_processes_that_then_exit_by_themselves(target, ranks):
     _store, shared = host_store(ranks)
     visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
