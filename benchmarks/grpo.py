@@ -31,7 +31,6 @@ LAYOUTS = {OURS: (2, 1), ONE_PROCESS: (1, 1), TWO_PROCESSES: (1, 2)}  # tp and d
 SAMPLES = 8
 PROMPTS_IN_STEP = 2
 TRLS_MICRO_BATCH = 4  # with more rows, its two processes outgrow 23 GB
-DIFFERENCE = "sampling/sampling_logp_difference/max"
 
 
 def main(argv: list[str]) -> int:
@@ -83,7 +82,7 @@ class Clock(transformers.TrainerCallback):
 def train(mesh: tpa.Mesh, name: str, folder: str, args: argparse.Namespace) -> None:
     import trl
 
-    from tp_attention.trl import GRPOTrainer
+    from tp_attention.trl.grpo import LARGEST_DIFFERENCE, GRPOTrainer
 
     rows = SAMPLES * PROMPTS_IN_STEP // mesh.dp_size
     if name == OURS:
@@ -114,7 +113,7 @@ def train(mesh: tpa.Mesh, name: str, folder: str, args: argparse.Namespace) -> N
         trainer.train()
 
     logs = [row for row in trainer.state.log_history if "grad_norm" in row]
-    if name == OURS and not max(row[DIFFERENCE] for row in logs) < 1e-3:
+    if name == OURS and not max(row[LARGEST_DIFFERENCE] for row in logs) < 1e-3:
         raise ValueError("the sampler's log-probabilities are not the trainer's")
     own_peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     result = {

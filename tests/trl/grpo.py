@@ -1,9 +1,9 @@
 """A small GRPO run, as ours on any mesh and as TRL's own in one process."""
 
-import torch
 import transformers
 
 import tp_attention as tpa
+from tests.trl.runs import SHORT_RUN
 
 PROMPTS = ["the sky is", "why", "green grass grows where", "a", "no, not so", "blue sea"] * 2
 ROWS_IN_ROUND = 12  # three groups, so that two replicas share the second
@@ -26,7 +26,7 @@ def make_trainer(mesh, folder, output, *, own=True, lora=False, rewards=checksum
     elif model is None:
         (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
         model = getattr(transformers, architecture).from_pretrained(folder)
-    defaults = {
+    defaults = SHORT_RUN | {
         "max_steps": 2,
         "num_generations": 4,
         "per_device_train_batch_size": 3,
@@ -34,14 +34,9 @@ def make_trainer(mesh, folder, output, *, own=True, lora=False, rewards=checksum
         "per_device_eval_batch_size": 4 // mesh.dp_size,
         "max_completion_length": 7,
         "temperature": 0.7,
-        "learning_rate": 1e-2,
         "lr_scheduler_type": "constant",
-        "adam_epsilon": 1e-3,
-        "logging_steps": 1,
         "save_strategy": "no",
         "use_cpu": mesh.device.type == "cpu",
-        "bf16": False,
-        "disable_tqdm": True,
     }
     rows = datasets.Dataset.from_dict({"prompt": PROMPTS})
     return (GRPOTrainer if own else trl.GRPOTrainer)(
@@ -53,12 +48,6 @@ def make_trainer(mesh, folder, output, *, own=True, lora=False, rewards=checksum
         processing_class=transformers.AutoTokenizer.from_pretrained(folder, padding_side="left"),
         peft_config=peft.LoraConfig(r=2, target_modules="all-linear") if lora else None,
     )
-
-
-def history_of(trainer):
-    logs = [row for row in trainer.state.log_history if "grad_norm" in row]
-    keys = [key for key in logs[0] if key != "step_time"]
-    return {key: torch.tensor([float(row[key]) for row in logs if key in row]) for key in keys}
 
 
 def weights_of(trainer):

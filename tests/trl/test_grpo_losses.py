@@ -11,7 +11,8 @@ from tests.launch.test_architectures import saved
 from tests.models import close
 from tests.ranks import run_ranks
 from tests.recent import multimodal_model
-from tests.trl.grpo import history_of, make_trainer, weights_of
+from tests.trl.grpo import make_trainer, weights_of
+from tests.trl.runs import history_of
 
 pytestmark = pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
 LOSS_TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vespo"]

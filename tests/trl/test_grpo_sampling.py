@@ -12,7 +12,8 @@ import tp_attention as tpa
 from tests.models import close
 from tests.ranks import run_ranks
 from tests.targets import Slow, cases
-from tests.trl.grpo import ROWS_IN_ROUND, checksum, history_of, make_trainer, weights_of
+from tests.trl.grpo import ROWS_IN_ROUND, checksum, make_trainer, weights_of
+from tests.trl.runs import history_of
 
 pytestmark = pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
 DIFFERENCE = "sampling/sampling_logp_difference/max"

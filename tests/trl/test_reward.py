@@ -9,7 +9,7 @@ import transformers
 import tp_attention as tpa
 from tests.models import close
 from tests.ranks import run_ranks
-from tests.trl.grpo import history_of
+from tests.trl.runs import SHORT_RUN, history_of
 from tests.trl.test_supervised import PAIRS
 
 pytestmark = pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
@@ -38,12 +38,7 @@ def train(mesh, folder, output):
             str(output),
             max_steps=3,
             per_device_train_batch_size=4 // mesh.dp_size,
-            learning_rate=1e-2,
-            adam_epsilon=1e-3,
-            logging_steps=1,
-            use_cpu=True,
-            bf16=False,
-            disable_tqdm=True,
+            **SHORT_RUN,
         )
         trainer = trainer_class(model, arguments, train_dataset=rows, peft_config=adapter)
         trainer.train()

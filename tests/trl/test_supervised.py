@@ -10,6 +10,7 @@ import tp_attention as tpa
 from tests.launch.test_architectures import saved
 from tests.models import close
 from tests.ranks import run_ranks
+from tests.trl.runs import SHORT_RUN, history_of
 
 pytestmark = pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
 WORDS = ["sky", "blue sea", "a", "green grass grows", "why", "no, not so"]
@@ -46,12 +47,7 @@ def make_trainer(mesh, folder, output, name, extra):
         max_steps=3,
         per_device_train_batch_size=2 // mesh.dp_size,
         gradient_accumulation_steps=2,
-        learning_rate=1e-2,
-        adam_epsilon=1e-3,
-        logging_steps=1,
-        use_cpu=True,
-        bf16=False,
-        disable_tqdm=True,
+        **SHORT_RUN,
         **RUNS[name] | extra,
     )
     return trainer_class(
@@ -68,9 +64,7 @@ def train(mesh, folder, output, names, extra=None):
     for name in names:
         trainer = make_trainer(mesh, folder, output, name, extra or {})
         trainer.train()
-        logs = [row for row in trainer.state.log_history if "grad_norm" in row]
-        for key in logs[0]:
-            histories[f"{name} {key}"] = torch.tensor([float(row[key]) for row in logs])
+        histories |= {f"{name} {key}": values for key, values in history_of(trainer).items()}
         if name.startswith("DPO"):
             # Before the first update the rewards are equal in theory, and rounding picks a winner.
             assert histories[f"{name} rewards/margins"][0].abs() < 1e-5
