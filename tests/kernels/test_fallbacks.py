@@ -297,8 +297,9 @@ def standing(mesh, target, changes):
         "kv_heads": 2,
         "spread": 0,
         "rotated": 24,
+        "latent": None,
     }
-    kind |= dict.fromkeys(["window", "softcap", "latent", "pooled"], False) | changes
+    kind |= dict.fromkeys(["window", "softcap", "pooled"], False) | changes
     route = DecodeRoute(mesh.device, target.dtype, **kind)
     assert trial.why_dropped([route]) in (None, route.why_not())
 
@@ -307,6 +308,7 @@ KINDS = {
     "ring": {"window": True, "softcap": True, "rotated": 12},
     "spread fp8": {"stored": FP8, "spread": 3, "kv_heads": 1, "rotated": 0},
     "pool": {"pooled": True, "window": True, "spread": 2, "kv_heads": 1, "stored": torch.float16},
+    "latent": {"latent": 16, "kv_heads": 1, "rotated": 0},
 }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..cache.layer import Layer
 from ..cache.reads import PoolPlacement, Read, trim_to_visible
 from ..cache.store import Store
-from ..kernels.read_tables import ReadTables
+from ..kernels.read_tables import ReadTables, query_groups
 from ..kernels.transfer import to_device
 from ..positions.rotation import Rotation
 from .batch import Batch
@@ -91,15 +91,15 @@ def make_tables(
     rows: int,
     reads: int,
     pairs: int,
-    is_shared: bool,
+    is_wide: bool,
 ) -> ReadTables:
     """Make room for that many reads of layers like `layer`, as the decode kernel takes them."""
-    kv_heads = len(layer.heads.kv)
+    kv_heads = query_groups(layer.query_heads, layer.states)
     return ReadTables(
         rows=rows,
         reads=reads,
         pairs=pairs,
-        is_shared=is_shared,
+        is_wide=is_wide,
         kv_heads=kv_heads,
         group=layer.query_heads // kv_heads,
         head_bytes=layer.states.shape[4] * store.model_dtype.itemsize,

@@ -15,7 +15,7 @@ from ..cache.pool import Node
 from ..cache.reads import PoolPlacement, Read, find_reads
 from ..cache.states import State, States
 from ..cache.store import Store
-from ..kernels.read_tables import ReadTables
+from ..kernels.read_tables import ReadTables, suits_wide_programs
 from ..kernels.transfer import to_device
 from ..parallel.sharding.model_state import mesh_of, state_of
 from .graphs.runner import DecodeRunner, say_why_no_graph
@@ -127,9 +127,9 @@ class Passes:
         pairs = sum(len(read.queries) for read in reads)  # of a read and a query that makes it
         max_reads = _doubled_until(2 * rows + 2, len(reads))
         max_pairs = _doubled_until(8 * rows, pairs)
-        is_shared = pairs > len(reads)
+        is_wide = suits_wide_programs(reads)
 
-        sizes = (rows, max_reads, max_pairs, is_shared)
+        sizes = (rows, max_reads, max_pairs, is_wide)
         if sizes not in self._tables:
             self._tables[sizes] = {
                 window: make_tables(
@@ -139,7 +139,7 @@ class Passes:
                     rows=rows,
                     reads=max_reads,
                     pairs=max_pairs,
-                    is_shared=is_shared,
+                    is_wide=is_wide,
                 )
                 for window, layer in self._layer_by_window.items()
             }

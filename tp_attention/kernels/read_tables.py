@@ -1,13 +1,12 @@
 """The decode kernel's work on a pool: reads of stored tokens, split to keep the whole GPU busy.
 
 A read is a run of slots that some adjacent rows of the batch attend over. It becomes tasks, one for
-each program. A read by few rows goes to the narrow table. One by many rows goes to the wide table,
-whose programs take more queries at once, so that shared tokens are loaded less often.
+each program, and one launch takes them all. Where many rows share most tokens the programs are
+*wide*: they take more queries at once, so that those tokens are loaded less often.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from .transfer import to_device
 NARROW = 16
 WIDE = 64
 PROGRAMS_PER_MULTIPROCESSOR = 2  # how many run at once
+_READERS_FOR_WIDE = 4  # the rows that a narrow program takes, at the usual size of a KV group
 _QUERY_BYTES = 1 << 14  # the most of a program's shared memory that its queries may fill
 _SLOT_MULTIPLE = 128  # a split's size is a multiple of this
 _WAVES = 3  # of narrow tasks in a batch of several rows: smaller tasks even out uneven sequences
@@ -43,33 +43,24 @@ class Task(NamedTuple):
 _TASK_SIZE = len(Task._fields)
 
 
-@dataclass(frozen=True)
-class TableLayout:
-    """The sizes of the narrow or the wide table."""
-
-    block_q: int  # the queries that a program has room for
-    rows_per_task: int
-    target_tasks: int  # into about how many tasks the table's work is split
-    capacity: int  # its lines
-
-
 class ReadTables:
-    """Tables of tasks in device memory, whose size and address stay the same for a CUDA graph.
+    """A step's tables in device memory, whose size and address stay the same for a CUDA graph.
 
     Args:
         rows: The sequences in the batch.
         reads: The most reads that `fill` will be given.
         pairs: The most pairs of a read and one of its rows.
-        is_shared: Whether a read may have several rows.
-        kv_heads: This rank's KV heads.
+        is_wide: Whether the programs should be wide.
+        kv_heads: This rank's KV heads, as `query_groups` counts them.
         group: The query heads of each KV head.
         head_bytes: The size of one query.
         window: How far back a query sees.
         device: Where the kernel runs.
 
     Attributes:
-        layouts: That of the narrow table, and of the wide one if there is any use for it.
-        tasks: For each layout, its lines one after the other.
+        block_q: The queries that a program has room for.
+        capacity: The most tasks.
+        tasks: Their lines, one after the other.
         first_partials: (rows + 1,), where each row's partial results begin.
         max_partials: The most partial results that all rows can have together.
         usual_splits: About how many partial results one row has.
@@ -80,7 +71,7 @@ class ReadTables:
         rows: int,
         reads: int,
         pairs: int,
-        is_shared: bool,
+        is_wide: bool,
         kv_heads: int,
         group: int,
         head_bytes: int,
@@ -92,37 +83,22 @@ class ReadTables:
         # A wave is the tasks that the GPU runs at once. Each has a program for every KV head.
         wave = max(1, PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(device) // kv_heads)
 
-        narrow_block = max(NARROW, _next_power_of_two(group))
-        narrow_tasks = _WAVES * wave if rows > 1 else wave
-        narrow = TableLayout(
-            block_q=narrow_block,
-            rows_per_task=min(rows, narrow_block // group),
-            target_tasks=narrow_tasks,
-            capacity=narrow_tasks + reads,
-        )
-        self.layouts = [narrow]
-        self.usual_splits = narrow_tasks // rows + _SPARE_SPLITS
-
-        if is_shared and rows * group > narrow_block:
+        self.block_q = max(NARROW, _next_power_of_two(group))
+        self._target_tasks = _WAVES * wave if rows > 1 else wave
+        self.usual_splits = self._target_tasks // rows + _SPARE_SPLITS
+        if is_wide and rows * group > self.block_q:
             queries_that_fit = _QUERY_BYTES // _next_power_of_two(head_bytes)
-            wide_block = max(narrow_block, min(WIDE, queries_that_fit))
-            rows_per_task = min(rows, wide_block // group)
-            wide = TableLayout(
-                block_q=wide_block,
-                rows_per_task=rows_per_task,
-                target_tasks=wave,
-                capacity=wave + reads + pairs // rows_per_task,
-            )
-            self.layouts.append(wide)
-            self.usual_splits += wave
+            self.block_q = max(self.block_q, min(WIDE, queries_that_fit))
+            self._target_tasks = wave
+            self.usual_splits = wave + _SPARE_SPLITS
 
-        self.max_partials = pairs + sum(
-            layout.target_tasks * layout.rows_per_task for layout in self.layouts
-        )
-        # All tables lie in one tensor, so that one copy fills them.
-        sizes = [_TASK_SIZE * layout.capacity for layout in self.layouts] + [rows + 1]
+        self._rows_per_task = min(rows, self.block_q // group)
+        self.capacity = self._target_tasks + reads + pairs // self._rows_per_task
+        self.max_partials = pairs + self._target_tasks * self._rows_per_task
+        # Both tables lie in one tensor, so that one copy fills them.
+        sizes = [_TASK_SIZE * self.capacity, rows + 1]
         self._memory = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-        *self.tasks, self.first_partials = self._memory.split(sizes)
+        self.tasks, self.first_partials = self._memory.split(sizes)
 
     def fill(self, reads: Sequence[tuple[range, range, int]]) -> None:
         """Split the reads into tasks, and copy those to the device.
@@ -131,49 +107,56 @@ class ReadTables:
             reads: The rows, slots and shift of each read (see `Task`). Two reads have no row in
                 common, or else the earlier one has all the rows of the later one.
         """
-        # The work of a table is the slots that all its programs load for one KV head.
-        work = [0] * len(self.layouts)
-        for rows, slots, _ in reads:
-            table = self._table_for(rows)
-            first_rows = rows[:: self.layouts[table].rows_per_task]
-            work[table] += len(first_rows) * len(slots)
+        rows_per_task = self._rows_per_task
+        # The work is the slots that all programs load for one KV head.
+        work = sum(len(rows[::rows_per_task]) * len(slots) for rows, slots, _ in reads)
 
-        tasks: list[list[Task]] = [[] for _ in self.layouts]
+        tasks: list[Task] = []
         splits_of_row = np.zeros(self.rows, np.int32)
         for rows, slots, shift in reads:
-            table = self._table_for(rows)
-            layout = self.layouts[table]
-            split_size = _split_size(len(slots), layout.target_tasks, work[table])
+            split_size = _split_size(len(slots), self._target_tasks, work)
             first_slots = slots[::split_size]
             earlier_splits = int(splits_of_row[rows.start])  # the same for all rows of the read
-            tasks[table] += [
+            tasks += [
                 Task(
                     first_row=first_row,
-                    row_count=min(layout.rows_per_task, rows.stop - first_row),
+                    row_count=min(rows_per_task, rows.stop - first_row),
                     first_slot=first_slot,
                     stop_slot=min(first_slot + split_size, slots.stop),
                     shift=shift,
                     split=split,
                 )
                 for split, first_slot in enumerate(first_slots, earlier_splits)
-                for first_row in rows[:: layout.rows_per_task]
+                for first_row in rows[::rows_per_task]
             ]
             splits_of_row[rows.start : rows.stop] += len(first_slots)
 
         first_partials = np.zeros(self.rows + 1, np.int32)
         first_partials[1:] = splits_of_row.cumsum()
-        tables = [
-            _as_table(own_tasks, layout.capacity)
-            for own_tasks, layout in zip(tasks, self.layouts, strict=True)
-        ]
-        contents = np.concatenate([*tables, first_partials])
+        contents = np.concatenate([_as_table(tasks, self.capacity), first_partials])
         self._memory.copy_(to_device(contents, self._memory.device))
 
-    def _table_for(self, rows: range) -> int:
-        """Return 0 for a read whose rows fit one narrow task, and else 1 for the wide table."""
-        if len(rows) <= self.layouts[0].rows_per_task:
-            return 0
-        return 1
+
+def suits_wide_programs(reads: Sequence[tuple[range, range, int]]) -> bool:
+    """Whether the average token has more readers than a narrow program takes.
+
+    This does not depend on a rank's heads, so that all ranks need the same graphs.
+    """
+    tokens = sum(len(places) for _, places, _ in reads)
+    tokens_read = sum(len(rows) * len(places) for rows, places, _ in reads)
+    return tokens_read > _READERS_FOR_WIDE * tokens
+
+
+def query_groups(heads: int, states: torch.Tensor) -> int:
+    """Return into how many equal groups the query heads fall, each of which has its own programs.
+
+    Those are the KV heads of `states`, (K and V, rows, KV, slots, D). A latent is one head, and has
+    more queries than a program can hold.
+    """
+    is_latent = len(states) == 1
+    if not is_latent:
+        return states.shape[2]
+    return heads // max(size for size in range(1, NARROW + 1) if heads % size == 0)
 
 
 def _split_size(slot_count: int, target_tasks: int, table_work: int) -> int:

@@ -59,7 +59,7 @@ def why_no_kernels(
                 rotated=attention.rotated_channels(),
                 window=bool(window),
                 softcap=bool(attention.softcap),
-                latent=bool(attention.cache_shape().latent),
+                latent=attention.cache_shape().latent,
                 pooled=pooled,
             )
             routes.append(route)
@@ -88,12 +88,10 @@ class DecodeRoute(Route):
     rotated: int  # how many channels RoPE turns
     window: bool
     softcap: bool
-    latent: bool
+    latent: int | None  # how many channels of a key are its value
     pooled: bool
 
     def why_not(self) -> str | None:
-        if self.latent:
-            return "the decode kernel does not take latent attention"
         return why_no_triton(self.device, self.dtype, self.stored)
 
     def coarsest_dtype(self) -> torch.dtype:
@@ -134,7 +132,7 @@ class DecodeRoute(Route):
 
         def empty_store() -> Store:
             return Store(
-                [LayerShape(heads, self.head_size, window)],
+                [LayerShape(heads, self.head_size, window, self.latent)],
                 max_tokens=tokens,
                 sequences=rows,
                 dtype=self.stored,
@@ -188,7 +186,7 @@ class DecodeRoute(Route):
             rows=rows,
             reads=rows + 1,
             pairs=2 * rows,
-            is_shared=rows > 1,
+            is_wide=rows > 1,
         )
         fill_tables(tables, layer, reads, positions=lengths, steps=1)
 
@@ -224,6 +222,8 @@ class _NewTokens:
         self.q = scratch.heads(rows, route.heads, 1, route.head_size)
         self.k = scratch.heads(rows, route.kv_heads, 1, route.head_size)
         self.v = scratch.heads(rows, route.kv_heads, 1, route.head_size)
+        if route.latent:
+            self.v = self.k[..., : route.latent]
         self.rotation: Rotation | None = None
         if route.rotated:
             self.rotation = scratch_rotation(scratch, rows, 1, route.rotated)

@@ -3,6 +3,9 @@
 It serves two kinds of store. In a cache, each row of the batch has its own slots, and a program
 works out its split from the row's length. In a pool, all rows share one run of slots, and a
 program reads its `Task` from a table, so that it can serve several rows that share tokens.
+
+Under latent attention one vector is stored for all heads. Its first channels are the value, and
+all of it is the key. So a tile of values serves as keys too, and only a short *tail* is read apart.
 """
 
 import triton
@@ -45,7 +48,7 @@ def split_kernel(
     lengths: tl.tensor,  # (B,), the tokens before the new one
     tasks: tl.tensor,  # (tasks, _TASK_SIZE) in a pool, and None in a cache
     first_partials: tl.tensor,  # (B + 1,), where each row's partial results begin; only in a pool
-    partial_out: tl.tensor,  # (partial results, H, HEAD_SIZE)
+    partial_out: tl.tensor,  # (partial results, H, VALUE_SIZE)
     partial_lse: tl.tensor,  # (partial results, H)
     q_stride: int,  # between rows, as are the next four
     k_stride: int,
@@ -57,14 +60,17 @@ def split_kernel(
     scale: float,
     softcap: float | None,
     window: int | None,  # only in a pool: a cache stores no more than its window
-    KV_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,  # with a latent, the groups of queries that each read it
     GROUP: tl.constexpr,  # H / KV_HEADS
     HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,  # less than HEAD_SIZE only for a latent
     ROTATED: tl.constexpr,  # how many channels are rotated
     STRIDE: tl.constexpr,  # over how many ranks the tokens are spread
     BLOCK_Q: tl.constexpr,  # room for the queries: GROUP of them for each row
     BLOCK_K: tl.constexpr,
-    BLOCK_D: tl.constexpr,  # HEAD_SIZE, rounded up to a power of two
+    BLOCK_D: tl.constexpr,  # VALUE_SIZE, rounded up to a power of two
+    BLOCK_TAIL: tl.constexpr,  # likewise for a latent's other channels, and else 0
+    BLOCK_VECTOR: tl.constexpr,  # likewise for HEAD_SIZE
     FP8: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -116,50 +122,63 @@ def split_kernel(
         partials = tl.load(first_partials + query_rows).to(tl.int64) + tl.load(task + _SPLIT)
         table_offsets = (query_rows * table_stride)[:, None]
     query_heads = kv_head * GROUP + queries % GROUP  # (BLOCK_Q,)
+    if BLOCK_TAIL > 0:
+        stored_head //= KV_HEADS
 
     # 2. Read and rotate the queries.
     wait_for_previous(CHAINED)
+    query_starts = q + query_rows * q_stride + query_heads * HEAD_SIZE
     q_tile = load_rotated(  # (BLOCK_Q, BLOCK_D)
-        vectors=q + query_rows * q_stride + query_heads * HEAD_SIZE,
+        vectors=query_starts,
         is_vector=is_query,
         cos=cos + table_offsets,
         sin=sin + table_offsets,
         sign=1.0,
-        HEAD_SIZE=HEAD_SIZE,
+        HEAD_SIZE=VALUE_SIZE,
         ROTATED=ROTATED,
         BLOCK_D=BLOCK_D,
     )
+    if BLOCK_TAIL > 0:
+        tail = VALUE_SIZE + tl.arange(0, BLOCK_TAIL)[None, :]
+        is_tail = tail < HEAD_SIZE
+        q_tail = tl.load(query_starts[:, None] + tail, mask=is_query[:, None] & is_tail, other=0.0)
+        tail_scale = scale
 
     # 3. Store the new token, if it is this rank's and this program's.
     row_cos = cos + row * table_stride
     row_sin = sin + row * table_stride
     if (new_token % STRIDE == turn) & (new_slot >= first_slot) & (new_slot < stop_slot):
         new_vector = stored_head * slot_count + new_slot
-        single = tl.arange(0, 1)  # `load_rotated` takes a block of vectors
-        new_k = load_rotated(  # (1, BLOCK_D)
-            vectors=k + row * k_stride + kv_head * HEAD_SIZE + single,
-            is_vector=single == 0,
-            cos=row_cos,
-            sin=row_sin,
-            sign=1.0,
-            HEAD_SIZE=HEAD_SIZE,
-            ROTATED=ROTATED,
-            BLOCK_D=BLOCK_D,
-        )
-        new_v = load_rotated(
-            vectors=v + row * v_stride + kv_head * HEAD_SIZE + single,
-            is_vector=single == 0,
-            cos=row_cos,
-            sin=row_sin,
-            sign=1.0,
-            HEAD_SIZE=HEAD_SIZE,
-            ROTATED=0,
-            BLOCK_D=BLOCK_D,
-        )
-        new_offset = new_vector * HEAD_SIZE
-        _store(new_k, stored_k + new_offset, k_exponents + new_vector, HEAD_SIZE=HEAD_SIZE, FP8=FP8)
-        _store(new_v, stored_v + new_offset, v_exponents + new_vector, HEAD_SIZE=HEAD_SIZE, FP8=FP8)
-    # No other program reads that slot, but this program's other threads do.
+        if BLOCK_TAIL > 0:
+            whole = tl.arange(0, BLOCK_VECTOR)[None, :]
+            latent = tl.load(k + row * k_stride + whole, mask=whole < HEAD_SIZE, other=0.0)
+            _store(latent, stored_k, k_exponents, new_vector, HEAD_SIZE=HEAD_SIZE, FP8=FP8)
+        else:
+            single = tl.arange(0, 1)  # `load_rotated` takes a block of vectors
+            new_k = load_rotated(  # (1, BLOCK_D)
+                vectors=k + row * k_stride + kv_head * HEAD_SIZE + single,
+                is_vector=single == 0,
+                cos=row_cos,
+                sin=row_sin,
+                sign=1.0,
+                HEAD_SIZE=HEAD_SIZE,
+                ROTATED=ROTATED,
+                BLOCK_D=BLOCK_D,
+            )
+            new_v = load_rotated(
+                vectors=v + row * v_stride + kv_head * HEAD_SIZE + single,
+                is_vector=single == 0,
+                cos=row_cos,
+                sin=row_sin,
+                sign=1.0,
+                HEAD_SIZE=HEAD_SIZE,
+                ROTATED=0,
+                BLOCK_D=BLOCK_D,
+            )
+            _store(new_k, stored_k, k_exponents, new_vector, HEAD_SIZE=HEAD_SIZE, FP8=FP8)
+            _store(new_v, stored_v, v_exponents, new_vector, HEAD_SIZE=HEAD_SIZE, FP8=FP8)
+    # This program's other threads read that slot. Another program does so only for a latent, and
+    # has then stored the same values itself.
     tl.debug_barrier()
 
     # 4. Attend over the split.
@@ -178,11 +197,18 @@ def split_kernel(
         is_seen = slots < stop_slot
         vectors = stored_head * slot_count + slots
         offsets = vectors[:, None] * HEAD_SIZE + channels[None, :]  # (BLOCK_K, BLOCK_D)
-        is_inside = is_seen[:, None] & (channels[None, :] < HEAD_SIZE)
+        is_inside = is_seen[:, None] & (channels[None, :] < VALUE_SIZE)
         k_tile = tl.load(stored_k + offsets, mask=is_inside, other=0.0).to(q_tile.dtype)
-        v_tile = tl.load(stored_v + offsets, mask=is_inside, other=0.0).to(q_tile.dtype)
+        if BLOCK_TAIL > 0:
+            v_tile = k_tile
+        else:
+            v_tile = tl.load(stored_v + offsets, mask=is_inside, other=0.0).to(q_tile.dtype)
 
         scores = tl.dot(q_tile, k_tile.T, input_precision="ieee") * scale  # (BLOCK_Q, BLOCK_K)
+        if BLOCK_TAIL > 0:
+            tails = stored_k + vectors[:, None] * HEAD_SIZE + tail  # (BLOCK_K, BLOCK_TAIL)
+            k_tail = tl.load(tails, mask=is_seen[:, None] & is_tail, other=0.0).to(q_tail.dtype)
+            scores += tl.dot(q_tail, k_tail.T, input_precision="ieee") * tail_scale
         if FP8:
             key_exponents = tl.load(k_exponents + vectors, mask=is_seen, other=0)
             scores *= two_to(key_exponents.to(tl.int32))[None, :]
@@ -224,9 +250,9 @@ def split_kernel(
     results = partials * (KV_HEADS * GROUP) + query_heads  # (BLOCK_Q,)
     divisor = tl.maximum(weight_sum, 1e-30)
     tl.store(
-        partial_out + results[:, None] * HEAD_SIZE + channels[None, :],
+        partial_out + results[:, None] * VALUE_SIZE + channels[None, :],
         weighted_values / divisor[:, None],
-        mask=is_query[:, None] & (channels[None, :] < HEAD_SIZE),
+        mask=is_query[:, None] & (channels[None, :] < VALUE_SIZE),
     )
     lse = tl.where(weight_sum > 0, max_score + tl.log(divisor), float("-inf"))
     tl.store(partial_lse + results, lse, mask=is_query)
@@ -235,8 +261,9 @@ def split_kernel(
 @triton.jit
 def _store(
     vector: tl.tensor,  # (1, BLOCK_D)
-    destination: tl.tensor,
-    exponent_destination: tl.tensor,
+    stored: tl.tensor,
+    exponents: tl.tensor,
+    index: tl.tensor,  # of the vector in both
     HEAD_SIZE: tl.constexpr,
     FP8: tl.constexpr,
 ) -> None:
@@ -246,6 +273,6 @@ def _store(
     if FP8:
         exponent = scaling_exponent(vector, FP8_TOP_EXPONENT)
         vector = round_to_fp8(vector * two_to(-exponent))
-        tl.store(exponent_destination, exponent.to(tl.int8))
-    pointers = destination + channels
-    tl.store(pointers, vector.to(destination.dtype.element_ty), mask=channels < HEAD_SIZE)
+        tl.store(exponents + index, exponent.to(tl.int8))
+    pointers = stored + index * HEAD_SIZE + channels
+    tl.store(pointers, vector.to(stored.dtype.element_ty), mask=channels < HEAD_SIZE)
