@@ -262,9 +262,11 @@ def test_the_ways_around_mkl_give_the_same_product(rows, uses_numpy, monkeypatch
 
 @pytest.mark.parametrize("heads", [2, 6, 16])
 @pytest.mark.parametrize("keys", [1024, 1100])
+@pytest.mark.parametrize("in_turns", [1, 4])
 @torch.no_grad()
-def test_decoding_by_blocks_matches_the_formula(heads, keys, monkeypatch):
-    monkeypatch.setattr(cpu, "USES_BLOCKS", True)
+def test_decoding_by_blocks_matches_the_formula(heads, keys, in_turns, monkeypatch):
+    monkeypatch.setattr("tp_attention.kernels.arrays.attention._MAX_QUERIES_IN_TURNS", in_turns)
+    monkeypatch.setattr(cpu, "USES_NUMPY", True)
     monkeypatch.delattr(F, "scaled_dot_product_attention")
     q = torch.randn(3, heads, 1, 8)
     k, v = torch.randn(2, 3, 2, 2000, 8)[:, :, :, :keys]

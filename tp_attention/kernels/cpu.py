@@ -1,4 +1,4 @@
-"""Every fast route for float32 inference on the CPU.
+"""The fast routes of a model's modules, for float32 inference on the CPU.
 
 On AMD processors MKL runs at about half speed, and most of these routes go around it. Each rounds
 differently from the plain call that it replaces. So the choice is made here, once, by processor,
@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import trial
+from .arrays.attention import MAX_QUERIES_FOR_BLOCKS
 from .route import Case, Route, Scratch
 from .torch_internals import onednn_linear
 
@@ -29,14 +30,11 @@ AVOIDS_MKL = (
 )
 # numpy's threads are a pool of their own, which would fight torch's for the cores.
 USES_NUMPY = AVOIDS_MKL and os.environ.get("OMP_NUM_THREADS") == "1"
-# Without AVX-512 oneDNN is no faster than MKL, and OpenBLAS has no kernels for small matrices.
+# Without AVX-512 oneDNN is no faster than MKL.
 USES_ONEDNN = AVOIDS_MKL and torch.backends.cpu.get_cpu_capability() == "AVX512"
-USES_BLOCKS = USES_NUMPY and USES_ONEDNN
 
-_MIN_WEIGHTS = 1 << 15  # below this, going around MKL costs more than it saves
-_BLOCK_KEYS = 64
-_MAX_QUERIES_FOR_BLOCKS = 8
-_MIN_KEYS_FOR_BLOCKS = 8 * _BLOCK_KEYS
+MIN_WEIGHTS = 1 << 15  # below this, going around MKL costs more than it saves
+_MIN_KEYS_FOR_NUMPY = 1024
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -45,7 +43,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         AVOIDS_MKL
         and _is_plain_inference(x)
         and weight.dtype is torch.float32
-        and weight.numel() >= _MIN_WEIGHTS
+        and weight.numel() >= MIN_WEIGHTS
     )
     if not goes_around_mkl:
         return F.linear(x, weight, bias)
@@ -96,43 +94,14 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return (x * weight).mul_((mean_square + epsilon) ** -0.5)
 
 
-def suits_blocks(q: Tensor, k: Tensor) -> bool:
-    """Whether `attend_by_blocks` may take these queries and keys, and is faster than SDPA."""
+def suits_numpy_attention(q: Tensor, k: Tensor) -> bool:
+    """Whether `attend_to_all` may take these queries and keys, and is faster than SDPA."""
     return (
-        USES_BLOCKS
+        USES_NUMPY
         and _is_plain_inference(q)
-        and q.shape[2] <= _MAX_QUERIES_FOR_BLOCKS
-        and k.shape[2] >= _MIN_KEYS_FOR_BLOCKS
+        and q.shape[2] <= MAX_QUERIES_FOR_BLOCKS
+        and k.shape[2] >= _MIN_KEYS_FOR_NUMPY
     )
-
-
-def attend_by_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attend a few scaled queries, (B, H, Q, D), over many keys, (B, H, K, D), without a mask.
-
-    The keys are taken in blocks because OpenBLAS multiplies small matrices in place, where MKL
-    would repack K and V. The tail is the keys after the last whole block.
-    """
-    queries = q.numpy()
-    keys = k.numpy()
-    values = v.numpy()
-    k_len = keys.shape[2]
-    block_count = k_len // _BLOCK_KEYS
-    tail_start = block_count * _BLOCK_KEYS
-
-    def in_blocks(x: np.ndarray) -> np.ndarray:
-        """View (B, H, K, n) without its tail as (B, H, blocks, _BLOCK_KEYS, n)."""
-        batch, heads, _, width = x.shape
-        return x[:, :, :tail_start].reshape(batch, heads, block_count, _BLOCK_KEYS, width)
-
-    scores = np.empty((*q.shape[:3], k_len), np.float32)  # (B, H, Q, K)
-    block_scores = in_blocks(scores.mT).mT  # a view, (B, H, blocks, Q, _BLOCK_KEYS)
-    np.matmul(queries[:, :, None], in_blocks(keys).mT, out=block_scores)
-    np.matmul(queries, keys[:, :, tail_start:].mT, out=scores[..., tail_start:])
-
-    weights = torch.from_numpy(scores).softmax(-1).numpy()
-    block_outs = in_blocks(weights.mT).mT @ in_blocks(values)  # (B, H, blocks, Q, D)
-    tail_out = weights[..., tail_start:] @ values[:, :, tail_start:]
-    return torch.from_numpy(block_outs.sum(2) + tail_out)
 
 
 def _is_plain_inference(x: Tensor) -> bool:

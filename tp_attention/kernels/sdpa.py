@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import cpu
+from .arrays.attention import attend_to_all
 from .sdpa_layout import KernelCall, arrange, pad_channels, restore
 from .torch_internals import attention_backward, attention_forward
 
@@ -56,8 +57,8 @@ def sdpa(
 
     call = arrange(q, k, v, mask, causal=causal, dropout=dropout > 0)
     is_plain_decode = out_shape[2] == 1 and mask is None and not causal and not dropout
-    if is_plain_decode and cpu.suits_blocks(call.q, call.k):
-        out = cpu.attend_by_blocks(call.q * scale, call.k, call.v)
+    if is_plain_decode and cpu.suits_numpy_attention(call.q, call.k):
+        out = attend_to_all(call.q * scale, call.k, call.v)
     elif q.is_cuda:
         # Autocast would undo a cast to a wider dtype that the backend needs.
         with _without_cudnn(), torch.autocast("cuda", enabled=False):

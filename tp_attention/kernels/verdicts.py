@@ -118,6 +118,7 @@ def _versions() -> dict[str, str | None]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "triton": triton_version,
+        "numpy": version("numpy"),
         "kernels": _digest(source),
     }
 
