@@ -6,8 +6,10 @@ import pickle
 import time
 import traceback
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -96,10 +98,14 @@ def traced():
 
         return method
 
+    def unprepared(group, x):
+        return partial(group.all_reduce, x, in_place=True)
+
     for name in originals:
         setattr(Group, name, recording(name))
     try:
-        yield calls
+        with mock.patch.object(Group, "prepare_all_reduce", unprepared):
+            yield calls
     finally:
         for name, original in originals.items():
             setattr(Group, name, original)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, TypeVar
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .transports import Transport
 from .transports.process_group import ProcessGroupTransport
-from .transports.shared_memory import SharedMemory
+from .transports.shared_memory import SLOT_BYTES, SharedMemory
 
 Value = TypeVar("Value")
 Pending = Callable[[], Tensor]  # It waits for a collective that has begun, and returns the result.
@@ -80,6 +81,15 @@ class Group:
             out = x.clone(memory_format=torch.contiguous_format)
         self._call("all_reduce", self._transport(x).all_reduce, out)
         return out
+
+    def prepare_all_reduce(self, x: Tensor) -> Callable[[], object]:
+        """Return a call that sums `x` in place, for a float32 buffer on the CPU that is used often.
+
+        Making it is no collective, and another rank may answer the call with `all_reduce`.
+        """
+        if self.is_local or self.shared is None or x.nbytes > SLOT_BYTES:
+            return partial(self.all_reduce, x, in_place=True)
+        return partial(self._call, "all_reduce", self.shared.prepare_all_reduce(x))
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Return every rank's `x`, stacked on a new first dimension."""

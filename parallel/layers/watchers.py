@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 
 # transformers decorates some of its modules with `kernels`.
 _LIBRARIES = ("torch.", "deepspeed.", "transformers.", "kernels.", "tp_attention.")
@@ -49,6 +50,11 @@ def has_global_forward_hook() -> bool:
 def has_global_hook() -> bool:
     """Whether a hook of any kind is registered for all modules."""
     return bool(torch_module._has_any_global_hook())
+
+
+def hook_count() -> int:
+    """Return how many hooks have ever been registered in this process."""
+    return RemovableHandle.next_id
 
 
 def has_users_hook(module: nn.Module) -> bool:

@@ -26,8 +26,8 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 needs_peft = pytest.mark.skipif(not find_spec("peft"), reason="needs PEFT")
 
 
-def assert_engine_scores(target, model, reference, prompts):
-    completions = tpa.Engine(model, 128).generate(prompts, 3)
+def assert_engine_scores(target, model, reference, prompts, max_tokens=128):
+    completions = tpa.Engine(model, max_tokens).generate(prompts, 3)
 
     def alone(dtype):
         found = []
@@ -69,7 +69,7 @@ def against_own_code(mesh, target, family, split):
     sharded.chunk_size = 8
     for each in (None, sharded):
         assert_generates(target, model, reference, left_padded(19), 4, each)
-    assert not target.replays or family == "deepseek_v3" or sharded.runner.obstacle is None
+    assert not target.replays or sharded.runner.obstacle is None
     shared = tokens(1, 18)[0].tolist()
     assert_engine_scores(target, model, reference, [[*shared, 5], [*shared, 6, 7], shared[:4]])
 

@@ -14,9 +14,9 @@ from torch.nn.modules.module import register_module_forward_hook
 import tp_attention as tpa
 from tests import replay
 from tests.models import assert_generates, left_padded, model_pair, tokens
-from tests.targets import Slow, cases
-from tp_attention.hf.modules.tuned import fused_layer
+from tests.targets import Exhaustive, Slow, cases
 from tp_attention.kernels import graph
+from tp_attention.kernels.transfer import HostCopy
 from tp_attention.parallel import CollectiveError
 
 FP8 = torch.float8_e4m3fn
@@ -70,33 +70,34 @@ def test_steps_replay_and_a_later_call_on_the_same_cache_captures_nothing(
     target.run(ranks, replayed, family, tmp_path / "cache")
 
 
-def fused(mesh, target, family):
+def prepared(mesh, target, family, rows):
+    from tp_attention.inference.steps import by_kernels
+
     model, reference = model_pair(mesh, family, (4, 2), head_dim=16)
-    cache = tpa.ShardedCache(target.put(model), 9)
-    batch = {"input_ids": tokens(1, 4)}
+    cache = tpa.ShardedCache(target.put(model), 9, rows)
+    batch = {"input_ids": tokens(rows, 4)}
 
-    def fused_layers():
-        with mock.patch.object(fused_layer, "_join", wraps=fused_layer._join) as joins:
+    def is_prepared():
+        with mock.patch.object(by_kernels, "run_layers", wraps=by_kernels.run_layers) as steps:
             assert_generates(target, model, reference, batch, 2, cache)
-        return {call.args[1].output_weight for call in joins.call_args_list[1::2]}
+        return steps.called
 
-    first, second = (layer.mlp.down_proj.weight for layer in model.model.layers)
-    assert fused_layers() == {first, second} or not target.replays
+    assert is_prepared() or not target.replays
     for each in (model, reference):
         each.model.layers[0].post_attention_layernorm.register_forward_hook(
             lambda _, args, out: out * 2
         )
-    assert fused_layers() == {second} or not target.replays
+    assert not is_prepared()
 
 
 @cases(
-    "ranks family",
-    interpreted=[(1, "llama"), (2, "llama"), (1, "qwen3"), (1, "phi3")],
-    gpu=[(1, "llama"), (1, "qwen3")],
-    gpu_bfloat16=[(2, "llama"), (1, "phi3"), (1, "mistral")],
+    "ranks family rows",
+    interpreted=[(1, "llama", 1), (2, "llama", 1), (2, "qwen3", 3), (1, "phi3", 1)],
+    gpu=[(1, "llama", 1), (1, "qwen3", 3)],
+    gpu_bfloat16=[(2, "llama", 1), (2, "phi3", 2), (1, "mistral", 1)],
 )
-def test_one_sequence_goes_through_fused_layers_but_for_one_that_is_watched(target, ranks, family):
-    target.run(ranks, fused, family)
+def test_a_step_runs_on_bare_weights_unless_a_layer_is_watched(target, ranks, family, rows):
+    target.run(ranks, prepared, family, rows)
 
 
 def beams_and_fp8(mesh, target):
@@ -201,7 +202,7 @@ def test_each_reason_for_decoding_without_a_graph_is_said_once_and_a_failed_capt
     target.run(1, obstacles, apart=True)  # a failed capture could spoil the cases after it
 
 
-def stalled(mesh, target):
+def stalled(mesh, target, options):
     model = target.put(model_pair(mesh, heads=(4, 2), head_dim=16, num_hidden_layers=1)[0])
     cache = tpa.ShardedCache(model, 9)
     ids = target.put(tokens(1, 4))
@@ -209,18 +210,21 @@ def stalled(mesh, target):
     cache.reset()
     mesh.timeout = 1
     start = time.monotonic()
-    if target.device == "cpu":  # where a replay is over when it returns
+    if target.device == "cpu" and options:  # where a replay is over when it returns
         graph.Graph.is_done = lambda _: False
+    elif target.device == "cpu":
+        HostCopy.is_done = lambda _: cache.get_seq_length() == ids.shape[1]
     elif mesh.rank == 1:
         graph.Graph.replay = lambda _: os._exit(time.sleep(20) or 0)
     with pytest.raises(
         CollectiveError, match=r"decode step among ranks \[0, 1\] failed.*within 1 s"
     ):
-        model.generate(ids, max_new_tokens=2, past_key_values=cache)
+        model.generate(ids, max_new_tokens=2, past_key_values=cache, **options)
     mesh.close()
     return time.monotonic() - start
 
 
-@cases("", interpreted=[()], gpu_float32=[()])
-def test_the_timeout_bounds_a_replay_that_waits_for_a_stalled_peer(target):
-    assert target.run(2, stalled, may_die=True, closes=False)[0] < 20
+@cases("reads_device", interpreted=[False, True], gpu_float32=[False, Exhaustive([True])])
+def test_the_timeout_bounds_a_replay_that_waits_for_a_stalled_peer(target, reads_device):
+    options = {"no_repeat_ngram_size": 2} if reads_device else {}
+    assert target.run(2, stalled, options, may_die=True, closes=False)[0] < 20

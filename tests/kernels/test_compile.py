@@ -38,14 +38,15 @@ class Usage:
     spilled_bytes: int
 
 
-def decode(size, dtype, stored, pooled=False):
+def decode(size, dtype, stored, pooled=False, latent=None):
     """Launch with as many splits as there can be. A pool and a cache share out all the features."""
     from tp_attention.kernels.jit.decode import append_and_attend
 
     rows = 16 if pooled else 1
-    q = torch.empty(rows, 4, 1, size, dtype=dtype)
+    heads = 16 if latent else 4
+    q = torch.empty(rows, heads, 1, size, dtype=dtype)
     k = torch.empty(rows, 1, 1, size, dtype=dtype)
-    states = torch.empty(2, 1, 1, 1 << 16, size, dtype=stored)
+    states = torch.empty(1 if latent else 2, 1, 1, 1 << 16, size, dtype=stored)
     exponents = None
     if stored == FP8:
         exponents = torch.empty(states.shape[:-1], dtype=torch.int8)
@@ -54,9 +55,9 @@ def decode(size, dtype, stored, pooled=False):
             rows=rows,
             reads=17,
             pairs=32,
-            is_shared=True,
+            is_wide=True,
             kv_heads=1,
-            group=4,
+            group=heads,
             head_bytes=size * dtype.itemsize,
             window=9,
             device=q.device,
@@ -70,8 +71,8 @@ def decode(size, dtype, stored, pooled=False):
     append_and_attend(
         q,
         k,
-        k,
-        tables=(k, k),
+        k[..., :latent],
+        tables=None if latent else (k, k),
         states=states,
         exponents=exponents,
         lengths=lengths,
@@ -97,9 +98,11 @@ def flash(size, dtype):
 
 
 def small_kernels():
+    from tp_attention.kernels.jit.between import add_and_norm, gate
     from tp_attention.kernels.jit.chain import add
     from tp_attention.kernels.jit.matvec import Projection
     from tp_attention.kernels.jit.rotary import rotate
+    from tp_attention.kernels.jit.routed import multiply_routed
 
     x = torch.empty(1, 1, 4096, dtype=BF16)
     weight = torch.empty(64, 4096, dtype=BF16)
@@ -107,6 +110,12 @@ def small_kernels():
     add(x, x)
     heads = x.view(1, 32, 1, 128)
     rotate(heads, heads[:, :1], heads[:, :1])
+    add_and_norm(x, x, x[0, 0], 1e-5)
+    gate(x)
+    chosen = torch.zeros(1, 8, dtype=torch.long)
+    multiply_routed(x[0], weight.view(1, 64, 4096), None, chosen, is_crowded=False)
+    transposed = weight.view(1, 4096, 64).float().mT
+    multiply_routed(x[0].float(), transposed, transposed[..., 0], chosen, is_crowded=True)
 
 
 def spilled_bytes(binary):
@@ -166,6 +175,8 @@ def compile_for(mesh, capability):
     note(decode, 128, BF16, FP32)  # a float32 model under autocast
     note(decode, 256, BF16, FP32, True)
     note(decode, 128, FP32, FP32)
+    note(decode, 576, BF16, BF16, False, 512)  # DeepSeek's latent
+    note(decode, 576, BF16, BF16, True, 512)
     if capability >= 89:
         note(decode, 128, BF16, FP8, True)
     note(small_kernels)
@@ -180,6 +191,7 @@ def compile_for(mesh, capability):
 def test_every_kernel_compiles_and_fits_the_chip(capability):
     (found,) = run_ranks(1, compile_for, capability, limit=900)
     kernels = {"split", "merge", "forward", "grad_q", "grad_kv", "matvec", "rotary"}
+    kernels |= {"norm", "gate", "routed"}
     if capability >= 90:
         kernels.add("add")
     assert {usage.kernel for usage in found} == kernels

@@ -16,6 +16,7 @@ from tests.models import tiny_model, tokens
 from tests.ranks import run_ranks, traced
 from tests.targets import Exhaustive, Slow, cases, has_interpreter
 from tp_attention.attention import cached
+from tp_attention.inference.steps import cpu_attention
 from tp_attention.launch.ranks import host_store
 
 
@@ -75,6 +76,7 @@ def test_the_plan_draws_the_heads_and_names_the_sizes_that_balance():
 def misplace_keys():
     original = cached.decode
     cached.decode = lambda q, k, *args: original(q, -k, *args)
+    cpu_attention.prepare_rotation = lambda *_: lambda: None
 
 
 def test_verify_passes_and_notices_a_fault_in_decoding(folder):

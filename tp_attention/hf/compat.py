@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -18,6 +18,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.integrations import deepspeed as deepspeed_integration
+from transformers.utils import ModelOutput
 
 from ..optional import require_names
 from ..parallel.layers.watchers import remove_output_hooks_from
@@ -79,19 +80,68 @@ class _Override:
         return MethodType(getattr(type(model), self.__name__), model)
 
 
+class OwnLoop:
+    """A `custom_generate` that gets the tokenizer and the streamer, like `generate`'s own."""
+
+
+class Decoding:
+    """The passes of one call of `generate`, made as its own loop makes them.
+
+    Each returns the logits after the last token, (rows, vocabulary).
+    """
+
+    def __init__(self, model: PreTrainedModel, model_kwargs: Arguments) -> None:
+        require_names(type(model), "_prefill", "_update_model_kwargs_for_generation")
+        self._model = model
+        self._kwargs = model_kwargs
+
+    def prefill(self, ids: Tensor, config: GenerationConfig) -> Tensor:
+        return self._advance(self._model._prefill(ids, config, self._kwargs))
+
+    def step(self, ids: Tensor) -> Tensor:
+        """Run the last column of `ids`, which are the whole text."""
+        prepare = self._model.prepare_inputs_for_generation
+        inputs = prepare(ids, next_sequence_length=1, **self._kwargs)
+        return self._advance(self._model(**inputs, return_dict=True))
+
+    def _advance(self, out: ModelOutput) -> Tensor:
+        self._kwargs = self._model._update_model_kwargs_for_generation(out, self._kwargs)
+        return out.logits[:, -1]
+
+
+def pad_token_of(config: GenerationConfig) -> Tensor:
+    """Return the token with which `generate` has chosen to fill rows that have ended."""
+    return config._pad_token_tensor
+
+
+def activate_experts(experts: HFModule, projected: Tensor) -> Tensor:
+    """Apply what stands between the two projections of routed experts."""
+    if experts.has_gate:
+        return experts._apply_gate(projected)
+    return experts.act_fn(projected)
+
+
 def adapt_generation_internals(
     model: PreTrainedModel, most_tokens: Callable[[PreTrainedModel], int | None]
 ) -> None:
-    """Change the three things in `generate` for which it has no argument.
+    """Change the four things in `generate` for which it has no argument.
 
     Args:
         model: A sharded causal language model.
         most_tokens: Gives the length at which the guesses of assisted decoding must end, if any.
     """
     override(model, "_get_candidate_generator", partial(_limited_candidates, most_tokens))
+    override(model, "_extract_generation_mode_kwargs", _arguments_of_loop)
     size_static_caches_by_use(model)
     # For a static cache, `generate` would turn the padding mask into one of queries × keys.
     model.create_masks_for_generate = _same_mask
+
+
+def _arguments_of_loop(model: PreTrainedModel, extract: Method, kwargs: Arguments) -> Arguments:
+    """For any other `custom_generate`, transformers drops even the tokenizer of the stop words."""
+    if isinstance(kwargs["custom_generate"], OwnLoop):
+        kwargs["custom_generate"] = None
+    return extract(**kwargs)
 
 
 def size_static_caches_by_use(model: PreTrainedModel) -> None:

@@ -17,6 +17,7 @@ from .passes import MAX_DECODE_STEPS, DecodeSteps, Passes, TokenSpan
 from .requests import Finished
 from .sampling import Penalties, Vocabulary
 from .scheduler import Scheduler, Sequence, in_tree_order
+from .steps.prepared import PreparedStep
 
 _Users = dict[Node, list[Sequence]]  # for each node, the sequences whose prompts pass through it
 
@@ -53,6 +54,7 @@ class Executor:
         self._vocabulary = vocabulary
         self._chunk_size = chunk_size
         self._device = passes.store.device
+        self._prepared = PreparedStep(passes.model, passes.store, keeps_split=True)
 
         slots = len(scheduler.free_slots)
         self._last_tokens = torch.zeros(slots, dtype=torch.long, device=self._device)
@@ -130,7 +132,7 @@ class Executor:
         released_before = scheduler.num_released
 
         for _ in range(min(MAX_DECODE_STEPS, least_room)):
-            logits = steps.take(self._last_tokens[padded_slots])
+            logits = steps.take(self._last_tokens[padded_slots], self._prepared)
             for sequence in sequences:
                 sequence.length += 1
             positions = steps.positions[: len(sequences)]

@@ -20,6 +20,7 @@ from ..kernels.transfer import to_device
 from ..parallel.sharding.model_state import mesh_of, state_of
 from .graphs.runner import DecodeRunner, say_why_no_graph
 from .sharded_cache import attentions_of
+from .steps.prepared import PreparedStep
 
 MAX_DECODE_STEPS = 64  # that the decode kernel's tables serve once they are filled
 _ROW_MULTIPLE = 16
@@ -107,15 +108,22 @@ class Passes:
         batch = Batch(device_positions, placement=placement, planned_length=device_lengths)
         return self._logits(device_ids, batch, logits_to_keep=to_device(offsets, device))[0]
 
-    def decode(self, ids: Tensor, positions: Tensor, placement: PoolPlacement) -> Tensor:
+    def decode(
+        self, ids: Tensor, positions: Tensor, placement: PoolPlacement, prepared: PreparedStep
+    ) -> Tensor:
         """Return the logits (rows, this rank's vocabulary) after `ids` at `positions` (rows,)."""
         batch = Batch(
             positions[:, None], placement=placement, planned_length=self._no_planned_length
         )
+
+        def logits_of(ids: Tensor, batch: Batch) -> Tensor:
+            logits = prepared.logits(ids, batch)
+            return self._logits(ids, batch) if logits is None else logits
+
         if self.runner.obstacle:
             say_why_no_graph(state_of(self.model), ids.device, self.runner.obstacle)
-            return self._logits(ids[:, None], batch)[:, 0]
-        return self.runner.step(self._logits, ids[:, None], batch, waits=False)[:, 0]
+            return logits_of(ids[:, None], batch)[:, 0]
+        return self.runner.step(logits_of, ids[:, None], batch, waits=False)[:, 0]
 
     def fill_tables(
         self, reads: list[Read], positions: np.ndarray, rows: int
@@ -185,7 +193,7 @@ class DecodeSteps:
         positions = np.pad(lengths, (0, self.rows - len(rooms)))
         self.positions = to_device(positions, passes.store.device)  # of the next step's tokens
 
-    def take(self, ids: Tensor) -> Tensor:
+    def take(self, ids: Tensor, prepared: PreparedStep) -> Tensor:
         """Take a step with `ids` (rows,). Return the logits (sequences, this rank's vocabulary)."""
         places = []
         if self._tables is None:  # the kernel finds the new tokens' places in its tables
@@ -202,7 +210,7 @@ class DecodeSteps:
             key=self._table_sizes,
             states=[(self._states, self._states)],
         )
-        logits = self._passes.decode(ids, self.positions, placement)
+        logits = self._passes.decode(ids, self.positions, placement, prepared)
         self._lengths = self._lengths + 1
         self.positions = self.positions + 1
         return logits[: len(self._rooms)]

@@ -17,10 +17,11 @@ import sys
 import time
 import uuid
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -96,6 +97,22 @@ class SharedMemory:
             for term in by_rank[1:]:
                 total += term
             chunk.copy_(total)
+
+    def prepare_all_reduce(self, out: Tensor) -> Callable[[], None]:
+        """Return a quicker `all_reduce` for a float32 buffer that fits a slot. It adds alike."""
+        label = _label("all_reduce", out)
+        total = out.numpy()
+        both_sets = [[x.numpy() for x in slots] for slots in self._slots(out.shape, out.dtype)]
+
+        def all_reduce() -> None:
+            by_rank = both_sets[(self._round + 1) % 2]
+            by_rank[self._rank][...] = total
+            self._next_round(label)
+            np.add(by_rank[0], by_rank[1], total)
+            for term in by_rank[2:]:
+                np.add(total, term, total)
+
+        return all_reduce
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         if x.nbytes <= SLOT_BYTES:

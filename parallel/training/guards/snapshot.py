@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import chain
 
-from torch.utils.hooks import RemovableHandle
+from ...layers.watchers import hook_count
 
 
 class Snapshot:
@@ -27,4 +27,4 @@ class Snapshot:
         # This runs at every decode step, so `map` and `chain` keep its loops out of Python.
         total_size = sum(map(len, self._sizes_of))
         values = chain.from_iterable(map(dict.values, self._values_of))
-        return RemovableHandle.next_id, total_size, list(map(id, values))
+        return hook_count(), total_size, list(map(id, values))

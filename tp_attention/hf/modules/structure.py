@@ -11,6 +11,7 @@ from transformers import AttentionInterface, PretrainedConfig, PreTrainedModel
 
 from ...attention.causal import CausalBlock
 from ...attention.delta import RecurrentBlock, recurrences_of
+from ...inference.steps.decoder import BareDecoder
 from ...parallel.communication.mesh import Mesh
 from ...parallel.layers.block import Block
 from ...parallel.layers.watchers import (
@@ -24,6 +25,7 @@ from ...parallel.training.guards.snapshot import Snapshot
 from ..architectures.checks import check_is_causal
 from ..architectures.plans import layers_of
 from .blocks import DecoderBlock
+from .tuned.bare import bare_decoder
 from .tuned.decoder import NoRotary
 
 _ATTENTION_FUNCTIONS = AttentionInterface()  # a view of all that are registered
@@ -83,6 +85,12 @@ class Structure:
                     "tensors, which takes all ranks, so register it on every one"
                 )
         self.is_edited = any(report.is_edited for report in reports)
+
+    def bare_decoder(self, model: PreTrainedModel) -> BareDecoder | None:
+        """Return the bare weights of the language model around the decoder, if it has any."""
+        if self.is_edited or not self._is_tuned:
+            return None
+        return bare_decoder(model)
 
     def _look(self) -> _Report:
         try:

@@ -74,26 +74,28 @@ def _decode(
     """Run one token a row, as a replayed graph where that is possible."""
     cache = kwargs[CACHE]
     tokens = kwargs[token_key(kwargs)]
+    padded = call.padded if call else None
+    if call is None or tokens.ndim > 2 or _needs_whole_pass(model, kwargs):
+        reason = "hidden states were asked for, or embeddings given"
+        say_why_no_graph(state, tokens.device, reason if call else "only `generate` replays one")
+        with described(kwargs, padded=padded) as batch:
+            return forward(**kwargs | {BATCH: batch})
 
     def logits_of(ids: Tensor, batch: Batch) -> Tensor:
-        return forward(input_ids=ids, return_dict=True, **{CACHE: cache, BATCH: batch}).logits
+        logits = call.prepared.logits(ids, batch) if call.prepared else None
+        if logits is not None:
+            return logits
+        others = kwargs if cache.runner.obstacle else {CACHE: cache, "return_dict": True}
+        return forward(**others | {"input_ids": ids, BATCH: batch}).logits
 
-    if call is None:
-        obstacle = "only `generate` replays one"
-    elif tokens.ndim > 2 or _needs_whole_pass(model, kwargs):
-        obstacle = "hidden states were asked for, or embeddings given"
-    else:
-        obstacle = cache.runner.obstacle
-    with described(kwargs, padded=call.padded if call else None) as batch:
-        if obstacle:
-            out = forward(**kwargs | {BATCH: batch})
+    with described(kwargs, padded=padded) as batch:
+        if cache.runner.obstacle:
+            logits = logits_of(tokens, batch)
         else:
-            logits = cache.runner.step(logits_of, tokens, batch)
-            out = CausalLMOutputWithPast(logits=logits, **{CACHE: cache})
-            obstacle = cache.runner.obstacle  # the capture may have failed just now
-    if obstacle:
-        say_why_no_graph(state, tokens.device, obstacle)
-    return out
+            logits = cache.runner.step(logits_of, tokens, batch, call.waits)
+    if cache.runner.obstacle:  # the capture may have failed just now
+        say_why_no_graph(state, tokens.device, cache.runner.obstacle)
+    return CausalLMOutputWithPast(logits=logits, **{CACHE: cache})
 
 
 def _prefill(

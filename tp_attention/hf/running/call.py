@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ...inference.steps.prepared import PreparedStep
 from ...parallel.sharding.model_state import ModelState
 
 Value = TypeVar("Value")
@@ -30,6 +31,8 @@ class GenerateCall:
     chunk_size: int | None = None
     planned_length: int = 0  # of a prompt that transformers feeds in chunks
     padded: bool = True  # it is taken to be, until the first pass has seen the mask
+    prepared: PreparedStep | None = None  # with a cache of ours
+    waits: bool = True  # for each replayed step; if not, the loop waits for what it reads
 
 
 _GENERATE_CALL: ContextVar[GenerateCall | None] = ContextVar("generate_call", default=None)

@@ -12,6 +12,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from ...cache.store import UNKNOWN
 from ...inference.graphs.runner import say_why_no_graph
 from ...inference.sharded_cache import ShardedCache, attentions_of
+from ...inference.steps.prepared import PreparedStep
 from ...parallel.communication.agreement import agree
 from ...parallel.layers.randomness import share_rng
 from ...parallel.sharding.model_state import ModelState, state_of
@@ -20,6 +21,7 @@ from ..architectures.multimodal import has_media, refuse_media
 from ..compat import CACHE, Arguments, Method, adapt_generation_internals, override
 from .call import GenerateCall, current_call, generating
 from .inputs import cached_length, with_padding_marked
+from .lookahead import LookaheadLoop, can_look_ahead
 from .media import forget_images
 from .stopping import shared_criteria
 
@@ -48,7 +50,10 @@ def _generate(model: PreTrainedModel, generate: Method, kwargs: Arguments) -> ob
     settings = _prepare_ranks(model, kwargs)
     assert state.structure is not None
     state.structure()
-    with generating(_begin_call(model, kwargs, settings.get("prefill_chunk_size"))):
+    call = _begin_call(model, kwargs, settings.get("prefill_chunk_size"))
+    if can_look_ahead(settings, kwargs):
+        kwargs["custom_generate"] = LookaheadLoop(call, partial(_must_refill, model, call.cache))
+    with generating(call):
         return generate(**kwargs)
 
 
@@ -149,6 +154,7 @@ def _begin_call(model: PreTrainedModel, kwargs: Arguments, chunk_size: int | Non
             forget_images(model.base_model)
             if has_media(kwargs):  # equal ids may stand for other images
                 cache.reset()
+        call.prepared = PreparedStep(model, cache.store, keeps_split=False)
         kwargs["use_cache"] = True
         if chunk_size:
             kwargs["prefill_chunk_size"] = None  # our own pass makes the chunks
@@ -207,17 +213,24 @@ def _refills_cache(model: PreTrainedModel) -> bool:
     return has_own_method and getattr(attentions_of(model)[0].rope, "rope_type", None) == "longrope"
 
 
+def _must_refill(model: PreTrainedModel, cache: object, text_length: int) -> bool:
+    """Whether the text has just left LongRoPE's short regime, in a model that then starts over."""
+    if not state_of(model).refills_cache:
+        return False
+    rope: Any = attentions_of(model)[0].rope
+    if getattr(rope, "rope_type", None) != "longrope":
+        return False
+    return 0 < cached_length(cache) <= rope.short_length < text_length
+
+
 def _prepare_inputs_with_refill(model: PreTrainedModel, _: Method, kwargs: Arguments) -> Arguments:
     """Replace Phi-3's own method, which discards the caller's cache, even an empty one."""
-    rope: Any = attentions_of(model)[0].rope
     cache = kwargs.get(CACHE)
-    if getattr(rope, "rope_type", None) == "longrope" and cache is not None:
-        is_text_long = kwargs["input_ids"].shape[1] > rope.short_length
-        if is_text_long and 0 < cache.get_seq_length() <= rope.short_length:
-            kwargs["next_sequence_length"] = None
-            if isinstance(cache, ShardedCache):
-                cache.reset()
-            else:
-                kwargs[CACHE] = None
+    if _must_refill(model, cache, kwargs["input_ids"].shape[1]):
+        kwargs["next_sequence_length"] = None
+        if isinstance(cache, ShardedCache):
+            cache.reset()
+        else:
+            kwargs[CACHE] = None
     usual = partial(GenerationMixin.prepare_inputs_for_generation, model)
     return _prepare_inputs(model, usual, kwargs)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
-from ....kernels.chip import chip_of
+from ....kernels.routed import RoutedLinear, suits_routed_layers
 from ....parallel.communication.collectives import sum_gradient, sum_partials
 from ....parallel.communication.mesh import Mesh
 from ....parallel.layers.linear import added_once
@@ -16,14 +16,12 @@ from ....parallel.sharding.heads import split_evenly, widened
 from ....plans.blocks import PlannedBlock, PlannedModule
 from ....plans.sizes import ConfigOverride
 from ...architectures.roles import EXPERT_INPUTS, ExpertsParallel
-from ...compat import HFModule
+from ...compat import HFModule, activate_experts
 from ..blocks import DecoderBlock, Piecewise
 from .mlp import SharedExpert
 
 ALIGNMENT = 8  # elements, since the grouped kernels need strides of 16 bytes
 _IMPLEMENTATION = "tp_attention"
-# Up to so many pairs of a token and an expert, a GPU copies weights faster than it sorts tokens.
-_FEW_CHOICES = 32
 
 
 class ExpertBlock(DecoderBlock, PlannedBlock):
@@ -124,27 +122,28 @@ def split_width(width: int, ranks: int) -> tuple[range, ...]:
 
 
 def _experts_function(experts: HFModule, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Run whichever of transformers' own kernels suits this rank's shards and this batch."""
+    """Run the experts by whichever kernel suits this rank's shards and this batch."""
     _, rows, columns = experts.down_proj.shape
     is_aligned = rows % ALIGNMENT == 0 and columns % ALIGNMENT == 0
     can_group = is_aligned and x.dtype != torch.float64
-    if _should_copy_weights(x, chosen, can_group):
-        kernel = ALL_EXPERTS_FUNCTIONS["batched_mm"]
-    elif can_group:
-        kernel = ALL_EXPERTS_FUNCTIONS["grouped_mm"]
-    else:
-        kernel = inspect.unwrap(type(experts).forward)  # the model's own loop over the experts
-    return kernel(experts, x, chosen, weights)
+    up, down = _layers_of(experts)
+    if suits_routed_layers(x, chosen, [up, down], can_group):
+        hidden = activate_experts(experts, up(x, chosen))  # (T × k, width)
+        terms = down(hidden, chosen).unflatten(0, chosen.shape)
+        return (terms * weights[..., None]).sum(1).to(x.dtype)
+    if can_group:
+        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, x, chosen, weights)
+    own_loop = inspect.unwrap(type(experts).forward)
+    return own_loop(experts, x, chosen, weights)
 
 
-def _should_copy_weights(x: Tensor, chosen: Tensor, can_group: bool) -> bool:
-    """Whether to copy each token's experts. That kernel never reads the routing on the host."""
-    if x.is_cpu or torch.is_grad_enabled():
-        return False
-    if chosen.numel() <= _FEW_CHOICES:
-        return True
-    groups_on_device = can_group and x.dtype == torch.bfloat16 and chip_of(x.device).groups_products
-    return not groups_on_device and x.is_cuda and torch.cuda.is_current_stream_capturing()
+def _layers_of(experts: HFModule) -> list[RoutedLinear]:
+    layers = []
+    for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"):
+        weight = getattr(experts, name)
+        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+        layers.append(RoutedLinear(weight.mT if experts.is_transposed else weight, bias))
+    return layers
 
 
 ExpertsInterface.register(_IMPLEMENTATION, _experts_function)

@@ -10,7 +10,6 @@ from ...architectures.families import Family
 from ...architectures.plans import layers_of
 from ...compat import HFModule
 from .attention import TunedAttention
-from .fused_layer import fuse
 from .mlp import TunedMLP
 from .norm import tune_norm
 
@@ -53,14 +52,12 @@ def tune_decoder(decoder: PreTrainedModel, family: Family) -> set[type[nn.Module
         if family.qk_norm == "head":
             tune_norm(layer.self_attn.q_norm, family)
             tune_norm(layer.self_attn.k_norm, family)
-        if family.norm_offset == 0:
-            fuse(layer)
 
     for parent in (decoder, *layers):
         for child in parent.children():
             if has_parameters(child):
                 tune_norm(child, family, parent)
-    decoder.rotary_emb = NoRotary()
+    decoder.rotary_emb = NoRotary().train(decoder.training)
     return replaced
 
 

@@ -1,0 +1,1 @@
+"""Decode steps that are prepared once, and then run on bare weights without calling any layer."""
