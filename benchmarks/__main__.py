@@ -16,6 +16,7 @@ NAMES = (
     "many_prompts",
     "multi_head",
     "real_text",
+    "thin_steps",
     "training_memory",
 )
 

@@ -1,200 +1,154 @@
-"""Two CPU ranks against transformers' tensor parallelism, DeepSpeed AutoTP and a single thread.
+"""Two CPU ranks against llama.cpp, `torch.compile`, and the tensor parallelism of two libraries.
 
-Each rank has one thread. All contenders load the same weights in the same processes, and take turns
-in every round.
+All contenders have the same two cores and weights, and take turns in every round.
 """
 
 import argparse
 import json
 import os
-import statistics
 import sys
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable
 from contextlib import redirect_stdout
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
-from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
+from transformers import AutoModelForCausalLM
 
 import tp_attention as tpa
-from benchmarks.common import check, on_cpu_ranks
-from tp_attention.hf.sharding import is_sharded
-from tp_attention.launch.measuring.timing import DECODE_STEPS, time_decode, timed
+from benchmarks import llama_cpp
+from benchmarks.common import on_cpu_ranks
+from benchmarks.contest import (
+    ALONE,
+    COMPILED,
+    LLAMA_CPP,
+    OURS,
+    THEIR_TP,
+    TOLERANCES,
+    beside_ours,
+    decode,
+    prefill,
+    race,
+    train,
+)
 from tp_attention.launch.shapes import SHAPES
 from tp_attention.tables import table
 
-OURS = "tp-attention"
-ALONE = "transformers, 1 thread"
-THEIR_TP = "transformers TP"
 AUTO_TP = "DeepSpeed AutoTP"
-PEERS = (ALONE, THEIR_TP, AUTO_TP)
-
-VOCABULARY = 49152
-KV_HEADS = 4
-HEAD_DIM = 72
+PEERS = {"llama": LLAMA_CPP, "compile": COMPILED, "tp": THEIR_TP, "autotp": AUTO_TP}
+_LONGEST_TO_REPEAT = 2048  # llama.cpp must compute its context, which beyond this takes minutes
 
 
 def main(argv: list[str]) -> int:
+    has_bfloat16 = "bf16" in Path("/proc/cpuinfo").read_text()
+    dtypes = ["float32", "bfloat16"] if has_bfloat16 else ["float32"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--contexts", type=int, nargs="*", default=[128, 2048, 4096, 8192])
+    parser.add_argument("--contexts", type=int, nargs="*", default=[128, 2048, 8192])
     parser.add_argument("--tokens", type=int, default=512, help="for prefill and training")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", help="write decode time against context to this image")
+    parser.add_argument("--layers", type=int, default=30)
+    parser.add_argument("--heads", type=int, nargs=2, default=[8, 4], metavar=("QUERY", "KV"))
+    parser.add_argument("--dtypes", nargs="+", choices=["float32", "bfloat16"], default=dtypes)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--chart", help="write the first dtype's decode times to this image")
     args = parser.parse_args(argv)
-    shape = SHAPES["smollm2-135m"] | {"num_attention_heads": 8, "num_key_value_heads": KV_HEADS}
+    args.peers = _peers_that_run([PEERS[key] for key in args.peers], kv_heads=args.heads[1])
+
+    shape = SHAPES["smollm2-135m"] | {"num_hidden_layers": args.layers}
+    shape["num_attention_heads"], shape["num_key_value_heads"] = args.heads
+    os.environ["LOCAL_SIZE"] = "2"  # AutoTP's shared-memory all-reduce needs it
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape)).save_pretrained(folder)
-        os.environ["LOCAL_SIZE"] = "2"  # AutoTP's shared-memory all-reduce needs it
-        status = on_cpu_ranks(2, 1, compare, folder, args)
-        if status:
-            return status
-        results = json.loads(Path(folder, "results.json").read_text())
-    rows = [["work", *(f"{name} ms" for name in (OURS, *PEERS))]]
-    for work, times in results.items():
-        peers = [beside_ours(times, peer) for peer in PEERS]
-        rows.append([work, f"{times[OURS] * 1e3:.1f}", *peers])
-    print(table(rows))
-    if args.chart:
-        draw(results, args.contexts, args.chart)
+        for dtype in args.dtypes:
+            status = on_cpu_ranks(2, 1, compare, folder, getattr(torch, dtype), args)
+            if status:
+                return status
+            results = json.loads(Path(folder, "results.json").read_text())
+            print(_as_table(results, dtype, [*args.peers, ALONE]), flush=True)
+            if args.chart and dtype == args.dtypes[0]:
+                draw(results, args.contexts, args.chart)
     return 0
 
 
-def beside_ours(times: dict[str, float], name: str) -> str:
-    return f"{times[name] * 1e3:.1f} ({times[name] / times[OURS]:.2f}x)"
+def _peers_that_run(peers: list[str], kv_heads: int) -> list[str]:
+    obstacles = {}
+    if not llama_cpp.is_installed():
+        obstacles[LLAMA_CPP] = "it needs llama-bench and llama-debug on the PATH, and gguf"
+    if kv_heads % 2:
+        obstacles |= dict.fromkeys([THEIR_TP, AUTO_TP], "it is timed only on an even split")
+    for name in obstacles.keys() & peers:
+        print(f"{name} is skipped: {obstacles[name]}")
+    return [name for name in peers if name not in obstacles]
 
 
-def compare(mesh: tpa.Mesh, folder: str, args: argparse.Namespace) -> None:
+def _as_table(results: dict[str, dict[str, float]], dtype: str, peers: list[str]) -> str:
+    rows = [[f"{dtype}, ms", OURS, *peers]]
+    for work, times in results.items():
+        rows.append([work, f"{times[OURS] * 1e3:.1f}", *(beside_ours(times, x) for x in peers)])
+    return table(rows)
+
+
+def compare(mesh: tpa.Mesh, folder: str, dtype: torch.dtype, args: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr):
-        import deepspeed
-
-        load = partial(AutoModelForCausalLM.from_pretrained, folder, dtype=torch.float32)
         models = {
-            ALONE: load(),
-            OURS: tpa.from_pretrained(folder, mesh, torch.float32),
-            THEIR_TP: load(
-                distributed_config=transformers.distributed.DistributedConfig(tp_size=2)
-            ),
-            AUTO_TP: deepspeed.init_inference(
-                load(), tensor_parallel={"tp_size": 2}, dtype=torch.float32
-            ).module,
+            name: _load(name, folder, mesh, dtype)
+            for name in (ALONE, OURS, *args.peers)
+            if name != LLAMA_CPP
         }
-        results = {
-            f"decode at {context}": decode(mesh, models, context, args.rounds)
-            for context in args.contexts
-        }
-        ids = torch.randint(VOCABULARY, (1, args.tokens))
+        llama = None
+        if LLAMA_CPP in args.peers and mesh.rank == 0:
+            llama = llama_cpp.LlamaCpp(models[ALONE], Path(folder), TOLERANCES[dtype])
+
+        def with_llama(timer: Any) -> dict:
+            return {(LLAMA_CPP, ""): partial(timer, llama)} if LLAMA_CPP in args.peers else {}
+
+        results = {}
+        for context in args.contexts:
+            timer = partial(llama_cpp.LlamaCpp.time_decode, context=context)
+            if context > _LONGEST_TO_REPEAT:
+                timer = cache(partial(timer, repeats=args.rounds))
+            results[f"decode at {context}"] = decode(
+                mesh, models, context, args.rounds, with_llama(timer)
+            )
+        ids = torch.randint(models[ALONE].config.vocab_size, (1, args.tokens))
+        timer = partial(llama_cpp.LlamaCpp.time_prefill, tokens=args.tokens)
         results[f"prefill of {args.tokens}"] = race(
-            mesh, models, partial(prefill, ids), args.rounds
+            mesh, models, partial(prefill, ids), args.rounds, with_llama(timer)
         )
-        config = {"train_micro_batch_size_per_gpu": 1, "tensor_parallel": {"autotp_size": 2}}
-        models[AUTO_TP] = deepspeed.initialize(model=load(), config=config)[0].module
+
+        models.pop(COMPILED, None)
+        if AUTO_TP in models:
+            models[AUTO_TP] = _auto_tp_for_training(_load(ALONE, folder, mesh, dtype))
         results[f"training on {args.tokens}"] = race(mesh, models, partial(train, ids), args.rounds)
     if mesh.rank == 0:
         Path(folder, "results.json").write_text(json.dumps(results))
 
 
-@torch.no_grad()
-def prefill(ids: torch.Tensor, model: Any) -> torch.Tensor:
-    if is_sharded(model):
-        cache = tpa.ShardedCache(model, ids.shape[1])
-    else:
-        cache = DynamicCache(config=model.config)
-    return model(ids, past_key_values=cache, logits_to_keep=1).logits
+def _load(name: str, folder: str, mesh: tpa.Mesh, dtype: torch.dtype) -> Any:
+    if name == OURS:
+        return tpa.from_pretrained(folder, mesh, dtype)
+    options = {}
+    if name == THEIR_TP:
+        options["distributed_config"] = transformers.distributed.DistributedConfig(tp_size=2)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    if name == COMPILED:
+        model.forward = torch.compile(model.forward, dynamic=False)
+    if name == AUTO_TP:
+        import deepspeed
+
+        return deepspeed.init_inference(model, tensor_parallel={"tp_size": 2}, dtype=dtype).module
+    return model
 
 
-def train(ids: torch.Tensor, model: Any) -> torch.Tensor:
-    """Run forward and backward, and return a gradient that every contender holds whole."""
-    model.train().zero_grad()
-    model(ids, labels=ids, use_cache=False).loss.backward()
-    gradient = model.model.layers[0].input_layernorm.weight.grad
-    return gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
+def _auto_tp_for_training(model: Any) -> Any:
+    import deepspeed
 
-
-def race(
-    mesh: tpa.Mesh, models: dict[str, Any], work: Callable[[Any], torch.Tensor], rounds: int
-) -> dict[str, float]:
-    """Check that all models agree on `work`, and return the median seconds of each."""
-
-    def once(name: str) -> list[float]:
-        return [timed(partial(work, models[name]), tpa.Mesh() if name == ALONE else mesh)]
-
-    expected = work(models[ALONE])
-    for name, model in models.items():
-        check(name, work(model), expected)
-    return in_turns(mesh, {(name, ""): partial(once, name) for name in models}, rounds)
-
-
-def decode(mesh: tpa.Mesh, models: dict[str, Any], context: int, rounds: int) -> dict[str, float]:
-    """Time a step of `generate` after `context` tokens of the same random K and V.
-
-    Each peer gets the faster of transformers' two caches.
-    """
-    ids = torch.randint(VOCABULARY, (1, context + 1))
-    states = torch.randn(2, 1, KV_HEADS, context, HEAD_DIM)
-    capacity = context + DECODE_STEPS + 3
-
-    def filled(name: str, kind: str) -> Any:
-        model = models[name]
-        k, v = states if name == ALONE else states.chunk(2, 2)[mesh.rank]
-        if kind == "sharded":
-            cache = tpa.ShardedCache(model, capacity)
-            for layer in cache.store.layers:
-                layer.write(k, v, slice(0, 1), 0)
-            cache.store.adopt(1, context)
-            return cache
-        cache = DynamicCache() if kind == "dynamic" else StaticCache(model.config, capacity)
-        for index in range(model.config.num_hidden_layers):
-            cache.update(k, v, index)
-        return cache
-
-    def once(name: str, kind: str) -> list[float]:
-        # transformers' parallelism uses DTensors, which do not run in inference mode.
-        with torch.inference_mode(name in (OURS, ALONE, AUTO_TP)):
-            return time_decode(models[name], ids, filled(name, kind))
-
-    entries = []
-    for name in models:
-        kinds = ["sharded"] if name == OURS else ["dynamic", "static"]
-        entries += [(name, kind) for kind in kinds]
-    with torch.no_grad():
-        logits = [
-            models[name](ids[:, -1:], past_key_values=filled(name, kind)).logits
-            for name, kind in entries
-        ]
-    for entry, found in zip(entries, logits, strict=True):
-        check(str(entry), found, logits[0])
-    return in_turns(mesh, {entry: partial(once, *entry) for entry in entries}, rounds)
-
-
-def in_turns(
-    mesh: tpa.Mesh, timers: dict[tuple[str, str], Callable[[], list[float]]], rounds: int
-) -> dict[str, float]:
-    """Return each contender's median, at the best of its settings.
-
-    `timers` has one for each contender and setting. A setting that trails by half is dropped.
-    """
-    times: dict[tuple[str, str], list[float]] = defaultdict(list)
-    best: dict[str, float] = {}
-    for _ in range(rounds):
-        for (name, setting), timer in timers.items():
-            if name != ALONE or mesh.rank == 0:
-                times[name, setting] += timer()
-            dist.barrier()  # sleeps, so that one thread has the machine to itself
-        own_medians = {key: statistics.median(each) for key, each in times.items()}
-        medians = mesh.world.gather_objects(own_medians)[0]
-        best = {
-            name: min(value for key, value in medians.items() if key[0] == name)
-            for name, _ in medians
-        }
-        timers = {key: timer for key, timer in timers.items() if medians[key] < 1.5 * best[key[0]]}
-    return best
+    config = {"train_micro_batch_size_per_gpu": 1, "tensor_parallel": {"autotp_size": 2}}
+    config["bf16"] = {"enabled": model.dtype == torch.bfloat16}
+    return deepspeed.initialize(model=model, config=config)[0].module
 
 
 def draw(results: dict[str, dict[str, float]], contexts: list[int], path: str) -> None:
@@ -202,7 +156,7 @@ def draw(results: dict[str, dict[str, float]], contexts: list[int], path: str) -
 
     figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
-    for name in (*PEERS, OURS):
+    for name in results[f"decode at {contexts[0]}"]:
         ms = [1e3 * results[f"decode at {context}"][name] for context in contexts]
         axes.plot(contexts, ms, "o-", label=name)
     axes.set(

@@ -10,7 +10,7 @@ from transformers.distributed import DistributedConfig
 
 import tp_attention as tpa
 from benchmarks.common import on_cpu_ranks
-from benchmarks.cpu_peers import ALONE, OURS, THEIR_TP, beside_ours, decode, prefill, race, train
+from benchmarks.contest import ALONE, OURS, THEIR_TP, beside_ours, decode, prefill, race, train
 from tp_attention.tables import table
 
 THEIR_EP = "transformers EP"

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 import tp_attention as tpa
 from benchmarks.common import on_cpu_ranks
-from benchmarks.cpu_peers import ALONE, OURS, THEIR_TP, beside_ours, in_turns, prefill, race, train
+from benchmarks.contest import ALONE, OURS, THEIR_TP, beside_ours, in_turns, prefill, race, train
 from benchmarks.long_rows import say
 from benchmarks.training_memory import saved_bytes
 from tp_attention.launch.measuring.timing import DECODE_STEPS, time_decode

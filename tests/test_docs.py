@@ -124,6 +124,8 @@ def test_every_public_name_is_in_the_reference():
         ("gpu --rehearse", r"\d\.\d+x"),
         ("multi_head --tokens 256", r"\d\.\d+x"),
         ("long_context --lengths 600", r"600"),
+        exhaustive("thin_steps --batches 2 --rounds 1", r"Engine +2 .*\dx"),
+        exhaustive("cpu_peers --layers 1 --contexts 8 --tokens 8 --rounds 1", r"decode at 8 .*\dx"),
         exhaustive("training_memory --tokens 32", r"\d\.\d%"),
         exhaustive("hybrids --layers 4 --tokens 16 --rounds 1", r"cp 4: \d+\.\d%"),
         exhaustive("grpo --prompt-tokens 8 --new-tokens 2 --steps 1", r"1\.00x"),
