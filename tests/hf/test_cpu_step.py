@@ -1,5 +1,6 @@
 """The prepared decode step of a CPU, against transformers."""
 
+import warnings
 from contextlib import contextmanager
 from unittest import mock
 
@@ -110,9 +111,11 @@ def extreme_gates(mesh):
     with torch.no_grad():
         for each in (model, reference):
             each.model.layers[0].mlp.gate_proj.bias[:2] = -1e4
-    assert_generates(CPU, model, reference, left_padded(), 3, tpa.ShardedCache(model, 16, 2))
+    warnings.simplefilter("error", RuntimeWarning)
+    with counted(CpuLayers) as steps:
+        assert_generates(CPU, model, reference, left_padded(), 3, tpa.ShardedCache(model, 16, 2))
+    return steps.call_count
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_gate_whose_exponential_overflows_is_zero_and_gives_no_warning():
-    extreme_gates(tpa.Mesh())
+    assert run_ranks(1, extreme_gates) == [2]
