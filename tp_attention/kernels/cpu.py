@@ -6,7 +6,6 @@ and the same run always rounds the same way. The route that calls a private op m
 trial.
 """
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import trial
+from .arrays import has_one_thread
 from .arrays.attention import MAX_QUERIES_FOR_BLOCKS
 from .route import Case, Route, Scratch
 from .torch_internals import onednn_linear
@@ -28,8 +28,7 @@ AVOIDS_MKL = (
     and _CPU_INFO.exists()
     and "AuthenticAMD" in _CPU_INFO.read_text()
 )
-# numpy's threads are a pool of their own, which would fight torch's for the cores.
-USES_NUMPY = AVOIDS_MKL and os.environ.get("OMP_NUM_THREADS") == "1"
+USES_NUMPY = AVOIDS_MKL and has_one_thread()
 # Without AVX-512 oneDNN is no faster than MKL.
 USES_ONEDNN = AVOIDS_MKL and torch.backends.cpu.get_cpu_capability() == "AVX512"
 

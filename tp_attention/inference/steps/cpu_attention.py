@@ -68,6 +68,8 @@ class CpuAttention:
             self._begin_in_pool(batch.placement)
         else:
             self._begin_in_rows(batch)
+        if self._table is None:  # the layers rotate for themselves
+            return
         rotation = batch.rotation(self._rope, torch.float32)
         assert rotation is not None
         self._cos[...] = rotation.cos[:, 0].numpy()

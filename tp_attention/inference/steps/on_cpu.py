@@ -1,6 +1,5 @@
 """The layers of a decode step on a CPU, as one list of calls: what a CUDA graph is to a GPU."""
 
-import os
 from collections.abc import Iterator
 from functools import partial
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from ...attention.batch import Batch
 from ...cache.store import Store
 from ...kernels import trial
-from ...kernels.arrays import Call, empty
+from ...kernels.arrays import Call, empty, has_one_thread
 from ...kernels.arrays.route import ArraysRoute
 from ...kernels.arrays.rowwise import prepare_gate, prepare_norm, prepare_product
 from ...parallel.layers.block import BareWeights
@@ -21,11 +20,11 @@ from .decoder import BareDecoder, BareLayer, Norm
 
 
 def suits_cpu_layers(decoder: BareDecoder) -> bool:
-    """Whether numpy may take the step. Its threads would fight PyTorch's for the cores."""
+    """Whether numpy may take the step."""
     weight = decoder.norm.weight
-    has_one_thread = os.environ.get("OMP_NUM_THREADS") == "1" and torch.get_num_threads() == 1
+    is_serial = has_one_thread() and torch.get_num_threads() == 1
     are_alike = len({_shape_of(layer) for layer in decoder.layers}) == 1
-    fits = weight.is_cpu and weight.dtype == torch.float32 and has_one_thread and are_alike
+    fits = weight.is_cpu and weight.dtype == torch.float32 and is_serial and are_alike
     return fits and trial.passes(ArraysRoute(weight.device, weight.dtype))
 
 

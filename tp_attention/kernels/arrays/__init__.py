@@ -5,11 +5,17 @@ PyTorch's. Each part is *prepared*: it makes its views and its scratch memory on
 function without arguments that does the work.
 """
 
+import os
 from collections.abc import Callable
 
 import numpy as np
 
 Call = Callable[[], object]
+
+
+def has_one_thread() -> bool:
+    """Whether numpy keeps to one thread. A pool of its own would fight PyTorch's for the cores."""
+    return os.environ.get("OMP_NUM_THREADS") == "1"
 
 
 def empty(*shape: int) -> np.ndarray:

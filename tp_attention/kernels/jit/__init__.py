@@ -9,6 +9,8 @@ compile time, and so is whether an argument is None: such branches cost nothing.
 
 from torch import Tensor
 
+MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` takes
+
 
 def empty_by_token(like: Tensor, head_size: int) -> Tensor:
     """Allocate (B, H, length, head_size) with the heads of each token side by side in memory.

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..chip import multiprocessors
 from ..read_tables import NARROW, PROGRAMS_PER_MULTIPROCESSOR, ReadTables, query_groups
+from . import MIN_DOT_SIZE
 from .chain import chain_options
 from .decode_merge import merge_kernel
 from .decode_split import split_kernel
@@ -23,7 +24,6 @@ from .decode_split import split_kernel
 MAX_SPLITS = 512
 # Two stages of K and V then fit the 99 KiB of shared memory that the smallest chips have.
 _TILE_BYTES = 1 << 14
-_MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` takes
 _WIDEST_FOR_FOUR_WARPS = 256
 _MERGE_TILE_ELEMENTS = 2048
 _MIN_MERGE_CHANNELS = 8
@@ -226,7 +226,7 @@ def _tile(block_q: int, block_d: int, stored_itemsize: int, query_itemsize: int)
     key_bytes = block_d * max(stored_itemsize, query_itemsize)
     is_wide = block_q > NARROW
     most_keys = 64 if is_wide else 128
-    block_k = max(_MIN_DOT_SIZE, min(most_keys, _TILE_BYTES // key_bytes))
+    block_k = max(MIN_DOT_SIZE, min(most_keys, _TILE_BYTES // key_bytes))
     needs_registers = is_wide or query_itemsize > 2 or block_d > _WIDEST_FOR_FOUR_WARPS
     warps = 8 if needs_registers else 4
     stages = 3 if block_k * key_bytes <= _TILE_BYTES else 2
@@ -242,7 +242,7 @@ def _merge_tile(splits: int, block_d: int) -> tuple[int, int]:
 
 
 def _dot_size(channels: int) -> int:
-    return max(_MIN_DOT_SIZE, triton.next_power_of_2(channels))
+    return max(MIN_DOT_SIZE, triton.next_power_of_2(channels))
 
 
 def _with_contiguous_rows(x: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import MIN_DOT_SIZE
+
 _BLOCK_OUT = 64
 _TILE_BYTES = 1 << 13  # of weights
 _MAX_SCANNED = 256  # the pairs that one program looks through
-_MIN_DOT_SIZE = 16
 _CROWDED_ROWS = 32
 
 
@@ -35,7 +36,7 @@ def multiply_routed(
         in_stride=in_stride,
         IN_FEATURES=in_features,
         BLOCK_SCANNED=_MAX_SCANNED,
-        BLOCK_ROWS=_CROWDED_ROWS if is_crowded else _MIN_DOT_SIZE,
+        BLOCK_ROWS=_CROWDED_ROWS if is_crowded else MIN_DOT_SIZE,
         BLOCK_OUT=_BLOCK_OUT,
         BLOCK_IN=_TILE_BYTES // (_BLOCK_OUT * weight.itemsize),
         num_warps=4,
