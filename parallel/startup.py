@@ -12,6 +12,7 @@ from numbers import Integral
 import torch
 import torch.distributed as dist
 
+from .communication.gloo_workers import wait_for_workers_at_exit
 from .communication.mesh import Mesh
 from .layers.randomness import share_rng
 from .torch_private import default_store
@@ -84,6 +85,7 @@ def init(
         check=check,
         shared_memory=shared_memory,
     )
+    wait_for_workers_at_exit()
     atexit.register(_close_at_exit, mesh)
     share_rng(mesh.cp_tp, device)
     if mesh.cp_tp.size > 1:

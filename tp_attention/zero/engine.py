@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from ..parallel.communication.gloo_workers import wait_for_workers_at_exit
 from ..parallel.communication.mesh import Mesh
 from ..parallel.sharding.model_state import mesh_of, state_of
 from .compat import import_deepspeed, skip_shared_memory_op
@@ -113,5 +114,6 @@ def _prepare_process(mesh: Mesh) -> None:
     if not dist.is_initialized():  # in one plain process, DeepSpeed would go looking for MPI
         backend = "nccl" if mesh.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        wait_for_workers_at_exit()
     os.environ.setdefault("LOCAL_RANK", str(mesh.device.index or 0))
     skip_shared_memory_op()
