@@ -3,6 +3,7 @@
 Each release is taken from git's history and run as it was. Add a commit here when it is released.
 """
 
+import inspect
 import io
 import json
 import re
@@ -25,6 +26,7 @@ from tests.test_docs import as_a_script
 from tp_attention.launch import cli
 from tp_attention.launch.ranks import host_store
 from tp_attention.launch.training.settings import read_settings
+from tp_attention.parallel.communication import gloo_workers
 
 RELEASES = ["2ce94a0", "afcf337"]
 pytestmark = pytest.mark.slow
@@ -44,6 +46,9 @@ def release(request, tmp_path_factory):
     assert archived.returncode == 0, archived.stderr
     archive = archived.stdout
     tarfile.open(fileobj=io.BytesIO(archive)).extractall(tree, filter="data")  # noqa: SIM115
+    # Under DeepSpeed these releases can abort as they exit, so their processes get today's wait.
+    waiting = inspect.getsource(gloo_workers) + "wait_for_workers_at_exit()\n"
+    (tree / "sitecustomize.py").write_text(waiting)
     return tree
 
 
@@ -56,7 +61,8 @@ def old(release, *argv):
         for rank in "01"
     ]
     first, second = map(finish, ranks)
-    assert first.status == second.status == 0, first.err + second.err
+    for outcome in (first, second):
+        assert outcome.status == 0, outcome.err[-3000:]  # the cause comes after many warnings
     return first
 
 
