@@ -7,9 +7,15 @@ with `flash.py` or `decode.py`, which launch them. In a kernel, an argument in c
 compile time, and so is whether an argument is None: such branches cost nothing.
 """
 
+import triton
 from torch import Tensor
 
 MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` takes
+
+
+def dot_size(channels: int) -> int:
+    """Return the shortest side that holds that many channels and that `tl.dot` takes."""
+    return max(MIN_DOT_SIZE, triton.next_power_of_2(channels))
 
 
 def empty_by_token(like: Tensor, head_size: int) -> Tensor:

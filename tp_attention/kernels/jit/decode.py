@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..chip import multiprocessors
 from ..read_tables import NARROW, PROGRAMS_PER_MULTIPROCESSOR, ReadTables, query_groups
-from . import MIN_DOT_SIZE
+from . import MIN_DOT_SIZE, dot_size
 from .chain import chain_options
 from .decode_merge import merge_kernel
 from .decode_split import split_kernel
@@ -113,10 +113,10 @@ def append_and_attend(
         padding = padding.contiguous().view(torch.uint8)
         padding_stride = padding.stride(0)
 
-    block_d = _dot_size(value_size)
-    block_tail = _dot_size(head_size - value_size) if len(states) == 1 else 0
+    block_d = dot_size(value_size)
+    block_tail = dot_size(head_size - value_size) if len(states) == 1 else 0
     if reads is None:
-        plan = _plan_for_cache(q, states, block_d)
+        plan = _plan_for_cache(q, states, kv_heads, block_d)
         window = None
     else:
         plan = _plan_for_pool(reads, kv_heads)
@@ -162,7 +162,7 @@ def append_and_attend(
         BLOCK_K=tile.block_k,
         BLOCK_D=block_d,
         BLOCK_TAIL=block_tail,
-        BLOCK_VECTOR=_dot_size(head_size),
+        BLOCK_VECTOR=dot_size(head_size),
         FP8=exponents is not None,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -189,14 +189,13 @@ def append_and_attend(
     return out, lse
 
 
-def _plan_for_cache(q: Tensor, states: Tensor, block_d: int) -> _Plan:
+def _plan_for_cache(q: Tensor, states: Tensor, kv_heads: int, block_d: int) -> _Plan:
     """Make as many splits as fill the GPU.
 
     A CUDA graph's grid cannot depend on the length, so each program finds its own slots.
     """
     batch, heads, _, _ = q.shape
     slot_count = states.shape[3]
-    kv_heads = query_groups(heads, states)
     block_q = max(NARROW, triton.next_power_of_2(heads // kv_heads))
     tile = _tile(block_q, block_d, states.itemsize, q.itemsize)
     programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(q.device)
@@ -239,10 +238,6 @@ def _merge_tile(splits: int, block_d: int) -> tuple[int, int]:
     block_splits = min(MAX_SPLITS, triton.next_power_of_2(splits))
     channels = max(_MIN_MERGE_CHANNELS, _MERGE_TILE_ELEMENTS // block_splits)
     return block_splits, min(block_d, channels)
-
-
-def _dot_size(channels: int) -> int:
-    return max(MIN_DOT_SIZE, triton.next_power_of_2(channels))
 
 
 def _with_contiguous_rows(x: Tensor) -> Tensor:

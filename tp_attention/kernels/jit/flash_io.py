@@ -12,12 +12,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..chip import chip_of
-from . import empty_by_token
+from . import dot_size, empty_by_token
 from .flash_tiles import uses_descriptors
 
 _ALIGNMENT_BYTES = 16
 _ALIGNMENT_ELEMENTS = 8  # the same, in a 16-bit dtype
-_MIN_TILE_WIDTH = 16  # the least that `tl.dot` takes
 
 
 class StridedTiles(NamedTuple):
@@ -40,7 +39,7 @@ def as_tiles(x: Tensor, tile_tokens: int) -> TensorDescriptor | StridedTiles:
     head_size = x.shape[3]
     if not _is_aligned(x):
         x = empty_by_token(x, head_size).copy_(x)
-    tile_width = max(_MIN_TILE_WIDTH, triton.next_power_of_2(head_size))
+    tile_width = dot_size(head_size)
     if uses_descriptors(chip_of(x.device)):
         return TensorDescriptor.from_tensor(x, [1, 1, tile_tokens, tile_width])
     row_stride, head_stride, token_stride, _ = x.stride()
